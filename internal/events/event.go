@@ -1,0 +1,50 @@
+// Package events carries the stream of decisions from where they are made to
+// whoever wants to know.
+package events
+
+import (
+	"net/netip"
+	"time"
+
+	"fastlet-egress/internal/policy"
+)
+
+// Kind is where a decision was made.
+type Kind string
+
+// The kinds of event.
+const (
+	Lookup     Kind = "lookup"     // a DNS question
+	Connection Kind = "connection" // a connection through the proxy
+	Packet     Kind = "packet"     // a packet that the kernel dropped
+)
+
+// Event is one decision.
+type Event struct {
+	Time    time.Time  `json:"time"`
+	Kind    Kind       `json:"kind"`
+	Subject string     `json:"subject,omitempty"` // the UID; empty for an unknown source
+	Source  netip.Addr `json:"source,omitzero"`
+	Allowed bool       `json:"allowed"`
+	Rule    string     `json:"rule"` // what decided, as policy.Verdict.Rule writes it
+
+	Name policy.Name `json:"name,omitempty"`
+
+	// Of a lookup.
+	Type       string       `json:"type,omitempty"`       // "A", "TXT", ...
+	Addrs      []netip.Addr `json:"addresses,omitempty"`  // the answer; shared, so read-only
+	Cached     bool         `json:"cached,omitempty"`     // no upstream was asked
+	SearchList bool         `json:"searchList,omitempty"` // the name lies under one of the pod's search domains
+
+	// Of a connection or packet.
+	Protocol    string         `json:"protocol,omitempty"`
+	Destination netip.AddrPort `json:"destination,omitzero"`
+
+	// Error says what went wrong with something that was allowed.
+	Error string `json:"error,omitempty"`
+}
+
+// Recorder takes events. Record never blocks.
+type Recorder interface {
+	Record(Event)
+}

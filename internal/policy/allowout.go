@@ -1,0 +1,101 @@
+package policy
+
+import (
+	"encoding/json"
+	"fmt"
+	"slices"
+)
+
+// readAllowOut reads Tensorlake's dialect. Deny always wins there, which is
+// what putting the denies first means to the evaluator.
+func readAllowOut(fields object, p *Policy) error {
+	var doc struct {
+		AllowOut []string `json:"allow_out,omitzero"`
+		DenyOut  []string `json:"deny_out,omitzero"`
+		Internet *bool    `json:"allow_internet_access,omitempty"`
+	}
+	var err error
+	if doc.DenyOut, err = readDestinations(fields, "deny_out", false, p); err != nil {
+		return err
+	}
+	if doc.AllowOut, err = readDestinations(fields, "allow_out", true, p); err != nil {
+		return err
+	}
+	if doc.Internet, err = field[*bool](fields, "allow_internet_access", "true or false"); err != nil {
+		return err
+	}
+	p.offline = doc.Internet != nil && !*doc.Internet
+	p.defaultAllow = !p.offline && len(doc.AllowOut) == 0
+	if len(doc.AllowOut) > 0 && p.deniesAllItAllows() {
+		p.warnf("deny_out covers all of allow_out, and deny always wins here: nothing is reachable")
+	}
+	if doc.AllowOut == nil && doc.DenyOut == nil && doc.Internet == nil {
+		// All three were null. "{}" would read back as default deny.
+		doc.Internet = new(true)
+	}
+	p.document, err = json.Marshal(doc)
+	return err
+}
+
+func readDestinations(fields object, name string, allow bool, p *Policy) ([]string, error) {
+	list, err := stringList(fields, name)
+	if err != nil {
+		return nil, err
+	}
+	for i, text := range list {
+		place := item(name, i)
+		host, port, hasPort := cutPort(text)
+		target, err := ParseTarget(host)
+		if err == nil {
+			err = p.addRule(place, allow, target, nil)
+		}
+		if err != nil {
+			return nil, fmt.Errorf("%s: %w", place, err)
+		}
+		if hasPort {
+			p.warnf("%s: the port :%d is ignored; the rule covers every port of %s", place, port, target)
+		}
+	}
+	return list, nil
+}
+
+func (p *Policy) deniesAllItAllows() bool {
+	allAddresses := slices.ContainsFunc(p.addrRules, func(r addrRule) bool {
+		return !r.allow && r.prefix.Bits() == 0 && r.prefix.Addr().Is4()
+	})
+	for _, r := range p.nameRules {
+		if first, _ := p.names.covering(r.pattern); p.nameRules[first].allow && !allAddresses {
+			return false
+		}
+	}
+	return !slices.ContainsFunc(p.addrRules, func(r addrRule) bool {
+		_, overruled := p.overruledBy(r)
+		return r.allow && !overruled
+	})
+}
+
+// ExactLeases reports whether leases last exactly their TTL and are checked on
+// every packet that is not TCP.
+func (p *Policy) ExactLeases() bool { return p.dialect == AllowOut }
+
+// AlwaysDropsEstablished reports whether a change to this policy judges open
+// flows again without being asked to.
+func (p *Policy) AlwaysDropsEstablished() bool { return p.dialect == AllowOut }
+
+// Blocks reports whether the addresses of name are to be looked up and denied.
+func (e Evaluator) Blocks(name Name) bool {
+	rank, exact := e.Policy.names.exact[name]
+	return e.Policy.dialect == AllowOut && exact && !e.Policy.nameRules[rank].allow && e.Name(name).Reason == ReasonRule
+}
+
+// BlockedNames lists the names for which Blocks is true.
+func (e Evaluator) BlockedNames() []Name {
+	var names []Name
+	for name := range e.Policy.names.exact {
+		if e.Blocks(name) {
+			names = append(names, name)
+		}
+	}
+	slices.Sort(names)
+	return names
+}

@@ -1,0 +1,124 @@
+package policy
+
+import (
+	"encoding/json"
+	"fmt"
+	"math"
+	"slices"
+	"strings"
+)
+
+const maxPortsPerRule = 256
+
+// Document is a policy in OpenSandbox's dialect, as it reads back.
+type Document struct {
+	Egress        []Rule `json:"egress"`
+	DefaultAction Action `json:"defaultAction"`
+}
+
+// Rule is one item of a Document.
+type Rule struct {
+	Action Action   `json:"action"`
+	Target string   `json:"target"`
+	Ports  []uint16 `json:"ports,omitempty"`
+}
+
+// Action is what a rule does.
+type Action string
+
+// The actions.
+const (
+	Allow Action = "allow"
+	Deny  Action = "deny"
+)
+
+func readOpenSandbox(fields object, p *Policy) error {
+	var doc Document
+	var err error
+	if doc.DefaultAction, err = readAction(fields, "defaultAction"); err != nil {
+		return err
+	}
+	p.defaultAllow = doc.DefaultAction == Allow
+
+	items, err := field[[]json.RawMessage](fields, "egress", "a list of rules")
+	if err != nil {
+		return err
+	}
+	if items != nil {
+		doc.Egress = make([]Rule, len(items))
+	}
+	for i, raw := range items {
+		if doc.Egress[i], err = readRule(raw, item("egress", i), p); err != nil {
+			return err
+		}
+	}
+	p.document, err = json.Marshal(doc)
+	return err
+}
+
+func readRule(raw json.RawMessage, place Place, p *Policy) (rule Rule, err error) {
+	fields, err := readObject(raw, place.String(), "action", "target", "ports")
+	if err != nil {
+		return rule, err
+	}
+	if rule.Action, err = readAction(fields, "action"); err != nil {
+		return rule, err
+	}
+	if rule.Ports, err = readPorts(fields); err != nil {
+		return rule, err
+	}
+	if rule.Target, err = field[string](fields, "target", "a string"); err != nil {
+		return rule, err
+	}
+
+	var target Target
+	if rule.Target = strings.TrimSpace(rule.Target); rule.Target != "" {
+		if target, err = ParseTarget(rule.Target); err != nil {
+			return rule, fields.errorf("target", "%w", err)
+		}
+		if target.IsName() && rule.Action == Deny && len(rule.Ports) > 0 {
+			return rule, fields.errorf("ports", "a name is denied as a whole; only an allow rule for a name may have ports")
+		}
+	} else if len(rule.Ports) == 0 {
+		return rule, fields.errorf("target", "a rule needs a target, ports or both")
+	}
+	if err := p.addRule(place, rule.Action == Allow, target, PortsOf(rule.Ports...)); err != nil {
+		return rule, fields.errorf("target", "%w", err)
+	}
+	return rule, nil
+}
+
+func readAction(fields object, name string) (Action, error) {
+	text, err := field[string](fields, name, `"allow" or "deny"`)
+	if err != nil {
+		return "", err
+	}
+	switch action := Action(strings.ToLower(strings.TrimSpace(text))); action {
+	case "":
+		return Deny, nil
+	case Allow, Deny:
+		return action, nil
+	}
+	return "", fields.errorf(name, `want "allow" or "deny", got %s`, Quote(text))
+}
+
+func readPorts(fields object) ([]uint16, error) {
+	numbers, err := field[[]int](fields, "ports", "a list of whole numbers")
+	if err != nil {
+		return nil, err
+	}
+	if len(numbers) > maxPortsPerRule {
+		return nil, fields.errorf("ports", "a rule has at most %d ports, got %d", maxPortsPerRule, len(numbers))
+	}
+	var ports []uint16
+	for i, number := range numbers {
+		switch at := fmt.Sprintf("ports[%d]", i); {
+		case number < 1 || number > math.MaxUint16:
+			return nil, fields.errorf(at, "%d is outside 1 to 65535", number)
+		case slices.Contains(ports, uint16(number)):
+			return nil, fields.errorf(at, "%d is given twice", number)
+		}
+		ports = append(ports, uint16(number))
+	}
+	return ports, nil
+}

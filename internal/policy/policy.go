@@ -1,0 +1,160 @@
+package policy
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+)
+
+// MaxRules bounds the rules of one policy. A 64 KiB document cannot hold as many.
+const MaxRules = 16384
+
+// Dialect is the way a policy is written.
+type Dialect uint8
+
+// The dialects, told apart by their fields.
+const (
+	OpenSandbox Dialect = iota // defaultAction, egress
+	AllowOut                   // allow_out, deny_out, allow_internet_access
+	Tenant                     // dns, egress_ip
+	ConfigRef                  // sandbox_config_id
+)
+
+var dialects = [...]struct {
+	fields []string
+	read   func(object, *Policy) error
+}{
+	OpenSandbox: {[]string{"defaultAction", "egress"}, readOpenSandbox},
+	AllowOut:    {[]string{"allow_out", "deny_out", "allow_internet_access"}, readAllowOut},
+	Tenant:      {[]string{"dns", "egress_ip"}, readTenant},
+	ConfigRef:   {[]string{"sandbox_config_id"}, readConfigRef},
+}
+
+// Policy is a subject's own rules, compiled. It is immutable.
+type Policy struct {
+	dialect  Dialect
+	document []byte // as it reads back
+	size     int
+
+	defaultAllow bool
+	nameRules    []nameRule
+	names        nameIndex // ranks index nameRules
+	addrRules    []addrRule
+	plan         AddressPlan
+	warnings     []string
+
+	offline    bool         // allow_internet_access is false
+	dnsServers []netip.Addr // a tenant's
+	configID   string
+}
+
+type nameRule struct {
+	pattern Pattern
+	allow   bool
+	ports   Ports
+	place   Place
+}
+
+// DenyAll is default deny with no rules.
+var DenyAll = MustParse("{}")
+
+// MustParse is Parse for a policy that is known to be valid.
+func MustParse(text string) *Policy {
+	p, err := Parse([]byte(text))
+	if err != nil {
+		panic(err)
+	}
+	return p
+}
+
+// Parse reads a policy in any dialect. Empty text, null and {} are default
+// deny. An error names the field at fault.
+func Parse(data []byte) (*Policy, error) {
+	data = bytes.TrimSpace(bytes.TrimPrefix(data, []byte("\ufeff")))
+	if len(data) == 0 || string(data) == "null" {
+		data = []byte("{}")
+	}
+	if err := CheckJSON(data); err != nil {
+		return nil, err
+	}
+	var known []string
+	for _, d := range dialects {
+		known = append(known, d.fields...)
+	}
+	fields, err := readObject(data, "", known...)
+	if err != nil {
+		return nil, err
+	}
+	p := &Policy{}
+	if p.dialect, err = dialectOf(fields); err != nil {
+		return nil, err
+	}
+	if err := dialects[p.dialect].read(fields, p); err != nil {
+		return nil, err
+	}
+	if p.plan, err = planAddresses(p.addrRules); err != nil {
+		return nil, err
+	}
+	p.warnAboutDeadAddressRules()
+	return p, nil
+}
+
+func dialectOf(fields object) (Dialect, error) {
+	var dialect Dialect
+	var witnesses []string
+	for d := range dialects {
+		if at := slices.IndexFunc(dialects[d].fields, fields.has); at >= 0 {
+			dialect, witnesses = Dialect(d), append(witnesses, dialects[d].fields[at])
+		}
+	}
+	if len(witnesses) > 1 {
+		return 0, fmt.Errorf("%s: these fields belong to different dialects and cannot be mixed", strings.Join(witnesses, " and "))
+	}
+	return dialect, nil
+}
+
+// addRule appends one rule. A zero target stands for every address.
+func (p *Policy) addRule(place Place, allow bool, target Target, ports Ports) error {
+	if p.size++; p.size > MaxRules {
+		return fmt.Errorf("a policy has at most %d rules", MaxRules)
+	}
+	switch {
+	case target == Target{}:
+		for _, everywhere := range prefixes("0.0.0.0/0", "::/0") {
+			p.addrRules = append(p.addrRules, addrRule{everywhere, allow, ports, place})
+		}
+	case target.IsName():
+		if rank, hidden := p.names.covering(target.Pattern); hidden {
+			p.warnf("%s: %s can never match, because %s matches first", place, target, p.nameRules[rank].place)
+		}
+		p.names.add(target.Pattern, uint32(len(p.nameRules)))
+		p.nameRules = append(p.nameRules, nameRule{target.Pattern, allow, ports, place})
+	default:
+		prefix, ok := target.Addrs.Prefix()
+		if !ok {
+			return errors.New("a policy takes addresses and CIDRs, not ranges")
+		}
+		p.addrRules = append(p.addrRules, addrRule{prefix, allow, ports, place})
+	}
+	return nil
+}
+
+// MarshalJSON writes the policy back in its own dialect and order.
+func (p *Policy) MarshalJSON() ([]byte, error) { return p.document, nil }
+
+func (p *Policy) String() string { return string(p.document) }
+
+// Dialect is the way the policy was written.
+func (p *Policy) Dialect() Dialect { return p.dialect }
+
+// Len is the number of rules.
+func (p *Policy) Len() int { return p.size }
+
+// DefaultAllow reports whether traffic that no rule matches passes.
+func (p *Policy) DefaultAllow() bool { return p.defaultAllow }
+
+// Addresses returns the address and port rules in the form the kernel takes.
+func (p *Policy) Addresses() AddressPlan { return p.plan }
