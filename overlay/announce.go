@@ -1,0 +1,54 @@
+package overlay
+
+import (
+	"fmt"
+	"slices"
+
+	"go.uber.org/zap"
+)
+
+// maxLoggedWarnings keeps a revision with many ragged feeds from filling the log.
+const maxLoggedWarnings = 50
+
+// announce logs a revision that is now in force. OpenSandbox's scripts grep for these texts.
+func (r *Reloader) announce(revision Revision, report Report) {
+	loaded := func(sort string, file FileReport) {
+		r.log.Info(fmt.Sprintf("loaded %d %s rule(s) from %s", file.Entries(), sort, r.source.Locate(file.Key)))
+	}
+	loaded("always-deny", report.File(KeyDeny))
+	for _, file := range report.Files {
+		if file.Feed {
+			loaded("always-deny", file)
+		}
+	}
+	loaded("always-allow", report.File(KeyAllow))
+	if ports := revision.Overlay.PortCap; len(ports) > 0 {
+		r.log.Info("loaded port floor from "+r.source.Locate(KeyPortCap), zap.Stringer("ports", ports))
+	} else {
+		r.log.Info("no port floor in " + r.source.Locate(KeyPortCap))
+	}
+	// Ignored keys have had their warning from noteIgnoredKeys.
+	r.logWarnings(slices.DeleteFunc(report.Warnings, func(p Problem) bool { return !IsKey(p.File) }))
+	r.log.Info("operator rules loaded", zap.String("digest", revision.Overlay.Digest),
+		zap.Int("leasable", revision.Overlay.Leasable.Len()), zap.Bool("dropEstablished", revision.Overlay.DropEstablished),
+		zap.Int("configs", len(revision.Configs)))
+	r.metrics.describe(revision, report)
+}
+
+// noteIgnoredKeys warns once of each, even when nothing else changed: a
+// misspelt key is no reload, yet its author expects one.
+func (r *Reloader) noteIgnoredKeys(files Files) {
+	ignored := files.ignoredKeys()
+	r.logWarnings(slices.DeleteFunc(slices.Clone(ignored), func(p Problem) bool { return slices.Contains(r.ignored, p) }))
+	r.ignored = ignored
+}
+
+func (r *Reloader) logWarnings(warnings []Problem) {
+	for i, warning := range warnings {
+		if i == maxLoggedWarnings {
+			r.log.Warn(fmt.Sprintf("operator rules: %d more warnings", len(warnings)-i))
+			return
+		}
+		r.log.Warn("operator rules: " + warning.String())
+	}
+}

@@ -1,0 +1,114 @@
+package overlay
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"strings"
+	"unicode/utf8"
+
+	"fastlet-egress/internal/policy"
+)
+
+// errAdblockSyntax marks a filter about URLs or page elements, which a firewall cannot see.
+var errAdblockSyntax = errors.New("adblock syntax that names no whole domain")
+
+// targetLine is the meaning of one entry in a list of targets.
+type targetLine struct {
+	targets []policy.Target
+	subtree bool // each name stands for everything below it too
+	mapping bool // a hosts line whose address is no sink
+}
+
+// parse reads an entry, reusing the line's memory. A hosts line with a bad name
+// yields both its good names and an error.
+func (l *targetLine) parse(entry string) error {
+	*l = targetLine{targets: l.targets[:0]}
+	if isAdblock(entry) {
+		return l.parseAdblock(entry)
+	}
+	if gap := strings.IndexFunc(entry, isPadding); gap >= 0 {
+		first, rest := entry[:gap], strings.TrimLeftFunc(entry[gap:], isPadding)
+		if spacedRange := strings.HasSuffix(first, "-") || strings.HasPrefix(rest, "-"); !spacedRange {
+			return l.parseHosts(entry, first, rest)
+		}
+	}
+	target, err := policy.ParseTarget(entry)
+	if err != nil {
+		return err
+	}
+	// ASCII appended to a UTF-16 file decodes to one run of ideographs, which is a valid name.
+	if !strings.Contains(target.Pattern.String(), ".") && utf8.RuneCountInString(entry) != len(entry) {
+		return fmt.Errorf("%s: not a name; does the file mix encodings?", policy.Quote(entry))
+	}
+	l.targets = append(l.targets, target)
+	return nil
+}
+
+func isAdblock(entry string) bool {
+	return strings.HasPrefix(entry, "|") || strings.HasPrefix(entry, "@@") ||
+		strings.ContainsAny(entry, "^$") || strings.Contains(entry, "##")
+}
+
+func (l *targetLine) parseAdblock(entry string) error {
+	rest, anchored := strings.CutPrefix(entry, "||")
+	host, closed := strings.CutSuffix(rest, "^")
+	if !anchored || !closed {
+		return errAdblockSyntax
+	}
+	target, err := policy.ParseTarget(host)
+	if err != nil {
+		return errAdblockSyntax
+	}
+	l.targets, l.subtree = append(l.targets, target), true
+	return nil
+}
+
+func (l *targetLine) parseHosts(entry, first, names string) (firstErr error) {
+	if first == "0" { // inet_aton's spelling of 0.0.0.0, which compact hosts files use
+		first = "0.0.0.0"
+	}
+	address, err := netip.ParseAddr(first)
+	if err != nil {
+		return errSeveralWords(entry)
+	}
+	l.mapping = !isSink(address)
+	for name := range strings.FieldsFuncSeq(names, isPadding) {
+		if !l.mapping && isHostsBoilerplate(name) {
+			continue
+		}
+		pattern, err := policy.ParsePattern(name)
+		switch {
+		case err == nil && (!l.mapping || strings.Contains(string(pattern.Name), ".")):
+			l.targets = append(l.targets, policy.Target{Pattern: pattern})
+		case firstErr != nil:
+		case l.mapping:
+			firstErr = errSeveralWords(entry)
+		default:
+			firstErr = fmt.Errorf("%s: a hosts line lists names: %w", policy.Quote(name), err)
+		}
+	}
+	return firstErr
+}
+
+func errSeveralWords(entry string) error {
+	return fmt.Errorf(`%s: write one target a line, and "#" before a comment`, policy.Quote(entry))
+}
+
+// isSink reports whether a hosts line with this address means "nowhere". The
+// broadcast address and fe00::/7 are those of a stock hosts file's own entries.
+func isSink(address netip.Addr) bool {
+	address = address.Unmap().WithZone("")
+	return address.IsUnspecified() || address.IsLoopback() ||
+		address == netip.AddrFrom4([4]byte{255, 255, 255, 255}) || address.Is6() && address.As16()[0] >= 0xfe
+}
+
+func isHostsBoilerplate(name string) bool {
+	switch strings.ToLower(strings.TrimSuffix(name, ".")) {
+	case "localhost", "localhost.localdomain", "localhost4", "localhost4.localdomain4", "localhost6",
+		"localhost6.localdomain6", "local", "broadcasthost", "0.0.0.0", "ip6-localhost", "ip6-loopback",
+		"ip6-localnet", "ip6-mcastprefix", "ip6-allnodes", "ip6-allrouters", "ip6-allhosts":
+		return true
+	}
+	return false
+}

@@ -1,0 +1,60 @@
+// Package overlay reads the operator's rules and notices when they change.
+//
+// A Source yields the Files of one revision, Parse turns them into a Revision,
+// and a Reloader hands each good one to the code that enforces it. A revision
+// is accepted or refused as a whole.
+package overlay
+
+import (
+	"crypto/sha256"
+	"encoding/binary"
+	"maps"
+	"slices"
+
+	"fastlet-egress/internal/policy"
+)
+
+// Limits on one revision. They leave room for a feed of a million lines.
+const (
+	MaxKeys       = 4096
+	MaxFileSize   = 64 << 20  // one file as it is stored
+	MaxTotalSize  = 128 << 20 // all files as stored, and again with gzip expanded
+	MaxConfigSize = 1 << 20   // one config.<id>.json
+	MaxLineLength = 64 << 10
+	MaxLines      = 5_000_000 // blank lines and comments included
+	MaxEntries    = 1_500_000 // lines that are bad or skipped included
+)
+
+// Files is the content of one revision, by key. Only the name matters of a key
+// that is not known, so a source need not read its content.
+type Files map[string][]byte
+
+// Revision is what one good set of Files means. It is read-only.
+type Revision struct {
+	// Overlay holds the rules. Its Digest ignores LogSkip and Configs.
+	Overlay *policy.Overlay
+	// LogSkip matches the names whose successful lookups are not logged.
+	LogSkip policy.List
+	// Configs holds each config.<id>.json by id, unparsed.
+	Configs map[string][]byte
+
+	identity checksum // of all three
+}
+
+type checksum [sha256.Size]byte
+
+// known returns the keys that have a meaning, sorted. That puts deny.always
+// ahead of its feeds, so a verdict names the operator's own line first.
+func (f Files) known() []string {
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(f)), func(key string) bool { return kindOf(key) == unknownKey })
+}
+
+// fingerprint tells cheaply, without parsing, whether two revisions are the same bytes.
+func (f Files) fingerprint() checksum {
+	hash := sha256.New()
+	for _, key := range f.known() {
+		hash.Write(binary.BigEndian.AppendUint64([]byte(key+"\x00"), uint64(len(f[key]))))
+		hash.Write(f[key])
+	}
+	return checksum(hash.Sum(nil))
+}

@@ -1,0 +1,214 @@
+package overlay
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"maps"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"time"
+)
+
+const (
+	// dataLink is the symlink that the kubelet swaps to publish a revision.
+	dataLink = "..data"
+
+	// settleTime is how long a plain folder must be left alone before it is
+	// read: far longer than the gaps within an editor's save.
+	settleTime = 150 * time.Millisecond
+
+	readAttempts = 20
+)
+
+// ReadDir reads one consistent revision from a mounted ConfigMap or a plain
+// folder. A missing folder holds no rules.
+func ReadDir(dir string) (Files, error) { return readDir(context.Background(), dir) }
+
+func readDir(ctx context.Context, dir string) (Files, error) {
+	for range readAttempts {
+		before := survey(dir)
+		if err := sleep(ctx, before.unsettledFor()); err != nil {
+			return nil, err
+		}
+		// A failure counts only if nothing moved: the kubelet deletes the old revision under its readers.
+		files, err := before.read()
+		if survey(dir).sameRules(before) {
+			return files, err
+		}
+	}
+	return nil, fmt.Errorf("%s: the files keep changing while they are read", dir)
+}
+
+// listing is what a folder looks like at one moment, without the content.
+type listing struct {
+	revision string               // the target of dataLink; empty in a plain folder
+	rules    map[string]fileStamp // the known keys
+	others   map[string]bool
+	touched  time.Time // the latest change to the folder or a known key
+	err      error
+}
+
+// fileStamp changes whenever the file does. The inode and ctime catch a
+// replacement that keeps the size and mtime, as cp -p and rsync make.
+type fileStamp struct {
+	path         string
+	inode        uint64
+	size         int64
+	mtime, ctime int64
+}
+
+func survey(dir string) listing {
+	l := listing{rules: map[string]fileStamp{}, others: map[string]bool{}}
+	if target, err := os.Readlink(filepath.Join(dir, dataLink)); err == nil {
+		l.revision = target
+		if !filepath.IsAbs(target) {
+			target = filepath.Join(dir, target)
+		}
+		if l.err = l.addFolder(target); l.err != nil {
+			return l
+		}
+	}
+	if err := l.addFolder(dir); !errors.Is(err, fs.ErrNotExist) {
+		l.err = err
+	}
+	return l
+}
+
+func (l *listing) addFolder(dir string) error {
+	// O_DIRECTORY, since opening a FIFO would block.
+	folder, err := os.OpenFile(dir, os.O_RDONLY|syscall.O_DIRECTORY, 0)
+	if err != nil {
+		return err
+	}
+	defer folder.Close()
+	l.stamp(dir)
+	for {
+		entries, err := folder.ReadDir(256)
+		for _, entry := range entries {
+			l.addEntry(dir, entry)
+		}
+		switch {
+		case len(l.rules)+len(l.others) > MaxKeys:
+			return fmt.Errorf("%s: %w", dir, errKeys)
+		case errors.Is(err, io.EOF):
+			return nil
+		case err != nil:
+			return err
+		}
+	}
+}
+
+func (l *listing) addEntry(dir string, entry fs.DirEntry) {
+	name := entry.Name()
+	path := filepath.Join(dir, name)
+	switch {
+	case strings.HasPrefix(name, "."):
+	case l.revision != "" && isKubeletLink(path, entry): // these lag behind the swap
+	case IsKey(name):
+		l.rules[name] = l.stamp(path)
+	default:
+		l.others[name] = true
+	}
+}
+
+func isKubeletLink(path string, entry fs.DirEntry) bool {
+	if entry.Type() != fs.ModeSymlink {
+		return false
+	}
+	target, err := os.Readlink(path)
+	return err != nil || filepath.Base(filepath.Dir(target)) == dataLink && filepath.Base(target) == entry.Name()
+}
+
+// stamp leaves it to the read to report a file that cannot be examined.
+func (l *listing) stamp(path string) fileStamp {
+	var stat syscall.Stat_t
+	if syscall.Stat(path, &stat) != nil {
+		return fileStamp{path: path}
+	}
+	if changed := time.Unix(stat.Ctim.Unix()); changed.After(l.touched) {
+		l.touched = changed
+	}
+	return fileStamp{path, stat.Ino, stat.Size, stat.Mtim.Nano(), stat.Ctim.Nano()}
+}
+
+func (l listing) unsettledFor() time.Duration {
+	if l.revision != "" {
+		return 0
+	}
+	return min(settleTime, time.Until(l.touched.Add(settleTime)))
+}
+
+func (l listing) sameRules(other listing) bool {
+	return l.revision == other.revision && maps.Equal(l.rules, other.rules) && (l.err == nil) == (other.err == nil)
+}
+
+func (l listing) same(other listing) bool {
+	return l.sameRules(other) && maps.Equal(l.others, other.others)
+}
+
+func (l listing) read() (Files, error) {
+	if l.err != nil {
+		return nil, l.err
+	}
+	files := Files{}
+	for name := range l.others {
+		files[name] = nil
+	}
+	for key := range l.rules {
+		files[key] = nil
+	}
+	var total int64
+	for _, key := range files.known() {
+		stamp := l.rules[key]
+		if total += stamp.size; total > MaxTotalSize && stamp.size <= MaxFileSize {
+			return nil, fmt.Errorf("%s: %w", stamp.path, errTotalSize)
+		}
+		data, err := ReadFile(stamp.path)
+		if err != nil {
+			return nil, err
+		}
+		files[key] = data
+	}
+	return files, nil
+}
+
+// ReadFile reads a regular file of at most MaxFileSize. It never blocks on a FIFO or a device.
+func ReadFile(path string) ([]byte, error) { return readRegular(path, MaxFileSize) }
+
+func readRegular(path string, limit int64) ([]byte, error) {
+	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	info, err := file.Stat()
+	if err != nil {
+		return nil, err
+	}
+	if !info.Mode().IsRegular() {
+		return nil, fmt.Errorf("%s: not a regular file", path)
+	}
+	if info.Size() <= limit {
+		content := bytes.NewBuffer(make([]byte, 0, info.Size()+bytes.MinRead))
+		if size, err := content.ReadFrom(io.LimitReader(file, limit+1)); err != nil || size <= limit {
+			return content.Bytes(), err
+		}
+	}
+	return nil, fmt.Errorf("%s: the file is larger than %d MiB", path, limit>>20)
+}
+
+func sleep(ctx context.Context, span time.Duration) error {
+	if span > 0 {
+		select {
+		case <-ctx.Done():
+		case <-time.After(span):
+		}
+	}
+	return ctx.Err()
+}

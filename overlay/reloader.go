@@ -1,0 +1,283 @@
+package overlay
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"go.uber.org/zap"
+)
+
+// The wait before a failed read, apply or store is tried again doubles between these.
+const (
+	firstRetry = 100 * time.Millisecond
+	lastRetry  = 30 * time.Second
+)
+
+// Source is where revisions come from.
+type Source interface {
+	// Read returns the present revision. Calls do not overlap each other.
+	Read(ctx context.Context) (Files, error)
+	// Watch calls changed, which never blocks, once it is watching and then
+	// whenever Read might return something new. It returns when ctx ends.
+	Watch(ctx context.Context, changed func())
+	// Locate says where a key comes from, for the log.
+	Locate(key string) string
+}
+
+// Config sets up a Reloader.
+type Config struct {
+	Source Source
+	// StateDir keeps the last accepted revision across restarts. Empty means nowhere.
+	StateDir string
+	// Check, if set, may refuse a revision for what Parse cannot judge, such as its Configs.
+	Check func(Revision) error
+}
+
+// Apply puts a revision in force, or fails and leaves the old one whole. If only
+// LogSkip or Configs changed, Overlay is the same pointer as the time before.
+type Apply func(context.Context, Revision) error
+
+// Reloader keeps the rules in force equal to the source's last good revision.
+// Its only goroutine is the source's watch, which Run starts and waits for.
+type Reloader struct {
+	source  Source
+	check   func(Revision) error
+	store   store
+	log     *zap.Logger
+	metrics *metrics
+
+	current  Revision
+	accepted checksum // the fingerprint of the files in force
+	refused  checksum // that of the source's files, while they are bad
+	unsaved  bool     // the store lacks the revision in force
+	ignored  []Problem
+	lastFail failure
+}
+
+// failure identifies a failed reload, so that it is logged only once.
+type failure struct {
+	files  checksum
+	result string
+	cause  string
+}
+
+// Open loads the first revision, which the caller puts in force before calling
+// Run. If the source is bad or unreadable, that is the stored revision; with
+// none stored, Open fails.
+func Open(ctx context.Context, config Config, log *zap.Logger, registerer prometheus.Registerer) (*Reloader, Revision, error) {
+	r := &Reloader{
+		source: config.Source, check: config.Check, store: store{dir: config.StateDir},
+		log: log, metrics: newMetrics(registerer),
+	}
+	files, err := r.source.Read(ctx)
+	if err != nil {
+		return r.openStored(failure{result: resultUnreadable}, err)
+	}
+	r.noteIgnoredKeys(files)
+	fingerprint := files.fingerprint()
+	revision, report, err := r.parse(files)
+	if err != nil {
+		r.refused = fingerprint
+		return r.openStored(failure{files: fingerprint, result: resultRefused}, err)
+	}
+	staged, err := r.stage(files)
+	if err != nil {
+		return nil, Revision{}, err
+	}
+	r.setUnsaved(!staged)
+	r.current, r.accepted = revision, fingerprint
+	r.announce(revision, report)
+	return r, revision, nil
+}
+
+func (r *Reloader) openStored(failed failure, cause error) (*Reloader, Revision, error) {
+	var report Report
+	files, err := r.store.load()
+	if err == nil {
+		if r.current, report, err = r.parse(files); err != nil {
+			err = fmt.Errorf("the stored revision is refused too: %w", err)
+		}
+	}
+	if err != nil {
+		return nil, Revision{}, fmt.Errorf("operator rules: %w (%w)", cause, err)
+	}
+	r.accepted = files.fingerprint()
+	r.fail(failed, cause)
+	r.log.Warn("starting with the stored copy of the last accepted operator rules", zap.String("dir", r.store.dir))
+	r.announce(r.current, report)
+	return r, r.current, nil
+}
+
+// Run calls apply for each new good revision, one at a time, until ctx ends.
+func (r *Reloader) Run(ctx context.Context, apply Apply) {
+	r.commit()
+
+	changes := make(chan struct{}, 1)
+	var watch sync.WaitGroup
+	defer watch.Wait()
+	watch.Go(func() {
+		r.source.Watch(ctx, func() {
+			select {
+			case changes <- struct{}{}:
+			default:
+			}
+		})
+	})
+
+	var retry <-chan time.Time
+	for backoff := firstRetry; ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-changes:
+		case <-retry:
+		}
+		if settled := r.reload(ctx, apply); settled {
+			retry, backoff = nil, firstRetry
+		} else {
+			retry, backoff = time.After(backoff), min(2*backoff, lastRetry)
+		}
+	}
+}
+
+// reload returns false if trying again could help. A retry reads the source
+// anew, so no files are held in memory meanwhile.
+func (r *Reloader) reload(ctx context.Context, apply Apply) (settled bool) {
+	files, err := r.source.Read(ctx)
+	if ctx.Err() != nil {
+		return true
+	}
+	if err != nil {
+		r.refused = checksum{}
+		r.fail(failure{result: resultUnreadable}, err)
+		return false
+	}
+	r.noteIgnoredKeys(files)
+	fingerprint := files.fingerprint()
+	if fingerprint == r.refused {
+		return true
+	}
+	r.refused = checksum{}
+	if fingerprint == r.accepted {
+		return r.keep(files)
+	}
+
+	start := time.Now()
+	revision, report, err := r.parse(files)
+	if err != nil {
+		r.refused = fingerprint
+		r.fail(failure{files: fingerprint, result: resultRefused}, err)
+		return true
+	}
+	if revision.identity == r.current.identity {
+		r.accepted = fingerprint
+		return r.keep(files)
+	}
+	if revision.Overlay.Digest == r.current.Overlay.Digest {
+		revision.Overlay = r.current.Overlay
+	}
+	if err := r.enforce(ctx, apply, revision, files); err != nil {
+		if ctx.Err() == nil {
+			r.fail(failure{files: fingerprint, result: resultFailed}, err)
+		}
+		return false
+	}
+	r.current, r.accepted = revision, fingerprint
+	r.metrics.duration.Observe(time.Since(start).Seconds())
+	r.announce(revision, report)
+	r.clearFailure()
+	r.metrics.reloads.WithLabelValues(resultApplied).Inc()
+	return !r.unsaved
+}
+
+func (r *Reloader) parse(files Files) (Revision, Report, error) {
+	revision, report := Parse(files)
+	err := report.Err()
+	if err == nil && r.check != nil {
+		err = r.check(revision)
+	}
+	return revision, report, err
+}
+
+// enforce applies a revision with its stored copy written ahead.
+func (r *Reloader) enforce(ctx context.Context, apply Apply, revision Revision, files Files) error {
+	staged, err := r.stage(files)
+	if err != nil {
+		return err
+	}
+	if err := apply(ctx, revision); err != nil {
+		// An apply cut short by shutdown may yet reach the kernel, so it is left pending as after a kill.
+		if ctx.Err() != nil {
+			return err
+		}
+		return errors.Join(err, r.store.abort())
+	}
+	r.setUnsaved(!staged)
+	r.commit()
+	return nil
+}
+
+// keep handles a source that holds the rules in force, perhaps again.
+func (r *Reloader) keep(files Files) (settled bool) {
+	r.clearFailure()
+	if r.unsaved && r.store.stage(files) == nil {
+		r.setUnsaved(false)
+		r.commit()
+	}
+	return !r.unsaved
+}
+
+// stage stores a revision that is about to be applied. A full disk must not hold
+// up an urgent deny, so failing that it deletes the older copy, which a restart
+// could otherwise bring back. Only if that fails too must the revision wait.
+func (r *Reloader) stage(files Files) (staged bool, err error) {
+	cause := r.store.stage(files)
+	if cause == nil {
+		return true, nil
+	}
+	if err := r.store.clear(); err != nil {
+		return false, fmt.Errorf("cannot store the operator rules (%w), nor remove their older copy: %w", cause, err)
+	}
+	if !r.unsaved {
+		r.log.Error("cannot store the operator rules; a restart has none to fall back on", zap.Error(cause))
+	}
+	r.setUnsaved(true)
+	return false, nil
+}
+
+func (r *Reloader) commit() {
+	if err := r.store.commit(); err != nil {
+		r.log.Warn("the stored operator rules stay marked as pending", zap.Error(err))
+	}
+}
+
+func (r *Reloader) setUnsaved(unsaved bool) {
+	r.unsaved = unsaved
+	if unsaved {
+		r.metrics.unsaved.Set(1)
+	} else {
+		r.metrics.unsaved.Set(0)
+	}
+}
+
+func (r *Reloader) fail(failed failure, cause error) {
+	if failed.cause = cause.Error(); failed != r.lastFail {
+		r.lastFail = failed
+		r.log.Error("operator rules not loaded; the last accepted ones stay in force",
+			zap.String("result", failed.result), zap.Error(cause))
+	}
+	r.metrics.failing.Set(1)
+	r.metrics.reloads.WithLabelValues(failed.result).Inc()
+}
+
+func (r *Reloader) clearFailure() {
+	if r.lastFail != (failure{}) {
+		r.log.Info("the published operator rules are in force again")
+	}
+	r.lastFail = failure{}
+	r.metrics.failing.Set(0)
+}

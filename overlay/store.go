@@ -1,0 +1,128 @@
+package overlay
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"syscall"
+)
+
+const (
+	acceptedFile = "overlay.accepted"
+	pendingFile  = "overlay.pending"
+	scratchFile  = "overlay.tmp"
+)
+
+// store keeps the last accepted revision for a start that finds a bad one.
+//
+// A revision is staged as pendingFile before it is applied, then committed by a
+// rename to acceptedFile, or aborted. load prefers the pending one. So what load
+// returns is never older than what the kernel holds, and is newer only if the
+// process died while applying a good revision, which the next start completes.
+//
+// With no folder, a store keeps nothing and never fails to.
+type store struct {
+	dir string
+	// uncommitted is set while the pending file is in force, and so must not be overwritten.
+	uncommitted bool
+}
+
+var errNothingStored = errors.New("no earlier revision is stored")
+
+func (s *store) path(name string) string { return filepath.Join(s.dir, name) }
+
+func (s *store) load() (Files, error) {
+	if s.dir == "" {
+		return nil, errNothingStored
+	}
+	// A damaged pending file is final: the accepted one may be older than the kernel's rules.
+	for _, name := range []string{pendingFile, acceptedFile} {
+		record, err := readRegular(s.path(name), maxRecordSize)
+		if isAbsent(err) {
+			continue
+		}
+		if err != nil {
+			return nil, err
+		}
+		files, err := parseRecord(record)
+		if err != nil {
+			return nil, fmt.Errorf("%s: %w", s.path(name), err)
+		}
+		return files, nil
+	}
+	return nil, errNothingStored
+}
+
+func (s *store) stage(files Files) error {
+	if s.dir == "" {
+		return nil
+	}
+	if s.uncommitted {
+		if err := s.commit(); err != nil {
+			return err
+		}
+	}
+	if err := os.MkdirAll(s.dir, 0o700); err != nil {
+		return err
+	}
+	defer os.Remove(s.path(scratchFile))
+	file, err := os.OpenFile(s.path(scratchFile), os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(writeRecord(file, files), file.Sync(), file.Close()); err != nil {
+		return err
+	}
+	if err := os.Rename(s.path(scratchFile), s.path(pendingFile)); err != nil {
+		return err
+	}
+	return s.sync()
+}
+
+// commit needs no sync: load finds the same revision under either name.
+func (s *store) commit() error {
+	if s.dir == "" {
+		return nil
+	}
+	err := os.Rename(s.path(pendingFile), s.path(acceptedFile))
+	if isAbsent(err) {
+		err = nil
+	}
+	s.uncommitted = err != nil
+	return err
+}
+
+func (s *store) abort() error { return s.remove(pendingFile) }
+
+// clear forgets everything, the older file first. It works on a full disk.
+func (s *store) clear() error {
+	if err := s.remove(acceptedFile); err != nil {
+		return err
+	}
+	return s.remove(pendingFile)
+}
+
+func (s *store) remove(name string) error {
+	// Look first: a read-only file system refuses to remove even what is not there.
+	if _, err := os.Lstat(s.path(name)); s.dir == "" || isAbsent(err) {
+		return nil
+	}
+	if err := os.Remove(s.path(name)); err != nil {
+		return err
+	}
+	return s.sync()
+}
+
+func (s *store) sync() error {
+	dir, err := os.Open(s.dir)
+	if err != nil {
+		return err
+	}
+	return errors.Join(dir.Sync(), dir.Close())
+}
+
+func isAbsent(err error) bool {
+	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTDIR)
+}
