@@ -1,0 +1,83 @@
+package proxy
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"time"
+
+	"fastlet-egress/internal/policy"
+)
+
+// The defaults of Config.
+const (
+	DefaultPort                = 15354
+	DefaultMaxRelays           = 4096
+	DefaultMaxRelaysPerSubject = 64
+)
+
+// Config holds the proxy's settings.
+type Config struct {
+	// Addrs are where the kernel redirects to. Each serves its own family only.
+	Addrs []netip.AddrPort
+
+	// Mark, unless zero, is set as SO_MARK on outgoing sockets, so that rules in
+	// the same namespace can leave them alone.
+	Mark uint32
+
+	// The limits count connections from accept to close. Zero means the default.
+	MaxRelays           int
+	MaxRelaysPerSubject int
+}
+
+func (c Config) withDefaults() (Config, error) {
+	switch {
+	case len(c.Addrs) == 0:
+		return c, errors.New("no address to listen on")
+	case c.MaxRelays < 0 || c.MaxRelaysPerSubject < 0:
+		return c, fmt.Errorf("relay limits cannot be negative: %d in all, %d a subject", c.MaxRelays, c.MaxRelaysPerSubject)
+	}
+	c.MaxRelays = cmp.Or(c.MaxRelays, DefaultMaxRelays)
+	c.MaxRelaysPerSubject = cmp.Or(c.MaxRelaysPerSubject, DefaultMaxRelaysPerSubject)
+	return c, nil
+}
+
+// Subjects says who is behind an address and what its lookups have earned.
+type Subjects interface {
+	// Active returns the current snapshot of an active subject. It never blocks.
+	Active(source netip.Addr) (policy.Subject, bool)
+
+	// Lease is what the subject's lookups have earned addr, for a new connection.
+	Lease(subject policy.Subject, addr netip.Addr) policy.Lease
+
+	// Remembered is Lease for judging an open connection again: it also counts
+	// leases that have expired or were reloaded away, if their name is still allowed.
+	Remembered(subject policy.Subject, addr netip.Addr) policy.Lease
+}
+
+// Resolver looks up the names that rules allow.
+type Resolver interface {
+	// Addresses returns no addresses and no error for a name that does not exist.
+	Addresses(ctx context.Context, name policy.Name, ipv6 bool) (policy.Resolution, error)
+}
+
+// timeouts is a value so that tests need not wait for the real ones.
+type timeouts struct {
+	silence time.Duration // until a client that says nothing counts as nameless
+	opening time.Duration // to finish a ClientHello or request head
+	connect time.Duration // to resolve a name and reach one of its addresses
+	attempt time.Duration // for one address, while others remain
+	flush   time.Duration // to deliver what a peer sent before it reset
+}
+
+func defaultTimeouts() timeouts {
+	return timeouts{
+		silence: 500 * time.Millisecond,
+		opening: 5 * time.Second,
+		connect: 10 * time.Second,
+		attempt: 2 * time.Second, // survives one lost SYN, which is resent after 1 s
+		flush:   time.Second,
+	}
+}

@@ -1,0 +1,85 @@
+package proxy
+
+import (
+	"errors"
+	"maps"
+	"net/netip"
+	"slices"
+	"sync"
+
+	"github.com/prometheus/client_golang/prometheus"
+)
+
+var (
+	errFull        = errors.New("the proxy is at its limit of relays")
+	errSubjectFull = errors.New("a subject is at its limit of relays")
+)
+
+// registry knows every open connection and holds them to the limits.
+type registry struct {
+	maxTotal, maxPerSubject int
+	gauge                   prometheus.Gauge
+
+	mu         sync.Mutex
+	total      int
+	perSubject map[string]int // by UID: a sidecar's one subject has several addresses
+	bySource   map[netip.Addr]map[*conn]struct{}
+}
+
+func newRegistry(cfg Config, gauge prometheus.Gauge) registry {
+	return registry{
+		maxTotal: cfg.MaxRelays, maxPerSubject: cfg.MaxRelaysPerSubject, gauge: gauge,
+		perSubject: map[string]int{}, bySource: map[netip.Addr]map[*conn]struct{}{},
+	}
+}
+
+func (r *registry) add(c *conn) error {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	switch {
+	case r.perSubject[c.uid] >= r.maxPerSubject:
+		return errSubjectFull
+	case r.total >= r.maxTotal:
+		return errFull
+	}
+	if r.bySource[c.source] == nil {
+		r.bySource[c.source] = map[*conn]struct{}{}
+	}
+	r.bySource[c.source][c] = struct{}{}
+	r.perSubject[c.uid]++
+	r.total++
+	r.gauge.Inc()
+	return nil
+}
+
+func (r *registry) remove(c *conn) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	conns := r.bySource[c.source]
+	if _, known := conns[c]; !known {
+		return
+	}
+	if delete(conns, c); len(conns) == 0 {
+		delete(r.bySource, c.source)
+	}
+	if r.perSubject[c.uid]--; r.perSubject[c.uid] == 0 {
+		delete(r.perSubject, c.uid)
+	}
+	r.total--
+	r.gauge.Dec()
+}
+
+func (r *registry) from(source netip.Addr) []*conn {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return slices.Collect(maps.Keys(r.bySource[source]))
+}
+
+func (r *registry) all() (conns []*conn) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, set := range r.bySource {
+		conns = slices.AppendSeq(conns, maps.Keys(set))
+	}
+	return conns
+}
