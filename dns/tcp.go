@@ -1,0 +1,149 @@
+package dns
+
+import (
+	"bufio"
+	"context"
+	"encoding/binary"
+	"errors"
+	"io"
+	"net"
+	"net/netip"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+	"golang.org/x/time/rate"
+
+	"fastlet-egress/internal/policy"
+)
+
+// acceptPause gives a process that is out of descriptors time to close some.
+const acceptPause = 50 * time.Millisecond
+
+func (s *Server) serveTCP(ctx context.Context, listener *net.TCPListener) error {
+	defer context.AfterFunc(ctx, func() { listener.Close() })()
+	warn := rate.Sometimes{Interval: time.Minute}
+	for {
+		conn, err := listener.AcceptTCP()
+		switch {
+		case err == nil:
+			s.accept(ctx, conn)
+		case ctx.Err() != nil:
+			return nil //nolint:nilerr // the error is that of our own Close
+		case errors.Is(err, net.ErrClosed):
+			return err
+		default:
+			warn.Do(func() { s.log.Warn("cannot accept DNS connections", zap.Error(err)) })
+			time.Sleep(acceptPause)
+		}
+	}
+}
+
+func (s *Server) accept(ctx context.Context, conn *net.TCPConn) {
+	peer, _ := conn.RemoteAddr().(*net.TCPAddr)
+	source := peer.AddrPort().Addr().Unmap().WithZone("")
+	subject, verdict := s.subjects.Ask(source, "", false)
+	quota := s.connections
+	if !verdict.Allowed && verdict.Reason == policy.ReasonInactive {
+		quota = s.strangers
+	}
+	if !quota.take(subject.UID) {
+		reset(conn)
+		return
+	}
+	s.handlers.Go(func() {
+		defer quota.release(subject.UID)
+		(&stream{server: s, conn: conn, source: source}).serve(ctx)
+	})
+}
+
+// reset closes a connection and leaves nothing of it in the kernel.
+func reset(conn *net.TCPConn) {
+	_ = conn.SetLinger(0)
+	conn.Close()
+}
+
+// stream is one TCP connection. Its replies leave as they become ready, in any
+// order (RFC 7766).
+type stream struct {
+	server *Server
+	conn   *net.TCPConn
+	source netip.Addr
+
+	writing sync.Mutex
+}
+
+// streamSendBuffer holds the largest reply. Left to grow, the buffers of
+// clients that do not read would take megabytes each.
+const streamSendBuffer = 64 << 10
+
+func (c *stream) serve(ctx context.Context) {
+	defer c.conn.Close()
+	defer context.AfterFunc(ctx, func() { c.conn.Close() })()
+	_ = c.conn.SetWriteBuffer(streamSendBuffer)
+
+	// A client that has finished sending still gets its replies.
+	var waiting sync.WaitGroup
+	defer waiting.Wait()
+
+	reader := bufio.NewReaderSize(c.conn, 1024)
+	for {
+		packet, err := c.read(reader)
+		if err != nil {
+			return
+		}
+		l := new(lookup)
+		switch {
+		case !c.server.begin(l, c.source, packet, true):
+		case l.waits():
+			waiting.Go(func() {
+				defer l.release()
+				c.server.finish(ctx, l)
+				c.write(l)
+			})
+		default:
+			c.write(l)
+		}
+	}
+}
+
+// read returns the next message. Of one that is too long, it keeps just enough
+// to show that.
+func (c *stream) read(reader *bufio.Reader) ([]byte, error) {
+	if err := c.conn.SetReadDeadline(time.Now().Add(c.server.cfg.IdleTimeout)); err != nil {
+		return nil, err
+	}
+	if _, err := reader.Peek(1); err != nil {
+		return nil, err
+	}
+	if err := c.conn.SetReadDeadline(time.Now().Add(c.server.cfg.TransferTimeout)); err != nil {
+		return nil, err
+	}
+	var prefix [2]byte
+	if _, err := io.ReadFull(reader, prefix[:]); err != nil {
+		return nil, err
+	}
+	length := int(binary.BigEndian.Uint16(prefix[:]))
+	packet := make([]byte, min(length, maxDatagram+1))
+	if _, err := io.ReadFull(reader, packet); err != nil {
+		return nil, err
+	}
+	_, err := reader.Discard(length - len(packet))
+	return packet, err
+}
+
+// write packs under the lock, so a connection holds one packed reply at most.
+func (c *stream) write(l *lookup) {
+	c.writing.Lock()
+	defer c.writing.Unlock()
+	err := c.conn.SetWriteDeadline(time.Now().Add(c.server.cfg.TransferTimeout))
+	if err == nil {
+		reply := c.server.appendReply(nil, l)
+		frame := net.Buffers{binary.BigEndian.AppendUint16(nil, uint16(len(reply))), reply}
+		_, err = frame.WriteTo(c.conn)
+	}
+	if err != nil {
+		c.server.metrics.replyFailed[l.outcome].Inc()
+		reset(c.conn)
+	}
+}

@@ -1,0 +1,193 @@
+package resolver
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+	"unsafe"
+
+	"github.com/miekg/dns"
+
+	"fastlet-egress/internal/policy"
+)
+
+const headerSize = 12
+
+var (
+	errRcode    = errors.New("replied")
+	errTooLarge = errors.New("the answer does not fit a DNS message")
+)
+
+// Answer is an upstream's NOERROR or NXDOMAIN, cut down to what a sandbox may
+// see: every address in it is in Resolution. It is shared and never changes.
+type Answer struct {
+	Resolution policy.Resolution
+	Addrs      []netip.Addr // those of Resolution, without their times
+
+	received time.Time     // every TTL counts down from here
+	lifetime time.Duration // of the shortest-lived record; zero if it may not be cached
+
+	// Packed, since that is a fraction of the records' size and can be sent as it is.
+	wire       []byte
+	ttlOffsets []uint16
+
+	withoutECH *Answer // nil if there is none to remove
+}
+
+// NewAnswer makes an Answer of the reply to q that arrived at the given time.
+// It takes over the reply's records.
+func NewAnswer(q Query, reply *dns.Msg, received time.Time) (*Answer, error) {
+	if !final(reply.Rcode) {
+		return nil, fmt.Errorf("%w %s", errRcode, rcodeText(reply.Rcode))
+	}
+	chain, err := followChain(q.Name, reply.Answer)
+	if err != nil {
+		return nil, err
+	}
+	msg := &dns.Msg{
+		MsgHdr: dns.MsgHdr{
+			Response: true, RecursionAvailable: true, Rcode: reply.Rcode, AuthenticatedData: reply.AuthenticatedData,
+		},
+		Compress: true,
+		Question: []dns.Question{q.question()},
+		Answer:   chain.relevant(q.Type, reply),
+	}
+	negative := reply.Rcode == dns.RcodeNameError || !slices.ContainsFunc(msg.Answer, func(rr dns.RR) bool {
+		return rr.Header().Rrtype == q.Type || q.Type == dns.TypeANY
+	})
+	msg.Ns = authority(reply.Ns, negative)
+	removeParams(msg.Answer, dns.SVCB_IPV4HINT, dns.SVCB_IPV6HINT)
+
+	a := &Answer{received: received, lifetime: capTTLs(msg)}
+	if negative && !slices.ContainsFunc(msg.Ns, isSOA) {
+		a.lifetime = 0 // RFC 2308, section 5
+	}
+	a.resolve(q.Name, msg.Answer)
+	if err := a.pack(msg); err != nil {
+		return nil, err
+	}
+	if removeParams(msg.Answer, dns.SVCB_ECHCONFIG) {
+		plain := *a
+		if err := plain.pack(msg); err != nil {
+			return nil, err
+		}
+		a.withoutECH = &plain
+	}
+	return a, nil
+}
+
+func rcodeText(rcode int) string {
+	if text, ok := dns.RcodeToString[rcode]; ok {
+		return text
+	}
+	return fmt.Sprintf("rcode %d", rcode)
+}
+
+// capTTLs holds every TTL to policy.MaxTTL and returns the shortest.
+func capTTLs(msg *dns.Msg) time.Duration {
+	const limit = uint32(policy.MaxTTL / time.Second)
+	shortest := limit
+	for _, rr := range slices.Concat(msg.Answer, msg.Ns) {
+		header := rr.Header()
+		header.Ttl = min(header.Ttl, limit)
+		shortest = min(shortest, header.Ttl)
+	}
+	return time.Duration(shortest) * time.Second
+}
+
+// resolve reads the chain and the addresses off records that are in chain order.
+func (a *Answer) resolve(name policy.Name, records []dns.RR) {
+	a.Resolution.Name = name
+	for _, rr := range records {
+		expires := a.received.Add(time.Duration(rr.Header().Ttl) * time.Second)
+		if cname, ok := rr.(*dns.CNAME); ok {
+			a.Resolution.Chain = append(a.Resolution.Chain, policy.Hop{Target: policy.NameFromDNS(cname.Target), Expires: expires})
+		} else if addr, ok := addressOf(rr); ok {
+			a.Resolution.Addrs = append(a.Resolution.Addrs, policy.TimedAddr{Addr: addr, Expires: expires})
+			a.Addrs = append(a.Addrs, addr)
+		}
+	}
+}
+
+// pack stores msg and finds its TTLs. Reading each record back also proves that
+// the odd ones that miekg/dns accepts have survived the trip.
+func (a *Answer) pack(msg *dns.Msg) error {
+	wire, err := msg.Pack()
+	if err != nil {
+		return fmt.Errorf("packing the answer: %w", err)
+	}
+	if len(wire) > dns.MaxMsgSize {
+		return errTooLarge
+	}
+	_, offset, err := dns.UnpackDomainName(wire, headerSize)
+	if err != nil {
+		return fmt.Errorf("reading the question back: %w", err)
+	}
+	offset += 4 // type and class
+	a.ttlOffsets = make([]uint16, len(msg.Answer)+len(msg.Ns))
+	for i := range a.ttlOffsets {
+		var rr dns.RR
+		if rr, offset, err = dns.UnpackRR(wire, offset); err != nil {
+			return fmt.Errorf("reading the answer back: %w", err)
+		}
+		a.ttlOffsets[i] = uint16(offset - int(rr.Header().Rdlength) - 6) // TTL, length, data
+	}
+	a.wire = slices.Clone(wire) // Pack sizes its buffer for the uncompressed message
+	return nil
+}
+
+// fresh is false in an answer's last second, when the client would see a TTL
+// of zero and a lease that lasts exactly the TTL would be of no use.
+func (a *Answer) fresh(now time.Time) bool {
+	return now.Sub(a.received)+time.Second <= a.lifetime && a.lifetime > 0
+}
+
+// size estimates the memory that the answer holds.
+func (a *Answer) size() int {
+	size := int(unsafe.Sizeof(*a)) + cap(a.wire) + 2*cap(a.ttlOffsets) +
+		cap(a.Addrs)*int(unsafe.Sizeof(netip.Addr{})) +
+		cap(a.Resolution.Addrs)*int(unsafe.Sizeof(policy.TimedAddr{})) +
+		cap(a.Resolution.Chain)*int(unsafe.Sizeof(policy.Hop{}))
+	for _, hop := range a.Resolution.Chain {
+		size += len(hop.Target)
+	}
+	if a.withoutECH != nil {
+		size += a.withoutECH.size()
+	}
+	return size
+}
+
+// WithoutECH returns the answer with no ech parameter in its HTTPS and SVCB records.
+func (a *Answer) WithoutECH() *Answer {
+	if a.withoutECH != nil {
+		return a.withoutECH
+	}
+	return a
+}
+
+// Len is the number of bytes that AppendTo adds.
+func (a *Answer) Len() int { return len(a.wire) }
+
+// AppendTo appends the answer as a packed response with ID zero, the question
+// in its canonical spelling, and no additional section. Each TTL is what is
+// left of it at now, rounded down so that none outlasts its Expires.
+func (a *Answer) AppendTo(buf []byte, now time.Time) []byte {
+	age := uint32((min(max(now.Sub(a.received), 0), policy.MaxTTL) + time.Second - 1) / time.Second)
+	start := len(buf)
+	buf = append(buf, a.wire...)
+	for _, offset := range a.ttlOffsets {
+		field := buf[start+int(offset):]
+		ttl := binary.BigEndian.Uint32(field)
+		binary.BigEndian.PutUint32(field, ttl-min(ttl, age))
+	}
+	return buf
+}
+
+// Message returns what AppendTo appends, unpacked. The caller may change it.
+func (a *Answer) Message(now time.Time) (*dns.Msg, error) {
+	msg := new(dns.Msg)
+	return msg, msg.Unpack(a.AppendTo(nil, now))
+}

@@ -1,0 +1,216 @@
+// Package resolver asks upstream DNS servers and keeps their answers in one
+// cache, which the DNS server and the TCP proxy share. It judges nothing: an
+// Answer carries what policy needs to know, and nothing that escapes it.
+package resolver
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"sync"
+	"time"
+
+	lru "github.com/hashicorp/golang-lru/v2"
+	"github.com/miekg/dns"
+	"github.com/prometheus/client_golang/prometheus"
+	"go.uber.org/zap"
+
+	"fastlet-egress/internal/policy"
+)
+
+// Query is one question. Its class is always IN.
+type Query struct {
+	Name             policy.Name
+	Type             uint16
+	DNSSECOK         bool
+	CheckingDisabled bool
+
+	// Servers, if not empty, are asked on port 53 in place of the configured ones.
+	Servers []netip.Addr
+}
+
+// key is equal for exactly those queries that may share an answer.
+type key struct {
+	servers string
+	name    policy.Name
+	qtype   uint16
+	do, cd  bool
+}
+
+func (q Query) key() key {
+	var servers []byte
+	for _, server := range q.Servers {
+		servers = append(server.AppendTo(servers), ',')
+	}
+	return key{string(servers), q.Name, q.Type, q.DNSSECOK, q.CheckingDisabled}
+}
+
+// Resolver is safe for concurrent use, and answers whether or not Run runs.
+// The goroutine of an upstream query ends before its last caller returns.
+type Resolver struct {
+	cfg     Config
+	log     *zap.Logger
+	metrics *metrics
+	cache   *cache
+
+	own         upstreams
+	foreign     *lru.Cache[string, upstreams] // by key.servers
+	foreignPort uint16
+
+	mu      sync.Mutex
+	flights map[key]*flight
+}
+
+// flight is an upstream query that one or more callers wait for.
+type flight struct {
+	waiters int // guarded by Resolver.mu
+	cancel  context.CancelFunc
+
+	done   chan struct{} // closed once answer or err is set
+	answer *Answer
+	err    error
+}
+
+// New returns a Resolver. It sends nothing yet.
+func New(cfg Config, reg prometheus.Registerer, log *zap.Logger) (*Resolver, error) {
+	cfg, err := cfg.withDefaults()
+	if err != nil {
+		return nil, err
+	}
+	r := &Resolver{cfg: cfg, log: log, own: newUpstreams(cfg.Servers), foreignPort: policy.PortDNS, flights: map[key]*flight{}}
+	if r.cache, err = newCache(cfg.CacheEntries, cfg.CacheBytes); err != nil {
+		return nil, err
+	}
+	if r.foreign, err = lru.New[string, upstreams](maxForeignLists); err != nil {
+		return nil, err
+	}
+	r.metrics = newMetrics(reg, r.cache, r.own)
+	return r, nil
+}
+
+// Cached returns the answer to q if the cache holds it, or else nil. It never
+// waits for an upstream.
+func (r *Resolver) Cached(q Query) *Answer {
+	return r.cached(q.key())
+}
+
+func (r *Resolver) cached(k key) *Answer {
+	answer := r.cache.get(k, r.cfg.Now())
+	if answer != nil {
+		r.metrics.hits.Inc()
+	}
+	return answer
+}
+
+// Resolve answers q from the cache, by joining an identical query in flight, or
+// by asking. Any outcome but NOERROR and NXDOMAIN is an error.
+func (r *Resolver) Resolve(ctx context.Context, q Query) (*Answer, error) {
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	k := q.key()
+
+	r.mu.Lock()
+	f := r.flights[k]
+	if f == nil {
+		// A flight fills the cache before it leaves the map, so none is missed.
+		if answer := r.cached(k); answer != nil {
+			r.mu.Unlock()
+			return answer, nil
+		}
+		f = r.launch(k, q)
+		r.flights[k] = f
+	}
+	f.waiters++
+	r.mu.Unlock()
+	r.metrics.misses.Inc()
+
+	select {
+	case <-f.done:
+		return f.answer, f.err
+	case <-ctx.Done():
+		r.abandon(k, f)
+		return nil, ctx.Err()
+	}
+}
+
+func (r *Resolver) launch(k key, q Query) *flight {
+	ctx, cancel := context.WithCancel(context.Background())
+	f := &flight{cancel: cancel, done: make(chan struct{})}
+	go func() {
+		defer close(f.done)
+		defer cancel()
+		start := time.Now()
+		f.answer, f.err = r.failover(ctx, r.upstreamsFor(k, q), q)
+		if ctx.Err() == nil {
+			r.metrics.observe(time.Since(start), f.err)
+		}
+		if f.err == nil {
+			r.cache.put(k, f.answer)
+		}
+		r.mu.Lock()
+		defer r.mu.Unlock()
+		r.forget(k, f)
+	}()
+	return f
+}
+
+// abandon takes one waiter off a flight. The last one ends it, so there are
+// never more upstream sockets than callers.
+func (r *Resolver) abandon(k key, f *flight) {
+	r.mu.Lock()
+	f.waiters--
+	last := f.waiters == 0
+	if last {
+		r.forget(k, f)
+	}
+	r.mu.Unlock()
+	if last {
+		f.cancel()
+		<-f.done
+	}
+}
+
+func (r *Resolver) forget(k key, f *flight) {
+	if r.flights[k] == f {
+		delete(r.flights, k)
+	}
+}
+
+// failover asks one server after another until an answer is final.
+func (r *Resolver) failover(ctx context.Context, servers upstreams, q Query) (*Answer, error) {
+	var failures error
+	for _, server := range servers.inOrder(r.cfg.Now()) {
+		reply, err := r.exchange(ctx, server.addr, q)
+		if ctx.Err() != nil {
+			return nil, ctx.Err()
+		}
+		server.note(err, r.cfg.Now())
+		if err == nil {
+			var answer *Answer
+			if answer, err = NewAnswer(q, reply, r.cfg.Now()); err == nil {
+				return answer, nil
+			}
+		}
+		if failures == nil {
+			failures = fmt.Errorf("resolver %s: %w", server.addr, err)
+		} else {
+			failures = fmt.Errorf("%w; resolver %s: %w", failures, server.addr, err)
+		}
+	}
+	return nil, failures
+}
+
+// Addresses looks up a name's IPv4 or IPv6 addresses through the configured
+// servers. A name that has none is no error. The result is shared: read-only.
+func (r *Resolver) Addresses(ctx context.Context, name policy.Name, ipv6 bool) (policy.Resolution, error) {
+	q := Query{Name: name, Type: dns.TypeA}
+	if ipv6 {
+		q.Type = dns.TypeAAAA
+	}
+	answer, err := r.Resolve(ctx, q)
+	if err != nil {
+		return policy.Resolution{}, err
+	}
+	return answer.Resolution, nil
+}
