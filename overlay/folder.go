@@ -115,7 +115,8 @@ func (f *Folder) await(ctx context.Context, watcher *fsnotify.Watcher, tick <-ch
 			return false
 		case <-tick:
 			return false
-		case <-failures: // an overflow: events were lost
+		case err := <-failures:
+			f.log.Debug("events of the rules folder were lost; looking at it again", zap.Error(err))
 		case event := <-events:
 			if !f.matters(event) {
 				continue
