@@ -1,0 +1,244 @@
+package proxy
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+)
+
+func TestNamesOnOneAddressAreToldApart(t *testing.T) {
+	w := newWorld(t)
+	w.bind(boxA, "deny", "allow a.test", "deny c.test")
+	w.publish("a.test", "192.0.2.1")
+	w.lease("192.0.2.1")
+	w.passes(boxA, "192.0.2.1:443", hello("a.test"))
+	w.passes(boxA, "192.0.2.1:80", request("a.test"))
+	w.refuses(boxA, "192.0.2.1:443", hello("b.test"))
+	w.refuses(boxA, "192.0.2.1:80", request("c.test"))
+	w.refuses(boxA, "192.0.2.1:443", "\x00ping")
+	w.refuses(boxA, "192.0.2.1:80", request("a.test b.test"))
+	w.refuses(boxB, "192.0.2.1:443", hello("a.test"))
+	w.wantEvents(
+		"allowed a.test 192.0.2.1:443 egress[0]", "allowed a.test 192.0.2.1:80 egress[0]",
+		"denied b.test 192.0.2.1:443 default", "denied c.test 192.0.2.1:80 egress[1]",
+		"denied  192.0.2.1:443 default", "denied  192.0.2.1:80 malformed", "denied  192.0.2.1:443 inactive")
+	w.wantDialled("192.0.2.1:443", "192.0.2.1:80")
+	w.with(func() {
+		if !slices.Equal(w.asked, []string{"a.test", "a.test"}) {
+			t.Errorf("resolved %q", w.asked)
+		}
+	})
+}
+
+func TestAnAllowedNameSteers(t *testing.T) {
+	w := newWorld(t)
+	w.bind(boxA, "deny", "deny bad.test", "allow *.test")
+	w.publish("a.test", "10.1.0.1", "192.0.2.1", "192.0.2.2")
+	w.publish("inside.test", "10.1.0.1")
+	w.publish("cloaked.test", "bad.test", "192.0.2.1")
+	w.publish("six.test", "2001:db8::1")
+	w.passes(boxA, "203.0.113.1:8080", hello("a.test"))
+	w.passes(boxA, "192.0.2.2:443", hello("a.test"))
+	w.passes(boxA, "[2001:db8::9]:443", hello("six.test"))
+	for _, name := range []string{"inside.test", "cloaked.test", "gone.test"} {
+		w.refuses(boxA, "203.0.113.1:443", hello(name))
+	}
+	w.with(func() { w.beforeAnswer = func() error { return errors.New("SERVFAIL") } })
+	w.refuses(boxA, "192.0.2.1:443", hello("a.test"))
+	w.wantDialled("192.0.2.1:8080", "192.0.2.2:443", "[2001:db8::1]:443")
+	w.wantEvents(
+		"allowed a.test 192.0.2.1:8080 egress[1]", "allowed a.test 192.0.2.2:443 egress[1]", "allowed six.test [2001:db8::1]:443 egress[1]",
+		"denied inside.test 203.0.113.1:443 internal", "denied cloaked.test 203.0.113.1:443 egress[0]",
+		"failed gone.test 203.0.113.1:443 egress[1]", "failed a.test 192.0.2.1:443 egress[1]")
+	w.with(func() {
+		if w.asked[2] != "six.test AAAA" {
+			t.Errorf("resolved %q", w.asked)
+		}
+	})
+}
+
+func TestThePodIsNeverDialled(t *testing.T) {
+	w := newWorld(t)
+	w.bind(boxA, "allow", "allow a.test", "allow 0.0.0.0/0", "allow ::/0")
+	for _, own := range []string{"127.0.0.1", "0.0.0.0", "0.1.2.3", "10.99.0.7", "198.51.100.9", "::1", "::", "::ffff:127.0.0.1", "::ffff:198.51.100.9"} {
+		w.publish("a.test", own)
+		w.refuses(boxA, "192.0.2.1:443", hello("a.test"))
+		w.refuses(boxA, netip.AddrPortFrom(netip.MustParseAddr(own), 22).String(), "\x00ping")
+	}
+	w.publish("a.test", "10.99.0.7", "::ffff:10.1.0.1")
+	w.passes(boxA, "192.0.2.1:443", hello("a.test"))
+	w.wantDialled("10.1.0.1:443")
+}
+
+func TestTheNextAddressIsTried(t *testing.T) {
+	w := newWorld(t, func(s *Server) { s.timeouts.attempt = 20 * time.Millisecond })
+	w.bind(boxA, "deny", "allow *.test")
+	w.publish("a.test", "192.0.2.1", "192.0.2.2", "192.0.2.3", "10.1.0.1")
+	w.publish("down.test", "192.0.2.1")
+	w.with(func() {
+		w.beforeDial = func(ctx context.Context, to netip.AddrPort) error {
+			switch to.Addr().String() {
+			case "192.0.2.1":
+				return syscall.ECONNREFUSED
+			case "192.0.2.2":
+				<-ctx.Done()
+				return ctx.Err()
+			}
+			time.Sleep(40 * time.Millisecond) // the last allowed address gets all the time left
+			return nil
+		}
+	})
+	w.passes(boxA, "203.0.113.1:443", hello("a.test"))
+	w.wantDialled("192.0.2.1:443", "192.0.2.2:443", "192.0.2.3:443")
+	w.refuses(boxA, "203.0.113.1:443", hello("down.test"))
+
+	// An address that was dialled at once, in vain, does not stand in a name's way.
+	w.lease("192.0.2.1")
+	w.passes(boxA, "192.0.2.1:8080", hello("a.test"))
+	w.refuses(boxA, "192.0.2.1:8080", "\x00ping")
+}
+
+func TestDiallingHasATimeLimit(t *testing.T) {
+	w := newWorld(t, func(s *Server) { s.timeouts.connect = 20 * time.Millisecond })
+	w.bind(boxA, "allow")
+	w.with(func() {
+		w.beforeDial = func(ctx context.Context, _ netip.AddrPort) error { <-ctx.Done(); return ctx.Err() }
+	})
+	w.refuses(boxA, "192.0.2.1:443", hello("a.test"))
+	w.wantEvents("failed a.test 192.0.2.1:443 default")
+}
+
+func TestFirstBytesInTwoSegments(t *testing.T) {
+	w := newWorld(t)
+	w.bind(boxA, "allow", "deny b.test")
+	for _, opening := range []func(string) string{request, func(name string) string { return helloOf([]string{name}) }} {
+		good, bad := opening("a.test"), opening("b.test")
+		for cut := 1; cut < len(good); cut++ {
+			allowed := w.connect(boxA, "192.0.2.1:8080")
+			allowedOrigin := w.accept()
+			refused := w.connect(boxA, "192.0.2.1:8080")
+			refusedOrigin := w.accept()
+			allowed.send(good[:cut])
+			refused.send(bad[:cut])
+			time.Sleep(time.Millisecond)
+			allowed.send(good[cut:])
+			refused.send(bad[cut:])
+			allowedOrigin.expect(good)
+			refused.expectReset()
+			refusedOrigin.expectReset()
+			allowed.reset()
+		}
+	}
+}
+
+func TestAServerThatSpeaksFirst(t *testing.T) {
+	w := newWorld(t)
+	w.bind(boxA, "deny", "deny bad.test", "allow git.test", "allow cloaked.test")
+	w.publish("git.test", "192.0.2.2")
+	w.publish("cloaked.test", "bad.test", "192.0.2.1")
+	w.lease("192.0.2.1")
+	for first, allowed := range map[string]bool{
+		"SSH-2.0-client\r\n": true, hello("git.test"): true,
+		hello("bad.test"): false, hello("unlisted.test"): false, request("cloaked.test"): false,
+	} {
+		client, origin := w.connect(boxA, "192.0.2.1:22"), w.accept()
+		origin.send("banner")
+		client.expect("banner")
+		client.send(first)
+		if allowed {
+			origin.expect(first)
+		} else {
+			client.expectReset()
+			origin.expectReset()
+		}
+	}
+	w.wantDialled(slices.Repeat([]string{"192.0.2.1:22"}, 5)...)
+}
+
+func TestSilenceIsNamelessForNow(t *testing.T) {
+	w := newWorld(t, shortSilence)
+	w.bind(boxA, "deny", "allow a.test", "deny bad.test", "allow 192.0.2.1")
+	w.publish("a.test", "192.0.2.2")
+	w.lease("192.0.2.2")
+	w.refuses(boxA, "192.0.2.2:443", "")
+
+	client, origin := w.connect(boxA, "192.0.2.1:443"), w.accept()
+	client.send(hello("bad.test"))
+	client.expectReset()
+	origin.expectReset()
+
+	// A late name steers, as long as nothing has passed.
+	client, origin = w.connect(boxA, "192.0.2.1:80"), w.accept()
+	client.send(request("a.test"))
+	origin.expectReset()
+	origin = w.accept()
+	origin.expect(request("a.test"))
+	talk(client, origin)
+
+	client, origin = w.connect(boxA, "192.0.2.1:80"), w.accept()
+	origin.send("banner")
+	client.expect("banner")
+	client.send(request("a.test"))
+	origin.expect(request("a.test"))
+	w.wantDialled("192.0.2.1:443", "192.0.2.1:80", "192.0.2.2:80", "192.0.2.1:80")
+}
+
+func TestAnIncompleteOpeningIsReset(t *testing.T) {
+	t.Run("late", func(t *testing.T) {
+		w := newWorld(t, func(s *Server) { s.timeouts.opening = 20 * time.Millisecond })
+		w.bind(boxA, "allow")
+		w.refuses(boxA, "192.0.2.1:443", hello("a.test")[:200])
+		w.refuses(boxA, "192.0.2.1:80", "GET / HTTP/1.1\r\nHost: a.test")
+		w.wantEvents("denied  192.0.2.1:443 incomplete", "denied  192.0.2.1:80 incomplete")
+		w.wantDialled()
+	})
+	t.Run("large", func(t *testing.T) {
+		w := newWorld(t)
+		w.bind(boxA, "allow")
+		padded := func(size int) string {
+			return request("a.test\r\nX: " + strings.Repeat("x", size-len(request("a.test\r\nX: "))))
+		}
+		w.passes(boxA, "192.0.2.1:80", padded(maxOpening)+strings.Repeat("body", 9000))
+		w.refuses(boxA, "192.0.2.1:80", padded(maxOpening+1))
+		w.refuses(boxA, "192.0.2.1:80", strings.Repeat("\n", maxOpening)+request("a.test"))
+	})
+	t.Run("cut short", func(t *testing.T) {
+		w := newWorld(t)
+		w.bind(boxA, "allow")
+		client := w.connect(boxA, "192.0.2.1:443")
+		client.send(hello("a.test")[:200])
+		must(t, client.CloseWrite())
+		client.expectReset()
+		w.wantDialled()
+	})
+}
+
+func TestOtherProtocolsAreNotHeldUp(t *testing.T) {
+	w := newWorld(t)
+	w.bind(boxA, "allow", "deny bad.test")
+	for _, first := range []string{"SSH-2.0-x\r\n", "EHLO x\r\n", "GET key\r\n", "ping", "SET key " + strings.Repeat("v", 2*maxOpening)} {
+		talk(w.passes(boxA, "192.0.2.1:6379", first))
+		talk(w.passes(boxA, "192.0.2.1:443", first))
+	}
+}
+
+func TestARequestIsJudgedEvenIfItsStartWentOut(t *testing.T) {
+	w := newWorld(t, shortSilence)
+	w.bind(boxA, "allow", "deny bad.test")
+	for _, start := range []string{"pur", "PUR", "\r\nPUR"} {
+		client, origin := w.passes(boxA, "192.0.2.1:80", start)
+		client.send("GE / HTTP/1.1\r\n")
+		origin.expectNothing()
+		client.send("Host: bad.test\r\n\r\n")
+		client.expectReset()
+		origin.expectReset()
+	}
+	client, origin := w.passes(boxA, "192.0.2.1:80", "pur")
+	client.send("ge / HTTP/1.1\r\nHost: good.test\r\n\r\n")
+	origin.expect("ge / HTTP/1.1\r\nHost: good.test\r\n\r\n")
+}
