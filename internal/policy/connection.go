@@ -38,7 +38,7 @@ func (e Evaluator) Connection(destination netip.AddrPort, name Name, lease Lease
 // Answer judges one address of a name that Connection routes ByName. via holds
 // the CNAME targets that led to it.
 func (e Evaluator) Answer(name Name, via []Name, answer netip.AddrPort) Verdict {
-	verdict := e.through(e.Name(name), via)
+	verdict := e.Through(e.Name(name), via)
 	if !verdict.Allowed {
 		return verdict
 	}
@@ -87,7 +87,7 @@ func (e Evaluator) Relay(r Relay, lease Lease) Verdict {
 	if address := e.byAddress(peer, lease); !address.Allowed {
 		return address
 	}
-	return e.through(route.Verdict, r.Via)
+	return e.Through(route.Verdict, r.Via)
 }
 
 func (e Evaluator) byAddress(to netip.AddrPort, lease Lease) Verdict {

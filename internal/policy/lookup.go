@@ -67,12 +67,12 @@ func (e Evaluator) listsResolver() bool {
 
 // Chain judges a lookup of asked that led through the CNAME targets via.
 func (e Evaluator) Chain(asked Name, via []Name) Verdict {
-	return e.through(e.Lookup(asked).Verdict, via)
+	return e.Through(e.Lookup(asked).Verdict, via)
 }
 
-// through lets a name's verdict stand unless deny.always holds one of the CNAME
+// Through lets a name's verdict stand unless deny.always holds one of the CNAME
 // targets, or the subject denies one by rule and allow.always does not hold the name.
-func (e Evaluator) through(verdict Verdict, via []Name) Verdict {
+func (e Evaluator) Through(verdict Verdict, via []Name) Verdict {
 	if !verdict.Allowed {
 		return verdict
 	}

@@ -1,0 +1,182 @@
+package nft
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"slices"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/userdata"
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+)
+
+// ErrUnknownOutcome marks a transaction that may or may not have been applied.
+var ErrUnknownOutcome = errors.New("the kernel's answer was lost")
+
+// elementsPerMessage keeps an element list within its 16-bit length. The
+// library lets that overflow, and the kernel then takes a cut list without a word.
+const elementsPerMessage = 500
+
+// batch is a transaction being put together. The library only encodes it: sent
+// by the library, every message is acknowledged and every rule echoed, which
+// overflows the socket after the kernel has already committed.
+type batch struct {
+	*nftables.Conn
+	messages []message
+	sets     uint32
+	err      error // the first
+}
+
+func newBatch() *batch {
+	b := &batch{}
+	b.Conn = &nftables.Conn{TestDial: func(encoded []netlink.Message) ([]netlink.Message, error) {
+		for _, m := range encoded {
+			flags := uint16(m.Header.Flags) &^ (unix.NLM_F_ACK | unix.NLM_F_ECHO)
+			b.messages = append(b.messages, message{kind: uint16(m.Header.Type), flags: flags, body: m.Data})
+		}
+		return nil, io.EOF
+	}}
+	return b
+}
+
+func (b *batch) check(err error) {
+	if b.err == nil {
+		b.err = err
+	}
+}
+
+// addSet numbers the set itself; the library's counter is an unlocked global.
+func (b *batch) addSet(s *nftables.Set, elements []nftables.SetElement) {
+	b.sets++
+	s.ID = b.sets
+	if s.Anonymous {
+		b.check(b.AddSet(s, elements))
+		return
+	}
+	b.check(b.AddSet(s, nil))
+	b.addElements(s, elements)
+}
+
+func (b *batch) addElements(s *nftables.Set, elements []nftables.SetElement) {
+	for chunk := range slices.Chunk(elements, elementsPerMessage) {
+		b.check(b.SetAddElements(s, chunk))
+	}
+}
+
+func (b *batch) deleteElements(s *nftables.Set, elements []nftables.SetElement) {
+	for chunk := range slices.Chunk(elements, elementsPerMessage) {
+		keys := make([]nftables.SetElement, len(chunk))
+		for i, element := range chunk {
+			keys[i].Key = element.Key
+		}
+		b.check(b.SetDeleteElements(s, keys))
+	}
+}
+
+// chainWriter appends rules to one chain.
+type chainWriter struct {
+	batch *batch
+	chain *nftables.Chain
+}
+
+func (b *batch) rulesOf(table *nftables.Table, chain string) chainWriter {
+	return chainWriter{b, &nftables.Chain{Table: table, Name: chain}}
+}
+
+// add appends a rule. The comment, if any, is for whoever lists the table.
+func (w chainWriter) add(comment string, parts ...clause) {
+	rule := &nftables.Rule{Table: w.chain.Table, Chain: w.chain, Exprs: slices.Concat(parts...)}
+	if comment != "" {
+		rule.UserData = userdata.AppendString(nil, userdata.TypeComment, comment)
+	}
+	w.batch.AddRule(rule)
+}
+
+// commit applies the batch wholly or not at all. It reports whether there was
+// anything to apply.
+func (b *batch) commit(s *socket) (sent bool, err error) {
+	if b.check(b.Flush()); b.err != nil {
+		return false, fmt.Errorf("encoding a transaction: %w", b.err)
+	}
+	if len(b.messages) == 0 {
+		return false, nil
+	}
+	for _, m := range b.messages {
+		if m.kind&0xff == unix.NFT_MSG_NEWRULE {
+			finishTupleLoads(m.attributes())
+		}
+	}
+	last := len(b.messages) - 2 // the one before the end marker
+	b.messages[last].flags |= unix.NLM_F_ACK
+	first, err := s.send(b.messages...)
+	if err != nil {
+		return false, fmt.Errorf("sending a transaction: %w", err)
+	}
+	return true, b.outcome(s, first, last)
+}
+
+// outcome drains the replies. The kernel runs a transaction inside the send
+// call, so they are all there: errors, if any, and the one acknowledgement.
+func (b *batch) outcome(s *socket, first uint32, last int) error {
+	var refusal, lost error
+	acknowledged := false
+	for {
+		datagram, err := s.receive(unix.MSG_DONTWAIT)
+		if errors.Is(err, unix.ENOBUFS) {
+			lost = err
+			continue
+		}
+		if err != nil {
+			break
+		}
+		for reply := range messagesIn(datagram) {
+			index := int(reply.sequence - first)
+			if reply.kind != unix.NLMSG_ERROR || index >= len(b.messages) {
+				continue
+			}
+			if errno := reply.errno(); errno == nil {
+				acknowledged = acknowledged || index == last
+			} else if refusal == nil {
+				refusal = fmt.Errorf("%s: %w", describe(b.messages[index]), errno)
+			}
+		}
+	}
+	if refusal == nil && (!acknowledged || lost != nil) {
+		return errors.Join(ErrUnknownOutcome, lost)
+	}
+	return refusal
+}
+
+// describe names the operation and the object of an nftables message.
+func describe(m message) string {
+	const nameOfMost = 2 // every kind of object but chains has its name, or its owner's, here
+	name := m.attributes().get(nameOfMost).text()
+	if m.kind>>8 != unix.NFNL_SUBSYS_NFTABLES {
+		return "transaction"
+	}
+	switch m.kind & 0xff {
+	case unix.NFT_MSG_NEWTABLE:
+		return "add table"
+	case unix.NFT_MSG_DELTABLE:
+		return "delete table"
+	case unix.NFT_MSG_NEWCHAIN:
+		return "add chain " + m.attributes().get(unix.NFTA_CHAIN_NAME).text()
+	case unix.NFT_MSG_DELCHAIN:
+		return "delete chain " + m.attributes().get(unix.NFTA_CHAIN_NAME).text()
+	case unix.NFT_MSG_NEWRULE:
+		return "add rule to " + name
+	case unix.NFT_MSG_DELRULE:
+		return "delete rules of " + name
+	case unix.NFT_MSG_NEWSET:
+		return "add set " + name
+	case unix.NFT_MSG_DELSET:
+		return "delete set " + name
+	case unix.NFT_MSG_NEWSETELEM:
+		return "add elements to " + name
+	case unix.NFT_MSG_DELSETELEM:
+		return "delete elements of " + name
+	}
+	return "change " + name
+}

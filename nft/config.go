@@ -1,0 +1,104 @@
+package nft
+
+import (
+	"net/netip"
+	"time"
+
+	"fastlet-egress/internal/policy"
+)
+
+// Scope is the traffic that the table polices.
+type Scope uint8
+
+// The scopes.
+const (
+	ScopePod  Scope = iota // everything that is forwarded
+	ScopeNode              // only traffic from or to the slot interface
+)
+
+// Config is what stays the same for the life of a table.
+type Config struct {
+	Scope Scope
+
+	// SlotInterface is where sandboxes' packets arrive. A final * makes it a prefix.
+	SlotInterface string
+
+	DNSPort, ProxyPort uint16
+	PodPorts           policy.Ports // on the pod, open to active subjects
+
+	BlockDoH   bool
+	DoHServers policy.List
+
+	// MaxFlows is a subject's share of conntrack entries. DNS gets twice as many
+	// again, because each lookup leaves an entry behind for half a minute.
+	MaxFlows uint32
+
+	// SampleRate limits the dropped packets reported to a Sampler, for each subject.
+	// The zero value reports none.
+	SampleRate Rate
+}
+
+// Rate is Count events in each Period, which is a second, a minute, an hour or a day.
+type Rate struct {
+	Count  uint64
+	Period time.Duration
+}
+
+// Generation is the stamp that a subject puts on the flows it admits. A flow
+// with the current one passes unjudged. Zero is no stamp.
+type Generation uint16
+
+// Subject is one sandbox as the kernel knows it.
+type Subject struct {
+	UID     string
+	Addr    netip.Addr
+	Gateway netip.Addr // may be unset
+	Port    string     // the pod's end of its veth
+	MAC     MAC        // the sandbox's end; zero if unknown
+
+	Policy     *policy.Policy // nil while the subject is denying
+	Proxied    bool
+	Generation Generation
+
+	// Revision is kept in the table for the next process to read.
+	Revision string
+}
+
+// MAC is an Ethernet address.
+type MAC [6]byte
+
+// Topology is where sandboxes live, bound or not.
+type Topology struct {
+	Nets  []netip.Prefix // disjoint
+	Ports []string       // the ports of the slot bridge
+}
+
+// Lease is an opening of the subject at Source.
+type Lease struct {
+	Source netip.Addr
+	policy.Opening
+	Until time.Time
+
+	// Held says that the kernel may have the element already.
+	Held bool
+}
+
+// Change is one caller's part of a transaction.
+type Change struct {
+	// Overlay, which must be filled, replaces the operator's rules. Every active
+	// subject must then be in Put.
+	Overlay *StagedOverlay
+
+	Topology *Topology
+	Remove   []string // UIDs
+	Put      []Subject
+
+	DropLeases    bool // all of them, before Grant
+	Grant, Revoke []Lease
+}
+
+// Empty reports whether the change leaves the kernel as it is.
+func (c Change) Empty() bool {
+	return c.Overlay == nil && c.Topology == nil && !c.DropLeases &&
+		len(c.Remove)+len(c.Put)+len(c.Grant)+len(c.Revoke) == 0
+}

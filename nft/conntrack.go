@@ -1,0 +1,149 @@
+package nft
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"fastlet-egress/internal/policy"
+)
+
+// From linux/netfilter/nfnetlink_conntrack.h.
+const (
+	ctMessageNew, ctMessageGet, ctMessageDelete = 0, 1, 2
+
+	ctaTupleOriginal, ctaTupleReply, ctaStatus, ctaProtoInfo = 1, 2, 3, 4
+	ctaMark, ctaID, ctaZone, ctaMarkMask                     = 8, 12, 18, 21
+
+	ctaTupleIP, ctaTupleProto                      = 1, 2
+	ctaSourceV4, ctaDestinationV4                  = 1, 2
+	ctaSourceV6, ctaDestinationV6                  = 3, 4
+	ctaProtocol, ctaSourcePort, ctaDestinationPort = 1, 2, 3
+	ctaProtoInfoTCP, ctaTCPState                   = 1, 1
+
+	tcpEstablished, tcpCloseWait = 3, 5
+)
+
+// editsPerDatagram keeps the errors of one datagram within the receive buffer.
+const editsPerDatagram = 64
+
+// Flow is a conntrack entry, as the host that opened it sees it.
+type Flow struct {
+	Source     netip.Addr
+	To         policy.Flow
+	Generation Generation
+
+	// RedirectPort is the port that the flow was sent to instead, if it was.
+	RedirectPort uint16
+
+	// Live is true of a TCP flow that is past its handshake and can still carry data.
+	Live bool
+}
+
+// Fate is what a sweep does to a flow. The zero value leaves it alone.
+type Fate struct {
+	End   bool
+	Stamp Generation
+}
+
+// Conntrack reads and edits the kernel's flow table, for one goroutine.
+type Conntrack struct{ socket *socket }
+
+// OpenConntrack connects to the kernel.
+func OpenConntrack() (*Conntrack, error) {
+	s, err := dial()
+	if err != nil {
+		return nil, err
+	}
+	return &Conntrack{s}, nil
+}
+
+// Close releases the socket.
+func (c *Conntrack) Close() { c.socket.close() }
+
+// Sweep shows every flow to judge and carries out what it says.
+func (c *Conntrack) Sweep(judge func(Flow) Fate) error {
+	var edits []message
+	err := c.socket.dump(request(unix.NFNL_SUBSYS_CTNETLINK, ctMessageGet, unix.AF_UNSPEC), func(entry message) {
+		if fate := judge(parseFlow(entry.attributes())); fate != (Fate{}) {
+			edits = append(edits, edit(entry, fate))
+		}
+	})
+	if err != nil {
+		return fmt.Errorf("listing conntrack entries: %w", err)
+	}
+	for chunk := range slices.Chunk(edits, editsPerDatagram) {
+		if err := c.apply(chunk); err != nil {
+			return fmt.Errorf("editing conntrack entries: %w", err)
+		}
+	}
+	return nil
+}
+
+func parseFlow(entry attributes) Flow {
+	original := entry.get(ctaTupleOriginal)
+	addrs, ports := original.get(ctaTupleIP), original.get(ctaTupleProto)
+	address := func(v4, v6 uint16) netip.Addr {
+		addr, ok := netip.AddrFromSlice(addrs.get(v4))
+		if !ok {
+			addr, _ = netip.AddrFromSlice(addrs.get(v6))
+		}
+		return addr
+	}
+	flow := Flow{
+		Source:     address(ctaSourceV4, ctaSourceV6),
+		To:         policy.Flow{Addr: address(ctaDestinationV4, ctaDestinationV6)},
+		Generation: Generation(entry.get(ctaMark).number() >> generationShift),
+	}
+	switch ports.get(ctaProtocol).number() {
+	case unix.IPPROTO_TCP:
+		state := entry.get(ctaProtoInfo, ctaProtoInfoTCP, ctaTCPState).number()
+		flow.To.TCP, flow.Live = true, tcpEstablished <= state && state <= tcpCloseWait
+		fallthrough
+	case unix.IPPROTO_UDP:
+		flow.To.Port = uint16(ports.get(ctaDestinationPort).number())
+	}
+	if entry.get(ctaStatus).number()&statusRedirect != 0 {
+		flow.RedirectPort = uint16(entry.get(ctaTupleReply, ctaTupleProto, ctaSourcePort).number())
+	}
+	return flow
+}
+
+func edit(entry message, fate Fate) message {
+	a := entry.attributes()
+	parts := [][]byte{attribute(ctaTupleOriginal|unix.NLA_F_NESTED, a.get(ctaTupleOriginal))}
+	if zone := a.get(ctaZone); zone != nil {
+		parts = append(parts, attribute(ctaZone, zone))
+	}
+	if fate.End {
+		// With the id, a newer flow that has taken the same ports is spared.
+		return request(unix.NFNL_SUBSYS_CTNETLINK, ctMessageDelete, entry.family(), append(parts, attribute(ctaID, a.get(ctaID)))...)
+	}
+	parts = append(parts, attribute(ctaMark, be32(uint32(fate.Stamp)<<generationShift)), attribute(ctaMarkMask, be32(generationMask)))
+	return request(unix.NFNL_SUBSYS_CTNETLINK, ctMessageNew, entry.family(), parts...)
+}
+
+// apply sends edits without asking for acknowledgements. The kernel handles them
+// inside the send call, so what is there to read afterwards is all that failed.
+func (c *Conntrack) apply(edits []message) (failure error) {
+	if _, err := c.socket.send(edits...); err != nil {
+		return err
+	}
+	for {
+		datagram, err := c.socket.receive(unix.MSG_DONTWAIT)
+		if errors.Is(err, unix.EAGAIN) {
+			return failure
+		} else if err != nil {
+			return err
+		}
+		for reply := range messagesIn(datagram) {
+			// A flow that has ended by itself needs no edit.
+			if err := reply.errno(); reply.kind == unix.NLMSG_ERROR && !errors.Is(err, unix.ENOENT) && failure == nil {
+				failure = err
+			}
+		}
+	}
+}

@@ -1,0 +1,75 @@
+package nft
+
+import (
+	"slices"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+
+	"fastlet-egress/internal/policy"
+)
+
+// maxInlineCap bounds the port cap that dispatch spells out; an anonymous set
+// has to fit one message.
+const maxInlineCap = elementsPerMessage / 2
+
+// fillDispatch writes what holds for every subject, then hands the flow to its
+// subject's chain. Only flows that are new or carry a stale generation get here.
+func (l *layout) fillDispatch(w chainWriter, overlay *StagedOverlay) {
+	w.add("unknown, or not active", l.active.lacks(), dropFor(DropInactive))
+	w.add("", l.slotNets.by(ipv4.destination).has(), dropFor(DropSibling))
+	for _, transport := range tcpAndUDP {
+		w.add("older than the redirect", transport, flowPort.is(be16(policy.PortDNS)...), dropFor(DropDNSBypass))
+		w.add("DNS over TLS or QUIC", transport, flowPort.is(be16(policy.PortDoT)...), dropFor(DropDoT))
+	}
+	l.blockDoH(w)
+	l.capPorts(w, overlay)
+	for _, f := range l.families {
+		w.add("deny.always", overlay.deny[f].has(), dropFor(DropDenyAlways))
+	}
+	for _, f := range l.families {
+		w.add("an open flow that is about to be judged again",
+			flowMark.hasAny(generationMask), l.leases[leaseSetKey{policy.Reprieve, f}].has(), accept)
+	}
+	w.add("", l.subjects.follow())
+	w.add("", dropFor(DropInactive))
+}
+
+// asSent matches packets that show the destination which their flow asked for.
+// OpenSandbox's scripts look for DoH blocking and the port cap in the form of
+// packet matches, so those come first; rules on the flow take the rest.
+var asSent = slices.Concat(isOriginal, flowStatus.hasNone(statusRedirect))
+
+func (l *layout) blockDoH(w chainWriter) {
+	if !l.BlockDoH {
+		return
+	}
+	https := be16(policy.PortHTTPS)
+	block := func(packet, flow clause) {
+		// The packet rule has to end in a plain drop, so the counting is a rule of its own.
+		w.add("", flow, isTCP, flowPort.is(https...), jumpTo(noteChain(DropDoH)))
+		w.add("", asSent, packet, isTCP, packetPort.is(https...), drop)
+		w.add("", flow, isTCP, flowPort.is(https...), drop)
+	}
+	if len(l.doh) == 0 {
+		block(nil, nil)
+	}
+	for _, f := range l.families {
+		if servers := l.doh[f]; servers != nil {
+			block(slices.Concat(f.is, servers.by(f.packetDestination).has()), servers.has())
+		}
+	}
+}
+
+func (l *layout) capPorts(w chainWriter, overlay *StagedOverlay) {
+	if len(overlay.rules.PortCap) == 0 {
+		return
+	}
+	if outside := overlay.rules.PortCap.Complement(); len(outside) > 0 && len(outside) <= maxInlineCap {
+		inline := &nftables.Set{Table: l.inet, Name: "__set%d", Anonymous: true, Constant: true, Interval: true, KeyType: packetPort.datatype}
+		w.batch.addSet(inline, portElements(outside))
+		lookup := append(packetPort.load(scratch), &expr.Lookup{SourceRegister: scratch, SetName: inline.Name, SetID: inline.ID})
+		w.add("reachable.ports.cap", asSent, isTCP, lookup, dropFor(DropPortCap))
+	}
+	w.add("reachable.ports.cap", isTCP, overlay.portCap.lacks(), dropFor(DropPortCap))
+}

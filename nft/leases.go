@@ -1,0 +1,92 @@
+package nft
+
+import (
+	"encoding/binary"
+	"net/netip"
+	"time"
+
+	"github.com/google/nftables"
+
+	"fastlet-egress/internal/policy"
+)
+
+// shortestTimeout is safely more than one clock tick. The kernel rounds a
+// timeout down to ticks, and a timeout of zero is permanent.
+const shortestTimeout = 20 * time.Millisecond
+
+type leaseEdits struct {
+	dropAll       bool
+	grant, revoke []Lease
+}
+
+func (e *leaseEdits) add(c Change) {
+	e.dropAll = e.dropAll || c.DropLeases
+	e.grant = append(e.grant, c.Grant...)
+	e.revoke = append(e.revoke, c.Revoke...)
+}
+
+// write never needs to know whether an element has expired by now. Deleting an
+// absent one would fail the transaction, so it is added first; and because not
+// every kernel refreshes a timeout when an element is added again, a renewal is
+// a deletion and an addition.
+func (e *leaseEdits) write(b *batch, l *layout) {
+	stale, fresh := elementsBySet{}, elementsBySet{}
+	now := time.Now()
+	file := func(into elementsBySet, lease Lease) {
+		if s, key := l.leaseElement(lease); s != nil {
+			into.add(s.Set, nftables.SetElement{Key: key, Timeout: max(lease.Until.Sub(now), shortestTimeout)})
+		}
+	}
+	for _, lease := range e.revoke {
+		file(stale, lease)
+	}
+	for _, lease := range e.grant {
+		if lease.Held {
+			file(stale, lease)
+		}
+		file(fresh, lease)
+	}
+	if e.dropAll {
+		clear(stale)
+		for _, s := range l.leases {
+			b.FlushSet(s.Set)
+		}
+	}
+	for s, elements := range stale {
+		for i := range elements {
+			elements[i].Timeout = time.Hour // must not run out before the deletion, however large the batch
+		}
+		b.addElements(s, elements)
+		b.deleteElements(s, elements)
+	}
+	fresh.each(b.addElements)
+}
+
+// leaseElement returns no set for a family that subjects cannot use.
+func (l *layout) leaseElement(lease Lease) (*set, []byte) {
+	f := ipv4
+	if lease.Addr.Is6() {
+		f = ipv6
+	}
+	parts := [][]byte{lease.Source.AsSlice(), lease.Addr.AsSlice()}
+	if lease.Kind == policy.OpenPort {
+		parts = append(parts, be16(lease.Port))
+	}
+	return l.leases[leaseSetKey{lease.Kind, f}], joinKey(parts...)
+}
+
+// parseLease is the reverse of leaseElement.
+func (l *layout) parseLease(in leaseSetKey, key []byte) (lease Lease) {
+	take := func(size uint32) (addr netip.Addr) {
+		addr, _ = netip.AddrFromSlice(key[:size])
+		key = key[size:]
+		return addr
+	}
+	lease.Kind, lease.Held = in.kind, true
+	lease.Source = take(flowSource.datatype.Bytes)
+	lease.Addr = take(in.family.destination.datatype.Bytes)
+	if in.kind == policy.OpenPort {
+		lease.Port = binary.BigEndian.Uint16(key)
+	}
+	return lease
+}

@@ -1,0 +1,135 @@
+package nft
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net/netip"
+	"time"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/userdata"
+	"golang.org/x/sys/unix"
+)
+
+// tableAttribute is where every kind of nftables message names its table.
+const tableAttribute = 1
+
+func listRequest(command uint16, table *nftables.Table, more ...[]byte) message {
+	attributes := append([][]byte{textAttribute(tableAttribute, table.Name)}, more...)
+	return request(unix.NFNL_SUBSYS_NFTABLES, command, uint8(table.Family), attributes...)
+}
+
+// each visits the table's objects of one kind. A missing table has none.
+func (t *Table) each(command uint16, table *nftables.Table, visit func(attributes), more ...[]byte) error {
+	err := t.socket.dump(listRequest(command, table, more...), func(m message) {
+		if m.attributes().get(tableAttribute).text() == table.Name {
+			visit(m.attributes())
+		}
+	})
+	if err != nil && !errors.Is(err, unix.ENOENT) {
+		return fmt.Errorf("listing table %s: %w", table.Name, err)
+	}
+	return nil
+}
+
+// listSets returns the names of the sets that are not part of a rule.
+func (t *Table) listSets(table *nftables.Table) (names []string, err error) {
+	err = t.each(unix.NFT_MSG_GETSET, table, func(a attributes) {
+		if a.get(unix.NFTA_SET_FLAGS).number()&unix.NFT_SET_ANONYMOUS == 0 {
+			names = append(names, a.get(unix.NFTA_SET_NAME).text())
+		}
+	})
+	return names, err
+}
+
+type listing struct {
+	sets    []string
+	chains  []listedChain
+	objects []*nftables.NamedObj
+}
+
+type listedChain struct {
+	name, kind string // a regular chain has no kind
+	hook       nftables.ChainHook
+	priority   nftables.ChainPriority
+}
+
+func (c listedChain) is(wanted *nftables.Chain) bool {
+	if wanted.Hooknum == nil {
+		return c == listedChain{name: wanted.Name}
+	}
+	return c == listedChain{wanted.Name, string(wanted.Type), *wanted.Hooknum, *wanted.Priority}
+}
+
+func (t *Table) list(table *nftables.Table) (found listing, err error) {
+	found.sets, err = t.listSets(table)
+	err = errors.Join(err,
+		t.each(unix.NFT_MSG_GETCHAIN, table, func(a attributes) {
+			found.chains = append(found.chains, listedChain{
+				name:     a.get(unix.NFTA_CHAIN_NAME).text(),
+				kind:     a.get(unix.NFTA_CHAIN_TYPE).text(),
+				hook:     nftables.ChainHook(a.get(unix.NFTA_CHAIN_HOOK, unix.NFTA_HOOK_HOOKNUM).number()),
+				priority: nftables.ChainPriority(a.get(unix.NFTA_CHAIN_HOOK, unix.NFTA_HOOK_PRIORITY).number()),
+			})
+		}),
+		t.each(unix.NFT_MSG_GETOBJ, table, func(a attributes) {
+			found.objects = append(found.objects, &nftables.NamedObj{
+				Table: table, Name: a.get(unix.NFTA_OBJ_NAME).text(), Type: nftables.ObjType(a.get(unix.NFTA_OBJ_TYPE).number()),
+			})
+		}))
+	return found, err
+}
+
+func (t *Table) eachElement(s *set, visit func(key []byte, element attributes)) error {
+	return t.each(unix.NFT_MSG_GETSETELEM, s.Table, func(a attributes) {
+		for _, element := range a.get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).each {
+			if key := element.get(unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE); len(key) == int(s.KeyType.Bytes) {
+				visit(key, element)
+			}
+		}
+	}, textAttribute(unix.NFTA_SET_ELEM_LIST_SET, s.Name))
+}
+
+// Installed is what an earlier process left in the kernel for one subject.
+type Installed struct {
+	Revision   string
+	Generation Generation // zero unless the subject was active
+	Leases     []Lease
+}
+
+// Read returns the subjects that the table holds, by address.
+func (t *Table) Read() (map[netip.Addr]*Installed, error) {
+	found := map[netip.Addr]*Installed{}
+	errs := []error{
+		t.eachElement(t.revisions, func(key []byte, element attributes) {
+			revision, _ := userdata.GetString(element.get(unix.NFTA_SET_ELEM_USERDATA), userdata.NFTNL_UDATA_SET_ELEM_COMMENT)
+			found[netip.AddrFrom4([4]byte(key))] = &Installed{Revision: revision}
+		}),
+		t.eachElement(t.admitted, func(key []byte, _ attributes) {
+			if subject := found[netip.AddrFrom4([4]byte(key))]; subject != nil {
+				subject.Generation = Generation(binary.NativeEndian.Uint32(key[4:]) >> generationShift)
+			}
+		}),
+	}
+	for in, s := range t.leases {
+		now := time.Now()
+		errs = append(errs, t.eachElement(s, func(key []byte, element attributes) {
+			lease := t.parseLease(in, key)
+			left := time.Duration(element.get(unix.NFTA_SET_ELEM_EXPIRATION).number()) * time.Millisecond
+			if subject := found[lease.Source]; subject != nil && left > 0 {
+				lease.Until = now.Add(left)
+				subject.Leases = append(subject.Leases, lease)
+			}
+		}))
+	}
+	return found, errors.Join(errs...)
+}
+
+// rulesetGeneration counts the transactions of everybody in this namespace.
+func (t *Table) rulesetGeneration() (generation uint32, err error) {
+	err = t.socket.ask(request(unix.NFNL_SUBSYS_NFTABLES, unix.NFT_MSG_GETGEN, unix.NFPROTO_UNSPEC), func(m message) {
+		generation = uint32(m.attributes().get(unix.NFTA_GEN_ID).number())
+	})
+	return generation, err
+}

@@ -1,0 +1,199 @@
+package nft
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+	"go4.org/netipx"
+	"golang.org/x/sys/unix"
+
+	"fastlet-egress/internal/policy"
+)
+
+// maxInlinePortRanges is how many rules a port list may become before it gets a set.
+const maxInlinePortRanges = 4
+
+// chainName flattens a UID the way OpenSandbox's scripts expect. Two UIDs may
+// flatten alike; the later one then gets a "-2", which flattening never gives.
+func chainName(uid string, taken map[string]bool) string {
+	base := "subj_s_" + strings.Map(func(r rune) rune {
+		if 'a' <= r && r <= 'z' || '0' <= r && r <= '9' {
+			return r
+		}
+		return '_'
+	}, strings.ToLower(uid))
+	name := base
+	for n := 2; taken[name]; n++ {
+		name = fmt.Sprintf("%s-%d", base, n)
+	}
+	return name
+}
+
+// rendering is everything that one subject puts in the table.
+type rendering struct {
+	chain    string
+	sets     []filledSet
+	rules    []pendingRule
+	elements []element // of shared sets
+}
+
+type filledSet struct {
+	*set
+	elements []nftables.SetElement
+}
+
+func (s filledSet) equal(other filledSet) bool {
+	return s.Name == other.Name && slices.EqualFunc(s.elements, other.elements, func(a, b nftables.SetElement) bool {
+		return a.IntervalEnd == b.IntervalEnd && slices.Equal(a.Key, b.Key)
+	})
+}
+
+type pendingRule struct {
+	comment string
+	clause  clause
+}
+
+// element is a member of a shared set. Subjects may have one in common.
+type element struct {
+	set           *nftables.Set
+	key           string
+	jump, comment string
+}
+
+func member(s *set, key ...[]byte) element { return element{set: s.Set, key: string(joinKey(key...))} }
+
+func (e element) encode() nftables.SetElement {
+	encoded := nftables.SetElement{Key: []byte(e.key), Comment: e.comment}
+	if e.jump != "" {
+		encoded.VerdictData = &expr.Verdict{Kind: expr.VerdictJump, Chain: e.jump}
+	}
+	return encoded
+}
+
+func (r *rendering) rule(comment string, parts ...clause) {
+	r.rules = append(r.rules, pendingRule{comment, slices.Concat(parts...)})
+}
+
+func (r *rendering) ownSet(s *set, elements []nftables.SetElement) *set {
+	r.sets = append(r.sets, filledSet{s, elements})
+	return s
+}
+
+func (l *layout) render(s Subject, chain string, overlay *StagedOverlay) *rendering {
+	r := &rendering{chain: chain, elements: l.memberships(s, chain)}
+	if s.Policy == nil {
+		r.rule("denying", dropFor(DropInactive))
+	} else {
+		l.renderPolicy(r, s, overlay)
+	}
+	return r
+}
+
+func (l *layout) memberships(s Subject, chain string) []element {
+	addr, port := s.Addr.AsSlice(), interfaceKey(s.Port)
+	jump := member(l.subjects, addr)
+	jump.jump = chain
+	revision := member(l.revisions, addr)
+	revision.comment = s.Revision
+
+	elements := []element{jump, revision}
+	for _, own := range []ownership{l.routed, l.bridged} {
+		elements = append(elements, member(own.addresses, addr), member(own.ports, port), member(own.owners, port, addr))
+	}
+	if l.Scope == ScopeNode {
+		elements = append(elements, member(l.bridgePortsInScope, port))
+	}
+	if s.MAC != (MAC{}) {
+		elements = append(elements, member(l.macs, s.MAC[:]), member(l.macOwners, port, s.MAC[:]))
+	}
+	if s.Policy == nil {
+		return elements
+	}
+	elements = append(elements, member(l.active, addr), member(l.admitted, addr, s.Generation.key()))
+	if s.Gateway.Is4() {
+		elements = append(elements, member(l.gateways, addr, s.Gateway.AsSlice()))
+	}
+	if s.Proxied {
+		elements = append(elements, member(l.proxied, addr))
+	}
+	return elements
+}
+
+// renderPolicy follows policy.Evaluator.Flow, from allow.always on.
+func (l *layout) renderPolicy(r *rendering, s Subject, overlay *StagedOverlay) {
+	plan := s.Policy.Addresses()
+	admit := slices.Concat(stamp(s.Generation), goTo(chainAdmit))
+	// A flow without a stamp is judged at each packet, so it ends when a lease does.
+	admitWhileItLasts := func(comment string, match clause) {
+		if s.Policy.ExactLeases() {
+			r.rule("judged at each packet", protocol.isNot(unix.IPPROTO_TCP), match, goTo(chainAdmit))
+		}
+		r.rule(comment, match, admit)
+	}
+	leased := func(kind policy.OpeningKind, f *family) clause { return l.leases[leaseSetKey{kind, f}].has() }
+
+	for _, f := range l.families {
+		if overlay.allowsAddresses {
+			r.rule("allow.always", overlay.allow[f].has(), admit)
+		}
+		if overlay.rules.Allow.HasNames() {
+			admitWhileItLasts("a name in allow.always", leased(policy.OpenAlways, f))
+		}
+	}
+	l.renderPorts(r, plan.PortDenies, dropFor(DropPortDeny))
+	l.renderPorts(r, plan.Holes, admit)
+	for _, f := range l.families {
+		deny := newRangeSet(l.inet, r.chain+"_deny"+f.suffix, f.destination)
+		r.rule("", r.ownSet(deny, f.rangeElements(overlay.mirrorInto(plan.Deny))).has(), dropFor(DropDenySet))
+	}
+	if s.Proxied {
+		r.rule("the proxy judges the rest of TCP", isRedirected, isTCP, packetPort.is(be16(l.ProxyPort)...), toThePod, goTo(chainAdmit))
+	}
+	for _, f := range l.families {
+		if s.Policy.ExactLeases() {
+			r.rule("an address of a denied name", leased(policy.Block, f), dropFor(DropDenySet))
+		}
+		allow := newRangeSet(l.inet, r.chain+"_allow"+f.suffix, f.destination)
+		admitWhileItLasts("", r.ownSet(allow, f.rangeElements(slices.Values(plan.Allow))).has())
+	}
+	if s.Policy.DefaultAllow() {
+		admitWhileItLasts("default allow", nil)
+		return
+	}
+	l.renderPorts(r, plan.PortAllows, admit)
+	for _, f := range l.families {
+		admitWhileItLasts("", leased(policy.OpenAll, f))
+		r.rule("", isTCP, leased(policy.OpenPort, f), admit)
+	}
+	r.rule("", dropFor(DropDefault))
+}
+
+func (l *layout) renderPorts(r *rendering, rules []policy.PortRule, verdict clause) {
+	for _, rule := range rules {
+		for _, f := range l.families {
+			if !f.holds(rule.Addrs.From()) {
+				continue
+			}
+			if len(rule.Ports) > maxInlinePortRanges {
+				ports := newRangeSet(l.inet, fmt.Sprintf("%s_ports_%d", r.chain, len(r.sets)), flowPort)
+				r.rule("", f.goesTo(rule.Addrs), isTCP, r.ownSet(ports, portElements(rule.Ports)).has(), verdict)
+				continue
+			}
+			for _, ports := range rule.Ports {
+				r.rule("", f.goesTo(rule.Addrs), isTCP, portIn(flowPort, ports), verdict)
+			}
+		}
+	}
+}
+
+func mergeRanges(lists ...[]netipx.IPRange) []netipx.IPRange {
+	var union netipx.IPSetBuilder
+	for _, addrs := range slices.Concat(lists...) {
+		union.AddRange(addrs)
+	}
+	merged, _ := union.IPSet() // fails only for invalid ranges
+	return merged.Ranges()
+}

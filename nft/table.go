@@ -1,0 +1,79 @@
+package nft
+
+import (
+	"errors"
+	"fmt"
+
+	"golang.org/x/sys/unix"
+)
+
+// Table is our ruleset in the kernel of the current network namespace, and what
+// we know to be in it. One goroutine at a time may use it, except where a method
+// says otherwise. Closing it leaves the rules in place.
+type Table struct {
+	*layout
+	socket *socket
+	drops  dropCounters
+	model
+
+	staged  *StagedOverlay // the last one
+	commits uint32         // ours, for telling them from other people's
+}
+
+// model is what the kernel holds, apart from leases.
+type model struct {
+	overlay    *StagedOverlay // nil until the first Rebuild
+	installed  map[string]*rendering
+	chainTaken map[string]bool
+	members    map[element]int // how many want each
+	topology   []element
+}
+
+func newModel() model {
+	return model{installed: map[string]*rendering{}, chainTaken: map[string]bool{}, members: map[element]int{}}
+}
+
+// Open connects to the kernel. It changes nothing.
+func Open(cfg Config) (*Table, error) {
+	t := &Table{layout: newLayout(cfg), model: newModel(), drops: dropCounters{last: map[counterKey]uint64{}}}
+	var err error
+	if t.socket, err = dial(); err != nil {
+		return nil, fmt.Errorf("this kernel offers no nftables: %w", err)
+	}
+	if t.drops.socket, err = dial(); err != nil {
+		t.socket.close()
+		return nil, err
+	}
+	if _, err := t.rulesetGeneration(); err != nil {
+		t.Close()
+		if errors.Is(err, unix.EPERM) {
+			return nil, fmt.Errorf("nftables needs the NET_ADMIN capability in this network namespace: %w", err)
+		}
+		return nil, fmt.Errorf("this kernel offers no nftables: %w", err)
+	}
+	return t, nil
+}
+
+// Close releases the sockets.
+func (t *Table) Close() {
+	t.socket.close()
+	t.drops.socket.close()
+}
+
+func (t *Table) send(b *batch) error {
+	sent, err := b.commit(t.socket)
+	if sent && err == nil {
+		t.commits++
+	}
+	return err
+}
+
+// Commit applies the changes as one transaction: all of them or, with an error
+// other than ErrUnknownOutcome, none. No two may concern the same subject or lease.
+func (t *Table) Commit(changes ...Change) error {
+	tx := t.begin()
+	for _, change := range changes {
+		tx.apply(change)
+	}
+	return tx.commit()
+}

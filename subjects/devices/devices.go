@@ -1,0 +1,157 @@
+// Package devices looks at the network devices and addresses of the namespace.
+package devices
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"strings"
+	"time"
+
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
+	"go4.org/netipx"
+	"golang.org/x/sys/unix"
+)
+
+// Device is one network device. The zero value is none.
+type Device struct {
+	Index int
+	MAC   net.HardwareAddr
+
+	// PeerMAC is that of a veth's other end, if it lies in another namespace.
+	PeerMAC net.HardwareAddr
+}
+
+// Find returns the device of that name, or the zero Device.
+func Find(name string) (Device, error) {
+	link, err := netlink.LinkByName(name)
+	if errors.As(err, new(netlink.LinkNotFoundError)) {
+		return Device{}, nil
+	} else if err != nil {
+		return Device{}, fmt.Errorf("looking up device %q: %w", name, err)
+	}
+	return Device{Index: link.Attrs().Index, MAC: link.Attrs().HardwareAddr, PeerMAC: peerMAC(link)}, nil
+}
+
+func peerMAC(link netlink.Link) net.HardwareAddr {
+	attrs := link.Attrs()
+	if link.Type() != "veth" || attrs.NetNsID < 0 {
+		return nil
+	}
+	peer := nl.NewIfInfomsg(unix.AF_UNSPEC)
+	peer.Index = int32(attrs.ParentIndex)
+	request := nl.NewNetlinkRequest(unix.RTM_GETLINK, unix.NLM_F_ACK)
+	request.AddData(peer)
+	request.AddData(nl.NewRtAttr(unix.IFLA_TARGET_NETNSID, nl.Uint32Attr(uint32(attrs.NetNsID))))
+	replies, err := request.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWLINK)
+	if err != nil || len(replies) != 1 {
+		return nil
+	}
+	found, err := netlink.LinkDeserialize(nil, replies[0])
+	if err != nil {
+		return nil
+	}
+	return found.Attrs().HardwareAddr
+}
+
+// Survey is the namespace at a glance.
+type Survey struct {
+	Addrs []netip.Addr // all of the namespace's own
+
+	HasSlotInterface bool
+	SlotNets         []netip.Prefix // the IPv4 subnets on the slot interface
+	SlotPorts        []string       // its ports, if it is a bridge
+}
+
+// Look surveys the namespace. A final * makes slotInterface a prefix.
+func Look(slotInterface string) (survey Survey, err error) {
+	links, err := retry(netlink.LinkList)
+	if err != nil {
+		return survey, fmt.Errorf("listing devices: %w", err)
+	}
+	prefix, wildcard := strings.CutSuffix(slotInterface, "*")
+	slots := map[int]bool{}
+	for _, link := range links {
+		if name := link.Attrs().Name; name == slotInterface || wildcard && strings.HasPrefix(name, prefix) {
+			slots[link.Attrs().Index], survey.HasSlotInterface = true, true
+		}
+	}
+	for _, link := range links {
+		if slots[link.Attrs().MasterIndex] {
+			survey.SlotPorts = append(survey.SlotPorts, link.Attrs().Name)
+		}
+	}
+
+	addrs, err := retry(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
+	if err != nil {
+		return survey, fmt.Errorf("listing addresses: %w", err)
+	}
+	for _, addr := range addrs {
+		if own, ok := netipx.FromStdIPNet(addr.IPNet); ok {
+			survey.Addrs = append(survey.Addrs, own.Addr())
+			if slots[addr.LinkIndex] && own.Addr().Is4() {
+				survey.SlotNets = append(survey.SlotNets, own.Masked())
+			}
+		}
+	}
+	return survey, nil
+}
+
+// retry repeats a listing that a change interrupted.
+func retry[T any](list func() (T, error)) (result T, err error) {
+	for range 10 {
+		if result, err = list(); !errors.Is(err, netlink.ErrDumpInterrupted) {
+			break
+		}
+	}
+	return result, err
+}
+
+// Change says that a device has changed. The zero value says that anything may
+// have, addresses included.
+type Change struct {
+	Name  string
+	Index int
+}
+
+// Watch calls changed for each change until ctx ends, and once when it has begun to watch.
+func Watch(ctx context.Context, changed func(Change)) {
+	for ctx.Err() == nil {
+		watch(ctx, changed)
+		// The subscription fails when events come faster than they are read.
+		select {
+		case <-ctx.Done():
+		case <-time.After(200 * time.Millisecond):
+		}
+	}
+}
+
+func watch(ctx context.Context, changed func(Change)) {
+	events, err := nl.Subscribe(unix.NETLINK_ROUTE, unix.RTNLGRP_LINK, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR)
+	changed(Change{})
+	if err != nil {
+		return
+	}
+	defer events.Close()
+	defer context.AfterFunc(ctx, events.Close)()
+	for {
+		messages, _, err := events.Receive()
+		if err != nil {
+			return
+		}
+		for _, m := range messages {
+			var change Change
+			if m.Header.Type == unix.RTM_NEWLINK || m.Header.Type == unix.RTM_DELLINK {
+				if link, err := netlink.LinkDeserialize(nil, m.Data); err == nil {
+					change = Change{link.Attrs().Name, link.Attrs().Index}
+				}
+			} else if len(m.Data) >= unix.SizeofIfAddrmsg && nl.DeserializeIfAddrmsg(m.Data).Scope == unix.RT_SCOPE_LINK {
+				continue // every new veth gets a link-local address
+			}
+			changed(change)
+		}
+	}
+}

@@ -1,0 +1,202 @@
+package store
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"sync"
+	"syscall"
+	"time"
+)
+
+// maxFileSize is well above the largest lease book.
+const maxFileSize = 64 << 20
+
+// Files is where state is kept, by slash-separated name.
+type Files interface {
+	// Read fails with fs.ErrNotExist for a missing file.
+	Read(name string) ([]byte, error)
+	// Write replaces a file wholly or not at all.
+	Write(name string, data []byte, durability Durability) error
+	// Remove succeeds for a missing file.
+	Remove(name string) error
+	// List returns the files directly in a folder, and when each was written.
+	List(folder string) (map[string]time.Time, error)
+}
+
+// Durability is what a write has to survive.
+type Durability bool
+
+// Sandboxes do not outlive their machine, so their records need not either,
+// and a bind does not pay for a sync.
+const (
+	ProcessCrash Durability = false
+	PowerLoss    Durability = true
+)
+
+// Disk keeps files in a folder.
+type Disk struct{ dir string }
+
+const scratchFolder = "tmp"
+
+// OpenDisk makes the folder if need be, and fails unless it can be written to.
+// A disk that is merely full is no failure: what is stored must still be adopted.
+func OpenDisk(dir string) (*Disk, error) {
+	const writable = 2 // W_OK
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return nil, err
+	}
+	if err := syscall.Access(dir, writable); err != nil {
+		return nil, &fs.PathError{Op: "write to", Path: dir, Err: err}
+	}
+	d := &Disk{dir}
+	leftovers, err := d.List(scratchFolder)
+	for name := range leftovers {
+		err = errors.Join(err, d.Remove(path.Join(scratchFolder, name)))
+	}
+	return d, err
+}
+
+func (d *Disk) Read(name string) ([]byte, error) {
+	return readRegular(filepath.Join(d.dir, name), maxFileSize)
+}
+
+func (d *Disk) Write(name string, data []byte, durability Durability) error {
+	target, scratch := filepath.Join(d.dir, name), filepath.Join(d.dir, scratchFolder)
+	err := replaceFile(target, scratch, data, durability)
+	if errors.Is(err, fs.ErrNotExist) {
+		if err = errors.Join(os.MkdirAll(scratch, 0o700), os.MkdirAll(filepath.Dir(target), 0o700)); err == nil {
+			err = replaceFile(target, scratch, data, durability)
+		}
+	}
+	return err
+}
+
+// Remove implements Files.
+func (d *Disk) Remove(name string) error { return ignoreMissing(os.Remove(filepath.Join(d.dir, name))) }
+
+// List implements Files.
+func (d *Disk) List(folder string) (map[string]time.Time, error) {
+	entries, err := os.ReadDir(filepath.Join(d.dir, folder))
+	files := map[string]time.Time{}
+	for _, entry := range entries {
+		if info, err := entry.Info(); err == nil && !info.IsDir() {
+			files[entry.Name()] = info.ModTime()
+		}
+	}
+	return files, ignoreMissing(err)
+}
+
+func ignoreMissing(err error) error {
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
+}
+
+var (
+	errNotRegular = errors.New("not a regular file")
+	errTooLarge   = errors.New("too large")
+)
+
+// readRegular follows no final symlink, and does not wait for a FIFO's writer.
+func readRegular(name string, limit int64) ([]byte, error) {
+	file, err := os.OpenFile(name, os.O_RDONLY|syscall.O_NOFOLLOW|syscall.O_NONBLOCK, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
+	info, err := file.Stat()
+	switch {
+	case err != nil:
+		return nil, err
+	case !info.Mode().IsRegular():
+		return nil, errNotRegular
+	case info.Size() > limit:
+		return nil, fmt.Errorf("%w: over %d bytes", errTooLarge, limit)
+	}
+	return io.ReadAll(io.LimitReader(file, limit))
+}
+
+// replaceFile writes in scratch, which is on the same file system, and renames.
+func replaceFile(target, scratch string, data []byte, durability Durability) (err error) {
+	file, err := os.CreateTemp(scratch, ".new-*")
+	if err != nil {
+		return err
+	}
+	defer func() {
+		if err != nil {
+			os.Remove(file.Name())
+		}
+	}()
+	if _, err = file.Write(data); err == nil && durability == PowerLoss {
+		err = file.Sync()
+	}
+	if err = errors.Join(err, file.Close()); err != nil {
+		return err
+	}
+	if err = os.Rename(file.Name(), target); err != nil || durability == ProcessCrash {
+		return err
+	}
+	folder, err := os.Open(filepath.Dir(target))
+	if err != nil {
+		return err
+	}
+	return errors.Join(folder.Sync(), folder.Close())
+}
+
+// Memory keeps files for the life of the process. The zero value is ready.
+type Memory struct {
+	mu    sync.Mutex
+	files map[string]memoryFile
+}
+
+type memoryFile struct {
+	data    []byte
+	written time.Time
+}
+
+func (m *Memory) Read(name string) ([]byte, error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if file, ok := m.files[name]; ok {
+		return file.data, nil
+	}
+	return nil, fs.ErrNotExist
+}
+
+func (m *Memory) Write(name string, data []byte, _ Durability) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.files == nil {
+		m.files = map[string]memoryFile{}
+	}
+	m.files[name] = memoryFile{slices.Clone(data), time.Now()}
+	return nil
+}
+
+// Remove implements Files.
+func (m *Memory) Remove(name string) error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	delete(m.files, name)
+	return nil
+}
+
+// List implements Files.
+func (m *Memory) List(folder string) (map[string]time.Time, error) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	files := map[string]time.Time{}
+	for name, file := range m.files {
+		if path.Dir(name) == path.Clean(folder) {
+			files[path.Base(name)] = file.written
+		}
+	}
+	return files, nil
+}

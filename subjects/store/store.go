@@ -1,0 +1,179 @@
+// Package store keeps subjects' records, lease books and quarantine marks, and
+// moves records in and out of snapshots. docs/state.md describes the files.
+package store
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"maps"
+	"path"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"fastlet-egress/subjects/leases"
+)
+
+const (
+	booksFolder      = "leases"
+	quarantineFolder = "quarantine"
+	unreadableFolder = "unreadable"
+	extension        = ".json"
+
+	bookVersion       = 1
+	quarantineVersion = 1
+)
+
+// Store is safe for concurrent use, but calls for one UID must not overlap.
+// A UID must be a valid file name.
+type Store struct {
+	files Files
+
+	mu      sync.Mutex
+	deleted map[string]bool // records that count as gone, though the disk refused to delete them
+}
+
+// New returns a store that keeps its state in files.
+func New(files Files) *Store { return &Store{files: files, deleted: map[string]bool{}} }
+
+func file(folder, uid string) string { return path.Join(folder, uid+extension) }
+
+// Load returns a record, fs.ErrNotExist, or ErrUnreadable.
+func (s *Store) Load(uid string) (Record, error) {
+	s.mu.Lock()
+	deleted := s.deleted[uid]
+	s.mu.Unlock()
+	if deleted {
+		return Record{}, fs.ErrNotExist
+	}
+	data, err := s.files.Read(file("", uid))
+	if errors.Is(err, fs.ErrNotExist) {
+		return Record{}, err
+	} else if err != nil {
+		return Record{}, fmt.Errorf("%w: %w", ErrUnreadable, err)
+	}
+	return decodeRecord(data)
+}
+
+// Save replaces a record.
+func (s *Store) Save(uid string, record Record) error {
+	data, err := encodeRecord(record.Portable, &record.State)
+	if err == nil {
+		err = s.files.Write(file("", uid), data, ProcessCrash)
+	}
+	if err != nil {
+		return fmt.Errorf("storing the record: %w", err)
+	}
+	s.setDeleted(uid, false)
+	return nil
+}
+
+// Delete removes a record and its book. Even if it fails, Load no longer finds
+// the record, and Undeleted lists it for another try.
+func (s *Store) Delete(uid string) error {
+	err := errors.Join(s.files.Remove(file("", uid)), s.DeleteBook(uid))
+	if s.setDeleted(uid, err != nil); err != nil {
+		return fmt.Errorf("deleting the record: %w", err)
+	}
+	return nil
+}
+
+func (s *Store) setDeleted(uid string, deleted bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if delete(s.deleted, uid); deleted {
+		s.deleted[uid] = true
+	}
+}
+
+// Undeleted lists the UIDs for which Delete has failed.
+func (s *Store) Undeleted() []string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return slices.Collect(maps.Keys(s.deleted))
+}
+
+// KeepUnreadable copies a record that is about to be overwritten, for whoever wants to mend it.
+func (s *Store) KeepUnreadable(uid string) error {
+	data, err := s.files.Read(file("", uid))
+	if err != nil {
+		return err
+	}
+	return s.files.Write(file(unreadableFolder, uid), data, ProcessCrash)
+}
+
+// Records lists the UIDs that have a record, and when each was written.
+func (s *Store) Records() (map[string]time.Time, error) { return s.list("") }
+
+func (s *Store) list(folder string) (map[string]time.Time, error) {
+	files, err := s.files.List(folder)
+	uids := map[string]time.Time{}
+	for name, written := range files {
+		if uid, ok := strings.CutSuffix(name, extension); ok && uid != "" {
+			uids[uid] = written
+		}
+	}
+	return uids, err
+}
+
+// Book is a lease book, and the binding and overlay that it was written under.
+type Book struct {
+	Fence
+	Overlay string         `json:"overlay"`
+	Claims  []leases.Saved `json:"claims"`
+}
+
+type bookFile struct {
+	Version int `json:"v"`
+	Book
+}
+
+// SaveBook replaces a subject's book.
+func (s *Store) SaveBook(uid string, book Book) error {
+	return s.writeJSON(file(booksFolder, uid), bookFile{bookVersion, book}, ProcessCrash)
+}
+
+// LoadBook returns the zero Book if there is none.
+func (s *Store) LoadBook(uid string) (Book, error) {
+	data, err := s.files.Read(file(booksFolder, uid))
+	if err != nil {
+		return Book{}, ignoreMissing(err)
+	}
+	var stored bookFile
+	if err := json.Unmarshal(data, &stored); err != nil {
+		return Book{}, err
+	}
+	if stored.Version != bookVersion {
+		return Book{}, fmt.Errorf("format %d is not known to this release", stored.Version)
+	}
+	return stored.Book, nil
+}
+
+// DeleteBook removes a subject's book, if it has one.
+func (s *Store) DeleteBook(uid string) error { return s.files.Remove(file(booksFolder, uid)) }
+
+// SetQuarantined marks a UID, or takes the mark away. The mark is a file of its
+// own whose presence alone counts, so no damage to a record can lift it.
+func (s *Store) SetQuarantined(uid string, quarantined bool) error {
+	if !quarantined {
+		return s.files.Remove(file(quarantineFolder, uid))
+	}
+	mark := struct {
+		Version int `json:"v"`
+	}{quarantineVersion}
+	return s.writeJSON(file(quarantineFolder, uid), mark, ProcessCrash)
+}
+
+// Quarantined lists the marked UIDs, and since when.
+func (s *Store) Quarantined() (map[string]time.Time, error) { return s.list(quarantineFolder) }
+
+func (s *Store) writeJSON(name string, value any, durability Durability) error {
+	data, err := json.Marshal(value)
+	if err != nil {
+		return err
+	}
+	return s.files.Write(name, data, durability)
+}
