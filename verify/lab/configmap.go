@@ -15,6 +15,12 @@ const (
 	PortCap     = "reachable.ports.cap"
 )
 
+// What the daemon logs about a revision.
+const (
+	RulesLoaded  = "operator rules loaded"
+	RulesRefused = "operator rules not loaded"
+)
+
 // Rules is the data of a ConfigMap. Values may be binary.
 type Rules map[string]string
 
@@ -68,7 +74,14 @@ func (c *ConfigMap) Publish(rules Rules) {
 // running daemon says that it enforces them.
 func (c *ConfigMap) Apply(rules Rules) {
 	c.lab.t.Helper()
-	c.lab.Egress.LogAfter(func() { c.Publish(rules) }, "always-deny rule(s) from")
+	c.lab.Egress.WaitLog(RulesLoaded) // the line of the start must not pass for ours
+	c.lab.Egress.LogAfter(func() { c.Publish(rules) }, RulesLoaded)
+}
+
+// Refuse publishes bad rules, and returns the log line that turns them down.
+func (c *ConfigMap) Refuse(rules Rules) string {
+	c.lab.t.Helper()
+	return c.lab.Egress.LogAfter(func() { c.Publish(rules) }, RulesRefused)
 }
 
 // Baseline returns the rules of the ConfigMap that ships in manifests.

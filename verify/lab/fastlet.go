@@ -217,7 +217,8 @@ func (f *Fastlet) deliver(b *binding) {
 		case <-b.wake:
 		}
 		f.mu.Lock()
-		for !b.removed && f.instance != "" && f.sendNext(b) {
+		for more := true; more; {
+			more = !b.removed && f.instance != "" && f.sendNext(b)
 		}
 		removed := b.removed
 		f.mu.Unlock()

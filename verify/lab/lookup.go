@@ -19,6 +19,9 @@ type Answer struct {
 	Size int // on the wire
 }
 
+// Code names the response code, such as "NXDOMAIN".
+func (a Answer) Code() string { return dns.RcodeToString[a.Rcode] }
+
 // Addresses lists the A and AAAA records of the answer section.
 func (a Answer) Addresses() []string {
 	var addresses []string
@@ -87,7 +90,7 @@ func (h *Host) Resolves(name string, addresses ...string) {
 	answer := h.Lookup(name)
 	got, want := slices.Sorted(slices.Values(answer.Addresses())), slices.Sorted(slices.Values(addresses))
 	if answer.Rcode != dns.RcodeSuccess || !slices.Equal(got, want) {
-		h.lab.t.Fatalf("%s: %s: got %s %v, want %v", h, name, dns.RcodeToString[answer.Rcode], got, want)
+		h.lab.t.Fatalf("%s: %s: got %s %v, want %v", h, name, answer.Code(), got, want)
 	}
 }
 
@@ -95,7 +98,7 @@ func (h *Host) Resolves(name string, addresses ...string) {
 func (h *Host) NXDomain(name string) {
 	h.lab.t.Helper()
 	if answer := h.Lookup(name); answer.Rcode != dns.RcodeNameError {
-		h.lab.t.Fatalf("%s: %s: got %s %v, want NXDOMAIN", h, name, dns.RcodeToString[answer.Rcode], answer.Addresses())
+		h.lab.t.Fatalf("%s: %s: got %s %v, want NXDOMAIN", h, name, answer.Code(), answer.Addresses())
 	}
 }
 
@@ -127,7 +130,7 @@ func (h *Host) dialName(ctx context.Context, network, address string) (net.Conn,
 		return nil, err
 	}
 	if len(answer.Addresses()) == 0 {
-		return nil, fmt.Errorf("%s has no address: %s", name, dns.RcodeToString[answer.Rcode])
+		return nil, fmt.Errorf("%s has no address: %s", name, answer.Code())
 	}
 	return h.DialContext(ctx, network, net.JoinHostPort(answer.Addresses()[0], port))
 }
