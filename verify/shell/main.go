@@ -1,0 +1,62 @@
+// Shell opens a shell in a sandbox of the lab, with the rules and the sandbox's
+// policy laid out as files to edit.
+package main
+
+import (
+	_ "embed"
+	"os"
+	"os/exec"
+	"os/signal"
+	"path/filepath"
+	"time"
+
+	"fastlet-egress/verify/lab"
+)
+
+//go:embed rc.sh
+var rc string
+
+const policyFile = "policy.json"
+
+func main() {
+	lab.Program("make shell", func(t lab.T) {
+		// Ctrl-C is for the shell.
+		signal.Notify(make(chan os.Signal, 1), os.Interrupt)
+		shell := exec.Command("bash")
+		shell.Stdin, shell.Stdout, shell.Stderr = os.Stdin, os.Stdout, os.Stderr
+		run(t, shell)
+	})
+}
+
+// run stages a pod, and passes edits on to it until the shell exits.
+func run(t lab.T, shell *exec.Cmd) {
+	l := lab.New(t)
+	l.World.Zone.Add("pypi.test", lab.Web)
+	l.World.Zone.Add("example.com", lab.Web2)
+	l.World.Zone.Add("*.test", lab.Other)
+	d := &desk{t: t, lab: l, dir: filepath.Join(l.Dir, "desk"), rules: l.Baseline(), policy: lab.DefaultDeny(lab.Allow("pypi.test")) + "\n"}
+	l.ConfigMap.Publish(d.rules)
+	l.Egress.Start()
+	d.box = l.Sandbox("you").Activate(d.policy)
+	d.layOut()
+
+	rcFile := filepath.Join(l.Dir, "rc.sh")
+	d.must(os.WriteFile(rcFile, []byte(rc), 0o644))
+	shell.Args = append(shell.Args, "--rcfile", rcFile, "-i")
+	shell.Dir = d.dir
+	shell.Env = append(d.box.Environ(), "LAB_POD="+l.Pod.Prefix(), "LAB_LOG="+l.Egress.LogFile)
+	for _, name := range []string{"TERM", "LANG", "EDITOR"} {
+		shell.Env = append(shell.Env, name+"="+os.Getenv(name))
+	}
+	d.must(d.box.Start(shell))
+	exited := make(chan error, 1)
+	go func() { exited <- shell.Wait() }()
+	for {
+		select {
+		case <-exited: // with the status of the user's last command, which is no concern of ours
+			return
+		case <-time.After(100 * time.Millisecond):
+			d.passOnEdits(shell.Stderr)
+		}
+	}
+}

@@ -1,0 +1,51 @@
+package main
+
+import (
+	"os/exec"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+
+	"fastlet-egress/verify/lab"
+)
+
+func TestMain(m *testing.M) { lab.Main(m) }
+
+// screen collects what the shell and the desk print.
+type screen struct {
+	mu   sync.Mutex
+	text strings.Builder
+}
+
+func (s *screen) Write(p []byte) (int, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.text.Write(p)
+}
+
+func TestSession(t *testing.T) {
+	var out screen
+	shell := exec.Command("bash")
+	shell.Stdout, shell.Stderr = &out, &out
+	shell.SysProcAttr = &syscall.SysProcAttr{Setsid: true} // away from the terminal of whoever runs the tests
+	shell.Stdin = strings.NewReader(`
+retry() { for _ in {1..200}; do "$@" && return; sleep 0.1; done; }
+curl -s https://pypi.test
+dig paste.test
+echo paste.test >> rules/allow.always
+retry curl -s https://paste.test
+echo '{"defaultAction":"allow"}' > policy.json
+retry curl -s https://any.test
+pod nft list tables
+`)
+	run(t, shell)
+	for _, want := range []string{
+		"You are in a sandbox", "hello from pypi.test", "status: NXDOMAIN", "hello from paste.test",
+		"[egress] " + lab.RulesLoaded, "hello from any.test", "table inet " + lab.Table,
+	} {
+		if !strings.Contains(out.text.String(), want) {
+			t.Fatalf("no %q in:\n%s", want, &out.text)
+		}
+	}
+}
