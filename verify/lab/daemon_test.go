@@ -40,21 +40,31 @@ func TestDaemonRuns(t *testing.T) {
 	}
 }
 
+// lenient notes an error where a test would fail.
+type lenient struct {
+	*testing.T
+	failed bool
+}
+
+func (l *lenient) Errorf(string, ...any) { l.failed = true }
+
 func TestRaceReportFailsTheTest(t *testing.T) {
 	t.Parallel()
-	passes := func(logged string) bool {
-		return lab.Scope(func(t lab.T) {
-			l := lab.New(t)
+	for logged, want := range map[string]bool{"all is well\n": false, "======\nWARNING: DATA RACE\n": true} {
+		var inner lenient
+		t.Run("run", func(t *testing.T) {
+			inner.T = t
+			l := lab.New(&inner)
 			l.Egress.Args = []string{"--help"}
 			l.Egress.Launch()
 			l.Egress.Wait()
 			if err := os.WriteFile(l.Egress.LogFile, []byte(logged), 0o644); err != nil {
-				t.Fatalf("%v", err)
+				t.Fatal(err)
 			}
 		})
-	}
-	if !passes("all is well\n") || passes("==================\nWARNING: DATA RACE (staged by this test)\n") {
-		t.Error("a run should fail if, and only if, its log has a race report")
+		if inner.failed != want {
+			t.Errorf("with %q in the log, failed is %t", logged, inner.failed)
+		}
 	}
 }
 

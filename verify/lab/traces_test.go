@@ -20,7 +20,7 @@ import (
 )
 
 // exercise uses a lab in all the ways that could leave something behind.
-func exercise(t lab.T) *lab.Lab {
+func exercise(t lab.T) {
 	l := lab.New(t)
 	l.World.Zone.Add("a.test", lab.Web)
 	l.Egress.Start()
@@ -30,7 +30,6 @@ func exercise(t lab.T) *lab.Lab {
 	box.Get("https://a.test").OK()
 	box.Open("tcp", lab.Web, 443)
 	box.Prefix()
-	return l
 }
 
 func TestLabCleansUp(t *testing.T) {

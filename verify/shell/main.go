@@ -49,11 +49,14 @@ func run(t lab.T, shell *exec.Cmd) {
 		shell.Env = append(shell.Env, name+"="+os.Getenv(name))
 	}
 	d.must(d.box.Start(shell))
-	exited := make(chan error, 1)
-	go func() { exited <- shell.Wait() }()
+	exited := make(chan struct{})
+	go func() {
+		defer close(exited)
+		_ = shell.Wait() // has the status of the user's last command
+	}()
 	for {
 		select {
-		case <-exited: // with the status of the user's last command, which is no concern of ours
+		case <-exited:
 			return
 		case <-time.After(100 * time.Millisecond):
 			d.passOnEdits(shell.Stderr)
