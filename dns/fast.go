@@ -101,21 +101,10 @@ func (r *request) parseOPT(record []byte) bool {
 	return true
 }
 
-// packFast packs into an empty buf the reply to a query that parseFast has
-// read, unless it would have to be truncated.
-func (l *lookup) packFast(buf []byte, now time.Time) (reply []byte, ok bool) {
-	if !l.simple {
-		return nil, false
-	}
+// packFast packs into an empty buf the reply to a query that parseFast has read.
+func (l *lookup) packFast(buf []byte, now time.Time) (reply []byte) {
 	if l.answer != nil {
-		size := l.answer.Len()
-		if l.edns {
-			size += optSize
-		}
-		if size > l.maxReply() {
-			return nil, false
-		}
-		reply = l.answer.AppendTo(buf, now)
+		reply = l.answer.AppendTo(buf, now, l.maxAnswer())
 		l.echoHeader(reply)
 		copy(reply[headerSize:], l.spelling[:l.spellingLen])
 	} else {
@@ -137,5 +126,5 @@ func (l *lookup) packFast(buf []byte, now time.Time) (reply []byte, ok bool) {
 		reply[additionalCount] = 1
 		reply = append(reply, opt[:]...)
 	}
-	return reply, true
+	return reply
 }

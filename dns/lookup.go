@@ -52,8 +52,7 @@ type lookup struct {
 // waits reports whether finish has to run before there is a reply.
 func (l *lookup) waits() bool { return l.quota != nil }
 
-// release gives up the place of a lookup that waited. It is held until the
-// reply is written, so a client that does not read uses up only its own share.
+// release gives up the place of a lookup that waited.
 func (l *lookup) release() { l.quota.release(l.subject.UID) }
 
 // begin does all that needs no waiting. It returns false if the packet gets no reply.
@@ -176,8 +175,8 @@ func (s *Server) onSearchList(name policy.Name) bool {
 // appendReply packs the reply into buf, which must be empty.
 func (s *Server) appendReply(buf []byte, l *lookup) []byte {
 	now := s.cfg.Now()
-	if reply, ok := l.packFast(buf, now); ok {
-		return reply
+	if l.simple {
+		return l.packFast(buf, now)
 	}
 	reply, err := l.packPlain(now)
 	if err != nil {

@@ -74,12 +74,7 @@ func (l *lookup) packPlain(now time.Time) ([]byte, error) {
 		return nil, err
 	}
 	reply, err := msg.Pack()
-	if err == nil && len(reply) > l.maxReply() {
-		msg.Truncate(l.maxReply())
-		msg.Compress = true
-		reply, err = msg.Pack()
-	}
-	if err == nil && len(reply) > l.maxReply() { // Truncate goes by an estimate
+	if err == nil && len(reply) > l.maxReply() { // a name can be longer in UTF-8 than in punycode
 		msg.Truncated, msg.Answer, msg.Ns = true, nil, nil
 		reply, err = msg.Pack()
 	}
@@ -101,7 +96,7 @@ func (l *lookup) message(now time.Time) (*dns.Msg, error) {
 
 	msg := &dns.Msg{MsgHdr: dns.MsgHdr{Response: true, RecursionAvailable: true, Rcode: l.rcode}}
 	if l.answer != nil {
-		if msg, err = l.answer.Message(now); err != nil {
+		if msg, err = l.answer.Message(now, l.maxAnswer()); err != nil {
 			return nil, err
 		}
 		// A name asked in UTF-8 was resolved as punycode.

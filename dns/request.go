@@ -86,6 +86,14 @@ func (r *request) maxReply() int {
 	return min(max(int(r.udpSize), dns.MinMsgSize), maxDatagram)
 }
 
+// maxAnswer is maxReply less the room for our OPT record.
+func (r *request) maxAnswer() int {
+	if r.edns {
+		return r.maxReply() - optSize
+	}
+	return r.maxReply()
+}
+
 // appendHeader appends a reply that has no sections.
 func (r *request) appendHeader(buf []byte, rcode int) []byte {
 	header := [headerSize]byte{2: flagResponse, 3: flagRecursionAvailable | byte(rcode)}

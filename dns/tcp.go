@@ -97,7 +97,7 @@ func (c *stream) serve(ctx context.Context) {
 		case !c.server.begin(l, c.source, packet, true):
 		case l.waits():
 			waiting.Go(func() {
-				defer l.release()
+				defer l.release() // last, so that unread replies count against the share
 				c.server.finish(ctx, l)
 				c.write(l)
 			})

@@ -94,8 +94,8 @@ func (s *Server) serveBatch(ctx context.Context, fd int, b *batch) error {
 
 func (s *Server) finishLater(ctx context.Context, fd int, client peer, l lookup) {
 	s.handlers.Go(func() {
-		defer l.release()
 		s.finish(ctx, &l)
+		l.release() // first, or the query that this reply sets off could find no place
 		if !client.send(fd, s.appendReply(nil, &l)) {
 			s.metrics.replyFailed[l.outcome].Inc()
 		}

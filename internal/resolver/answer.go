@@ -14,7 +14,13 @@ import (
 	"fastlet-egress/internal/policy"
 )
 
-const headerSize = 12
+// The layout of a message's header.
+const (
+	headerSize     = 12
+	answerCount    = 6
+	authorityCount = 8
+	flagTruncated  = 0x02 // in its third byte
+)
 
 var (
 	errRcode    = errors.New("replied")
@@ -31,11 +37,15 @@ type Answer struct {
 	lifetime time.Duration // of the shortest-lived record; zero if it may not be cached
 
 	// Packed, since that is a fraction of the records' size and can be sent as it is.
-	wire       []byte
-	ttlOffsets []uint16
+	wire        []byte
+	questionEnd uint16
+	records     []recordOffsets
 
 	withoutECH *Answer // nil if there is none to remove
 }
+
+// recordOffsets says where in Answer.wire a record has its TTL, and where it ends.
+type recordOffsets struct{ ttl, end uint16 }
 
 // NewAnswer makes an Answer of the reply to q that arrived at the given time.
 // It takes over the reply's records.
@@ -127,13 +137,15 @@ func (a *Answer) pack(msg *dns.Msg) error {
 		return fmt.Errorf("reading the question back: %w", err)
 	}
 	offset += 4 // type and class
-	a.ttlOffsets = make([]uint16, len(msg.Answer)+len(msg.Ns))
-	for i := range a.ttlOffsets {
+	a.questionEnd = uint16(offset)
+	a.records = make([]recordOffsets, len(msg.Answer)+len(msg.Ns))
+	for i := range a.records {
 		var rr dns.RR
 		if rr, offset, err = dns.UnpackRR(wire, offset); err != nil {
 			return fmt.Errorf("reading the answer back: %w", err)
 		}
-		a.ttlOffsets[i] = uint16(offset - int(rr.Header().Rdlength) - 6) // TTL, length, data
+		ttl := offset - int(rr.Header().Rdlength) - 6 // back over the data, its length and the TTL
+		a.records[i] = recordOffsets{ttl: uint16(ttl), end: uint16(offset)}
 	}
 	a.wire = slices.Clone(wire) // Pack sizes its buffer for the uncompressed message
 	return nil
@@ -147,7 +159,7 @@ func (a *Answer) fresh(now time.Time) bool {
 
 // size estimates the memory that the answer holds.
 func (a *Answer) size() int {
-	size := int(unsafe.Sizeof(*a)) + cap(a.wire) + 2*cap(a.ttlOffsets) +
+	size := int(unsafe.Sizeof(*a)) + cap(a.wire) + cap(a.records)*int(unsafe.Sizeof(recordOffsets{})) +
 		cap(a.Addrs)*int(unsafe.Sizeof(netip.Addr{})) +
 		cap(a.Resolution.Addrs)*int(unsafe.Sizeof(policy.TimedAddr{})) +
 		cap(a.Resolution.Chain)*int(unsafe.Sizeof(policy.Hop{}))
@@ -168,26 +180,34 @@ func (a *Answer) WithoutECH() *Answer {
 	return a
 }
 
-// Len is the number of bytes that AppendTo adds.
-func (a *Answer) Len() int { return len(a.wire) }
-
 // AppendTo appends the answer as a packed response with ID zero, the question
 // in its canonical spelling, and no additional section. Each TTL is what is
-// left of it at now, rounded down so that none outlasts its Expires.
-func (a *Answer) AppendTo(buf []byte, now time.Time) []byte {
+// left of it at now, rounded down so that none outlasts its Expires. Records
+// that end past limit bytes are left out, and TC is set.
+func (a *Answer) AppendTo(buf []byte, now time.Time, limit int) []byte {
 	age := uint32((min(max(now.Sub(a.received), 0), policy.MaxTTL) + time.Second - 1) / time.Second)
-	start := len(buf)
-	buf = append(buf, a.wire...)
-	for _, offset := range a.ttlOffsets {
-		field := buf[start+int(offset):]
-		ttl := binary.BigEndian.Uint32(field)
-		binary.BigEndian.PutUint32(field, ttl-min(ttl, age))
+	kept, end := 0, int(a.questionEnd)
+	for kept < len(a.records) && int(a.records[kept].end) <= limit {
+		kept, end = kept+1, int(a.records[kept].end)
+	}
+	// Compression points only backwards, so whole records can be cut off the end.
+	buf = append(buf, a.wire[:end]...)
+	msg := buf[len(buf)-end:]
+	for _, record := range a.records[:kept] {
+		ttl := binary.BigEndian.Uint32(msg[record.ttl:])
+		binary.BigEndian.PutUint32(msg[record.ttl:], ttl-min(ttl, age))
+	}
+	if kept < len(a.records) {
+		answers := min(binary.BigEndian.Uint16(msg[answerCount:]), uint16(kept))
+		binary.BigEndian.PutUint16(msg[answerCount:], answers)
+		binary.BigEndian.PutUint16(msg[authorityCount:], uint16(kept)-answers)
+		msg[2] |= flagTruncated
 	}
 	return buf
 }
 
 // Message returns what AppendTo appends, unpacked. The caller may change it.
-func (a *Answer) Message(now time.Time) (*dns.Msg, error) {
+func (a *Answer) Message(now time.Time, limit int) (*dns.Msg, error) {
 	msg := new(dns.Msg)
-	return msg, msg.Unpack(a.AppendTo(nil, now))
+	return msg, msg.Unpack(a.AppendTo(nil, now, limit))
 }

@@ -40,11 +40,7 @@ var datagrams = sync.Pool{New: func() any { return new([datagramSize]byte) }}
 
 // exchange gets one server's whole reply to q, whatever its rcode.
 func (r *Resolver) exchange(ctx context.Context, server netip.AddrPort, q Query) (*dns.Msg, error) {
-	dialer := &net.Dialer{Deadline: time.Now().Add(r.cfg.Timeout), KeepAlive: -1}
-	if r.cfg.Mark != 0 && !slices.Contains(r.cfg.Unmarked, server.Addr()) {
-		dialer.Control = r.mark
-	}
-	x := attempt{dialer: dialer, server: server, query: q, edns: true}
+	x := attempt{dialer: r.dialer(server), server: server, query: q, edns: true}
 	reply, err := x.run(ctx)
 	if err == nil && reply.Rcode == dns.RcodeFormatError {
 		x.edns = false
@@ -58,6 +54,15 @@ func (r *Resolver) exchange(ctx context.Context, server netip.AddrPort, q Query)
 		return nil, errNoReply
 	}
 	return reply, err
+}
+
+// dialer carries the deadline for all that is sent to one server for one query.
+func (r *Resolver) dialer(server netip.AddrPort) *net.Dialer {
+	dialer := &net.Dialer{Deadline: time.Now().Add(r.cfg.Timeout), KeepAlive: -1}
+	if r.cfg.Mark != 0 && !slices.Contains(r.cfg.Unmarked, server.Addr()) {
+		dialer.Control = r.mark
+	}
+	return dialer
 }
 
 func (r *Resolver) mark(_, _ string, conn syscall.RawConn) error {
@@ -172,7 +177,7 @@ func (x *attempt) match(packet []byte, cut bool) *dns.Msg {
 	err := reply.Unpack(packet)
 	reply.Truncated = reply.Truncated || cut
 	// Unpack forgives a packet that ends early, between two records.
-	whole := err == nil && len(reply.Answer) == int(binary.BigEndian.Uint16(packet[6:]))
+	whole := err == nil && len(reply.Answer) == int(binary.BigEndian.Uint16(packet[answerCount:]))
 	if !reply.Response || reply.Opcode != dns.OpcodeQuery || !whole && !reply.Truncated {
 		return nil
 	}
