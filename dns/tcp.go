@@ -29,7 +29,7 @@ func (s *Server) serveTCP(ctx context.Context, listener *net.TCPListener) error 
 		case err == nil:
 			s.accept(ctx, conn)
 		case ctx.Err() != nil:
-			return nil //nolint:nilerr // the error is that of our own Close
+			return nil
 		case errors.Is(err, net.ErrClosed):
 			return err
 		default:

@@ -53,7 +53,7 @@ func (s *Server) serveUDP(ctx context.Context, sockets []int) error {
 		return true
 	})
 	if ctx.Err() != nil {
-		return nil //nolint:nilerr // the error is that of our own Close
+		return nil
 	}
 	return fmt.Errorf("serving DNS over UDP: %w", errors.Join(failure, err))
 }

@@ -54,7 +54,7 @@ func TestStrayDatagramsDoNotEndTheWait(t *testing.T) {
 			_ = q.Writer.WriteMsg(forged)
 		}
 		packet, _ := gives("192.0.2.66")(q).Pack()
-		for length := range len(packet) {
+		for length := range packet {
 			_, _ = q.Writer.Write(packet[:length])
 		}
 		reply := gives("192.0.2.1")(q)
