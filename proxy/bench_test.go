@@ -65,7 +65,9 @@ func BenchmarkConnection(b *testing.B) {
 		origin = addrPortOf(s.subjects.(*world).origin.Addr())
 		s.resolver, s.recorder, s.timeouts = stub, stub, defaultTimeouts()
 		s.destination = func(*socket) (netip.AddrPort, error) { return to, nil }
-		s.dial = func(ctx context.Context, _ netip.AddrPort) (*net.TCPConn, error) { return dialer.dial(ctx, origin) }
+		s.dial = func(ctx context.Context, _ netip.AddrPort, speaking bool) (*net.TCPConn, error) {
+			return dialer.dial(ctx, origin, speaking)
+		}
 	})
 	w.bind(loopback.Addr(), "deny", "allow a.test")
 	go func() {

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"fastlet-egress/internal/events"
 	"fastlet-egress/internal/policy"
@@ -31,16 +32,19 @@ type conn struct {
 	destination netip.AddrPort
 	download    *pump // from upstream to the client
 	earlyError  error // why dialling the client's address at once failed
+	speaking    bool  // first bytes are waiting to go out
 	reported    bool  // as allowed
 
 	halvesDone atomic.Int32
 
-	// serve's goroutine alone writes all but ended, so it reads them unlocked.
-	mu       sync.Mutex
+	mu      sync.Mutex
+	ended   bool
+	watcher *time.Timer // of a half-closed peer
+
+	// Only serve's goroutine writes these, under mu, so it may read them without.
 	upstream *socket
 	relay    policy.Relay   // as last admitted
 	verdict  policy.Verdict // what admitted it; denies until something has
-	ended    bool
 }
 
 func newConn(s *Server, client *socket, source netip.Addr, subject policy.Subject) *conn {
@@ -194,6 +198,9 @@ func (c *conn) end(closeSocket func(*socket)) {
 func (c *conn) endLocked(closeSocket func(*socket)) {
 	c.ended = true
 	c.cancel()
+	if c.watcher != nil && c.watcher.Stop() {
+		c.server.workers.Done()
+	}
 	if c.upstream != nil {
 		closeSocket(c.upstream)
 	}

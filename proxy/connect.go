@@ -104,7 +104,7 @@ func (c *conn) dial(ctx context.Context, relay policy.Relay) error {
 	if err := c.admit(relay); err != nil {
 		return err
 	}
-	tcp, err := c.server.dial(ctx, peerOf(relay))
+	tcp, err := c.server.dial(ctx, peerOf(relay), c.speaking)
 	if err != nil {
 		return failed(c.verdict, err)
 	}

@@ -126,12 +126,13 @@ func (c *conn) read(first *opening, deadline time.Time) (err error) {
 
 // forward judges the connection under name and sends what is held.
 func (c *conn) forward(first *opening, name policy.Name) error {
+	held := first.data[first.forwarded:]
+	c.speaking = len(held) > 0
 	if err := c.connect(name); err != nil {
 		return err
 	}
 	c.reportAllowed()
-	held := first.data[first.forwarded:]
-	if len(held) == 0 {
+	if !c.speaking {
 		return nil
 	}
 	first.forwarded = len(first.data)

@@ -137,9 +137,26 @@ func (p *pump) readEnded(err error) {
 		return
 	}
 	_ = p.to.CloseWrite() // if p.to has failed, its reader finds out
-	if p.from.awaitFailure() {
-		p.conn.passReset(p.to)
+	p.watchHalfClosed()
+}
+
+// watchHalfClosed notices a peer that resets or dies after its half-close, when
+// nothing reads from it any more. Most relays end before that is worth starting.
+func (p *pump) watchHalfClosed() {
+	const headStart = 100 * time.Millisecond
+	c := p.conn
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.ended {
+		return
 	}
+	c.server.workers.Add(1) // endLocked takes this back if it stops the timer
+	c.watcher = time.AfterFunc(headStart, func() {
+		defer c.server.workers.Done()
+		if p.from.awaitFailure() {
+			c.passReset(p.to)
+		}
+	})
 }
 
 // writeFailed leaves the reset to the other direction if that is still running:

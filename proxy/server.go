@@ -33,12 +33,13 @@ type Server struct {
 	// The network, which tests replace.
 	listeners   []listener
 	destination func(*socket) (netip.AddrPort, error)
-	dial        func(context.Context, netip.AddrPort) (*net.TCPConn, error)
+	dial        func(ctx context.Context, to netip.AddrPort, speaking bool) (*net.TCPConn, error)
 
 	conns   registry
 	pipes   pipePool
 	buffers sync.Pool // of *buffer
 	workers sync.WaitGroup
+	crew    crew
 
 	warnTotal, warnSubject, warnAccept rate.Sometimes
 }
@@ -73,6 +74,7 @@ func Listen(cfg Config, subjects Subjects, resolver Resolver, recorder events.Re
 		}
 		s.listeners = append(s.listeners, l)
 	}
+	s.crew = crew{workers: &s.workers, next: make(chan *conn)}
 	s.metrics = newMetrics(registerer)
 	s.conns = newRegistry(cfg, s.metrics.relays)
 	return s, nil
@@ -110,6 +112,7 @@ func (s *Server) Serve(ctx context.Context) error {
 	<-ctx.Done()
 	s.Close()
 	accepting.Wait()
+	s.crew.dismiss()
 	for _, c := range s.conns.all() {
 		c.reset()
 	}
@@ -138,7 +141,7 @@ func (s *Server) accept(ctx context.Context, l listener) error {
 			s.take(newSocket(client))
 			continue
 		case ctx.Err() != nil:
-			return nil
+			return nil //nolint:nilerr // Serve has closed the listener
 		case errors.Is(err, net.ErrClosed):
 			return fmt.Errorf("proxy: %w", err)
 		}
@@ -169,7 +172,7 @@ func (s *Server) take(client *socket) {
 		c.reset()
 		return
 	}
-	s.workers.Go(c.serve)
+	s.crew.open(c)
 }
 
 func (s *Server) turnAway(subject policy.Subject, cause error) {

@@ -83,7 +83,7 @@ func TestADirectConnectionIsRefused(t *testing.T) {
 
 func TestTheDialerRefusesAnAddressOfItsOwn(t *testing.T) {
 	w := newWorld(t)
-	if _, err := newDialer(0).dialElsewhere(t.Context(), addrPortOf(w.origin.Addr())); !errors.Is(err, errOwnAddress) {
+	if _, err := newDialer(0).dialElsewhere(t.Context(), addrPortOf(w.origin.Addr()), false); !errors.Is(err, errOwnAddress) {
 		t.Errorf("got %v", err)
 	}
 }
@@ -109,7 +109,7 @@ func TestBothEndsAreKeptAlive(t *testing.T) {
 
 func TestOutgoingSocketsCarryTheMark(t *testing.T) {
 	w := newWorld(t)
-	conn, err := newDialer(0x2a).dial(t.Context(), addrPortOf(w.origin.Addr()))
+	conn, err := newDialer(0x2a).dial(t.Context(), addrPortOf(w.origin.Addr()), false)
 	if errors.Is(err, syscall.EPERM) {
 		return // without CAP_NET_ADMIN the dial must fail rather than go out unmarked
 	}

@@ -42,7 +42,10 @@ func sniffHTTP(data []byte) (policy.Name, stage, error) {
 	}
 	rest = bytes.TrimRight(rest, spaces)
 	lastSpace := bytes.LastIndexAny(rest, spaces)
-	if lastSpace < 0 || !hasPrefixFold(rest[lastSpace+1:], version) {
+	switch hasVersion := hasPrefixFold(rest[lastSpace+1:], version); {
+	case hasVersion && lastSpace < 0 && string(method) == "CONNECT":
+		return "", settled, errBadHead // Go's server takes this for an empty target
+	case !hasVersion || lastSpace < 0:
 		return "", settled, nil // the first line of SSH, SMTP, Redis and so on
 	}
 	headers, whole = cutHead(headers)

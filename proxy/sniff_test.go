@@ -192,8 +192,9 @@ var httpCases = map[string]string{
 	"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n":                              "nameless",
 	"GET / HTTP/1.1\r\nHost: a.test\r\n":                            "begun",
 	"PROPFIND /":                                                    "begun",
-	"PROPF":                                                         "likely",
-	"\r\n":                                                          "likely",
+	"CONNECT  HTTP/1.1\r\nHost: a.test\r\n\r\n":                     "refused",
+	"PROPF": "likely",
+	"\r\n":  "likely",
 
 	"SSH-2.0-OpenSSH_9.6 Debian\r\n":     "nameless",
 	"EHLO x\r\n":                         "nameless",

@@ -109,7 +109,7 @@ func originalDestination6(fd int) (netip.AddrPort, error) {
 
 func listen(addr netip.AddrPort) (*net.TCPListener, error) {
 	// Accepted sockets inherit keepalive, which saves four calls on each.
-	config := net.ListenConfig{KeepAlive: -1, Control: setOptions(0)}
+	config := net.ListenConfig{KeepAlive: -1, Control: keepAliveAnd()}
 	config.SetMultipathTCP(false) // MPTCP sockets do not answer SO_ORIGINAL_DST
 	network := "tcp6"
 	if addr.Addr().Is4() {
@@ -122,22 +122,42 @@ func listen(addr netip.AddrPort) (*net.TCPListener, error) {
 	return l.(*net.TCPListener), nil
 }
 
-type dialer struct{ net.Dialer }
+type dialer struct{ listening, speaking net.Dialer }
 
 func newDialer(mark uint32) *dialer {
-	return &dialer{net.Dialer{KeepAlive: -1, Control: setOptions(mark)}}
+	var options []socketOption
+	if mark != 0 {
+		options = []socketOption{{unix.SOL_SOCKET, unix.SO_MARK, int(mark)}}
+	}
+	// The handshake's last ACK then travels with the first bytes, which saves a packet.
+	delayAck := socketOption{unix.SOL_TCP, unix.TCP_QUICKACK, 0}
+	return &dialer{
+		listening: net.Dialer{KeepAlive: -1, Control: keepAliveAnd(options...)},
+		speaking:  net.Dialer{KeepAlive: -1, Control: keepAliveAnd(append(options, delayAck)...)},
+	}
 }
 
-func (d *dialer) dial(ctx context.Context, to netip.AddrPort) (*net.TCPConn, error) {
-	return d.DialTCP(ctx, "tcp", netip.AddrPort{}, to)
+// dial connects. speaking promises that bytes will be written at once.
+func (d *dialer) dial(ctx context.Context, to netip.AddrPort, speaking bool) (*net.TCPConn, error) {
+	chosen := &d.listening
+	if speaking {
+		chosen = &d.speaking
+	}
+	// Not DialTCP: it binds first, and a bound port cannot be shared between
+	// destinations, so a busy proxy would run out of them.
+	conn, err := chosen.DialContext(ctx, "tcp", to.String())
+	if err != nil {
+		return nil, err
+	}
+	return conn.(*net.TCPConn), nil
 }
 
 var errOwnAddress = errors.New("the address belongs to the pod")
 
 // dialElsewhere also catches an address that the pod has gained since the
 // snapshot was made: the kernel reaches a local address from that same address.
-func (d *dialer) dialElsewhere(ctx context.Context, to netip.AddrPort) (*net.TCPConn, error) {
-	conn, err := d.dial(ctx, to)
+func (d *dialer) dialElsewhere(ctx context.Context, to netip.AddrPort, speaking bool) (*net.TCPConn, error) {
+	conn, err := d.dial(ctx, to, speaking)
 	if err == nil && addrPortOf(conn.LocalAddr()).Addr() == to.Addr() {
 		newSocket(conn).reset()
 		return nil, fmt.Errorf("dial %s: %w", to, errOwnAddress)
@@ -145,17 +165,15 @@ func (d *dialer) dialElsewhere(ctx context.Context, to netip.AddrPort) (*net.TCP
 	return conn, err
 }
 
-func setOptions(mark uint32) func(network, address string, raw syscall.RawConn) error {
-	type option struct{ level, name, value int }
-	options := []option{
+type socketOption struct{ level, name, value int }
+
+func keepAliveAnd(more ...socketOption) func(network, address string, raw syscall.RawConn) error {
+	options := append([]socketOption{
 		{unix.SOL_SOCKET, unix.SO_KEEPALIVE, 1},
 		{unix.SOL_TCP, unix.TCP_KEEPIDLE, keepAliveIdle},
 		{unix.SOL_TCP, unix.TCP_KEEPINTVL, keepAliveInterval},
 		{unix.SOL_TCP, unix.TCP_KEEPCNT, keepAliveProbes},
-	}
-	if mark != 0 {
-		options = append(options, option{unix.SOL_SOCKET, unix.SO_MARK, int(mark)})
-	}
+	}, more...)
 	return func(_, _ string, raw syscall.RawConn) (err error) {
 		closed := raw.Control(func(fd uintptr) {
 			for _, o := range options {

@@ -136,15 +136,16 @@ func (w *world) destination(client *socket) (netip.AddrPort, error) {
 	return w.destinations[addrPortOf(client.RemoteAddr())], nil
 }
 
-func (w *world) dial(ctx context.Context, to netip.AddrPort) (*net.TCPConn, error) {
+func (w *world) dial(ctx context.Context, to netip.AddrPort, speaking bool) (*net.TCPConn, error) {
 	var hook func(context.Context, netip.AddrPort) error
 	w.with(func() { hook, w.dialled = w.beforeDial, append(w.dialled, to.String()) })
 	if hook != nil {
 		if err := hook(ctx, to); err != nil {
 			return nil, err
 		}
+		speaking = false // so that the origin sees even a connection that is reset unused
 	}
-	return newDialer(0).dial(ctx, addrPortOf(w.origin.Addr()))
+	return newDialer(0).dial(ctx, addrPortOf(w.origin.Addr()), speaking)
 }
 
 // bind publishes a policy written as "deny", "allow a.test", ...
