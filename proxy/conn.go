@@ -72,7 +72,7 @@ func failed(verdict policy.Verdict, cause error) error {
 func (c *conn) serve() {
 	name, err := c.open()
 	if err == nil {
-		// Dialling has grown this goroutine's stack. A new one idles in less.
+		// This goroutine has a deep stack and more to do. A new one idles in less.
 		c.server.workers.Go(newPump(c, c.client, c.upstream, c.server.metrics.sent).run)
 		return
 	}

@@ -108,7 +108,7 @@ func (c *conn) read(first *opening, deadline time.Time) (err error) {
 	if err := c.client.SetReadDeadline(deadline); err != nil {
 		return err
 	}
-	waitErr := c.client.raw.Read(func(fd uintptr) bool {
+	try := func(fd uintptr) bool {
 		buf := c.server.buffers.Get().(*buffer)
 		defer c.server.buffers.Put(buf)
 		var n int
@@ -117,11 +117,18 @@ func (c *conn) read(first *opening, deadline time.Time) (err error) {
 		}
 		first.data = append(first.data, buf[:n]...)
 		return !wouldBlock(err)
-	})
-	if waitErr != nil {
-		return waitErr
 	}
-	return err
+	waitErr := c.client.raw.Read(try)
+	if waitErr == nil {
+		return err
+	}
+	if len(first.data) == 0 && errors.Is(waitErr, os.ErrDeadlineExceeded) {
+		// If the process was starved of CPU, the silence may have been ours.
+		if _ = c.client.raw.Control(func(fd uintptr) { try(fd) }); len(first.data) > 0 {
+			return nil
+		}
+	}
+	return waitErr
 }
 
 // forward judges the connection under name and sends what is held.

@@ -42,8 +42,6 @@ func parseHost(text string) (host, error) {
 	if strings.HasPrefix(text, "[") && strings.HasSuffix(text, "]") {
 		literal = text[1 : len(text)-1]
 	}
-	// No name ends in a digit-only label or has a colon, so the order is free;
-	// names are the common case.
 	name, err := policy.ParseName(text)
 	if err == nil {
 		return host{name: name}, nil
