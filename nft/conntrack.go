@@ -45,8 +45,9 @@ type Flow struct {
 
 // Fate is what a sweep does to a flow. The zero value leaves it alone.
 type Fate struct {
-	End   bool
-	Stamp Generation
+	End     bool
+	Stamp   Generation
+	Unstamp bool // so that each of its packets is judged
 }
 
 // Conntrack reads and edits the kernel's flow table, for one goroutine.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"strings"
 
 	"fastlet-egress/internal/policy"
 )
@@ -129,3 +130,23 @@ func decodeRecord(data []byte) (record Record, err error) {
 
 // maxRevision is the largest integer that every JSON reader keeps exactly.
 const maxRevision uint64 = 1 << 53
+
+// Check reports the first field that a slot cannot do without, or that is not as it must be.
+func (n Network) Check() error {
+	const longestDeviceName = 15
+	switch {
+	case !n.Addr.IsValid():
+		return errors.New("ip: required")
+	case !n.Addr.Is4() || n.Addr.IsUnspecified() || n.Addr.IsLoopback() || n.Addr.IsMulticast():
+		return fmt.Errorf("ip: %s is not a unicast IPv4 address", n.Addr)
+	case n.Gateway.IsValid() && (!n.Gateway.Is4() || n.Gateway == n.Addr):
+		return fmt.Errorf("gateway: %s is not an IPv4 address other than ip", n.Gateway)
+	case n.Net.IsValid() && (!n.Net.Addr().Is4() || n.Net.Bits() < 8):
+		return fmt.Errorf("privateCidr: %s is not an IPv4 range of /8 or smaller", n.Net)
+	case n.Port == "":
+		return errors.New("hostVeth: required")
+	case len(n.Port) > longestDeviceName || strings.ContainsFunc(n.Port, func(r rune) bool { return r <= ' ' || r > '~' || strings.ContainsRune(`/:"\*`, r) }):
+		return fmt.Errorf("hostVeth: %s is not a device name", policy.Quote(n.Port))
+	}
+	return nil
+}

@@ -1,0 +1,209 @@
+package subjects
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"go.uber.org/zap"
+
+	"fastlet-egress/internal/policy"
+	"fastlet-egress/nft"
+	"fastlet-egress/subjects/leases"
+)
+
+const (
+	sweepPatience = 3 * time.Second // of the Fastlet's five
+	sweepPause    = 250 * time.Millisecond
+)
+
+// sweeps gathers requests to go through conntrack. One pass costs the same
+// whatever it looks for, so each serves all who asked before it began.
+type sweeps struct {
+	mu     sync.Mutex
+	next   chan struct{}                // closed when the next pass has succeeded
+	purges map[netip.Addr]chan struct{} // sources whose every flow is to end, and the pass that will see to it
+	wake   wakeup
+}
+
+func newSweeps() sweeps {
+	return sweeps{next: make(chan struct{}), purges: map[netip.Addr]chan struct{}{}, wake: newWakeup()}
+}
+
+// request asks for a pass, which judges every flow that has a stale generation.
+func (s *sweeps) request() <-chan struct{} { return s.purge(netip.Addr{}) }
+
+// purge asks for a pass that also ends all flows from source.
+func (s *sweeps) purge(source netip.Addr) <-chan struct{} {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if source.IsValid() {
+		s.purges[source] = s.next
+	}
+	s.wake.notify()
+	return s.next
+}
+
+var errNotPurged = errors.New("the flows of the address's last tenant are still in conntrack")
+
+// awaitPurge returns once no flow of an address's last tenant is left. The new
+// tenant's policy might allow such a flow, and it would then get its packets.
+func (s *sweeps) awaitPurge(ctx context.Context, source netip.Addr) error {
+	s.mu.Lock()
+	swept := s.purges[source]
+	s.mu.Unlock()
+	if swept == nil {
+		return nil
+	}
+	select {
+	case <-swept:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-time.After(sweepPatience):
+		return errNotPurged
+	}
+}
+
+// begin returns the sources to purge, and a function to call after success.
+func (s *sweeps) begin() (sources map[netip.Addr]bool, succeeded func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	this := s.next
+	s.next, sources = make(chan struct{}), map[netip.Addr]bool{}
+	for source := range s.purges {
+		sources[source] = true
+	}
+	return sources, func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		for source := range sources {
+			if s.purges[source] == this {
+				delete(s.purges, source)
+			}
+		}
+		close(this)
+	}
+}
+
+func (r *Registry) sweepFlows(ctx context.Context) {
+	renewal := time.NewTicker(leases.RenewalPeriod(r.cfg.LeaseGrace))
+	defer renewal.Stop()
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-r.sweeps.wake:
+			r.sweepUntilDone(ctx)
+		case <-renewal.C:
+			r.renewLeases()
+		}
+	}
+}
+
+func (r *Registry) sweepUntilDone(ctx context.Context) {
+	sources, succeeded := r.sweeps.begin()
+	for attempt := 0; ctx.Err() == nil; attempt++ {
+		err := r.sweep(sources)
+		if err == nil {
+			succeeded()
+			return
+		}
+		r.metrics.sweepFailures.Inc()
+		if attempt == 0 {
+			r.Log.Error("cannot sweep conntrack; trying again", zap.Error(err))
+		}
+		select {
+		case <-ctx.Done():
+		case <-time.After(sweepPause):
+		}
+	}
+}
+
+// sweep ends the flows from the given sources, those of closed subjects, and the
+// stale ones that their subject's rules forbid. It stamps the other stale ones
+// anew, or an idle one would be judged at its next packet, by whatever holds then.
+func (r *Registry) sweep(purge map[netip.Addr]bool) error {
+	v, now := r.view(), time.Now()
+	return r.Conntrack.Sweep(func(flow nft.Flow) nft.Fate {
+		fate := r.fateOf(v, flow, now)
+		if fate.End = fate.End || purge[flow.Source]; fate.End {
+			r.metrics.flowsEnded.Inc()
+		}
+		return fate
+	})
+}
+
+func (r *Registry) fateOf(v *view, flow nft.Flow, now time.Time) nft.Fate {
+	// A generation that was issued after v belongs to a change with its own sweep.
+	newer := uint32(flow.Generation-nft.Generation(v.issued)-1) < r.issued.Load()-v.issued
+	if flow.Generation == 0 || newer {
+		return nft.Fate{}
+	}
+	s := v.at(flow.Source)
+	switch {
+	case !s.isActive():
+		// On a node, other software may use the same bits of the mark.
+		ours := r.cfg.Scope != nft.ScopeNode || slices.ContainsFunc(v.pod.SlotNets, func(net netip.Prefix) bool { return net.Contains(flow.Source) })
+		return nft.Fate{End: ours}
+	case flow.Generation == s.generation:
+		return nft.Fate{}
+	case flow.To.TCP && flow.RedirectPort == r.cfg.ProxyPort:
+		return nft.Fate{Stamp: s.generation} // a relay, which the proxy has judged
+	}
+	rules := v.rules(s.Policy)
+	if verdict := rules.Flow(flow.To, s.book.Remembered(rules, flow.To.Addr, now)); !verdict.Allowed {
+		return nft.Fate{End: true}
+	}
+	if s.Policy.ExactLeases() && !flow.To.TCP {
+		return nft.Fate{Unstamp: true}
+	}
+	return nft.Fate{Stamp: s.generation}
+}
+
+// renewLeases extends the leases that are in use, and lets the books forget the rest in time.
+func (r *Registry) renewLeases() {
+	v, seen := r.view(), time.Now()
+	uses := map[*subject]map[netip.Addr]leases.Use{}
+	for _, s := range v.byUID {
+		if s.active() {
+			if addresses, aliases := s.book.Size(); addresses+aliases > 0 {
+				uses[s] = map[netip.Addr]leases.Use{}
+			}
+		}
+	}
+	if len(uses) == 0 {
+		return
+	}
+	err := r.Conntrack.Sweep(func(flow nft.Flow) nft.Fate {
+		if s := v.at(flow.Source); uses[s] != nil && flow.To.Port != policy.PortDNS && s.book.Knows(flow.To.Addr) {
+			use := leases.Open
+			if flow.Live {
+				use = leases.LiveTCP
+			}
+			uses[s][flow.To.Addr] = max(uses[s][flow.To.Addr], use)
+		}
+		return nft.Fate{}
+	})
+	if err != nil {
+		r.metrics.sweepFailures.Inc()
+		r.Log.Warn("cannot read conntrack; leases under open flows are not renewed", zap.Error(err))
+		return
+	}
+
+	var jobs []*job
+	for then, used := range uses {
+		jobs = append(jobs, &job{uid: then.uid, operation: opLease, plan: func(now *view) (step, error) {
+			s := now.same(v.public(then))
+			if s == nil {
+				return step{}, nil
+			}
+			edit := s.book.Renew(now.rules(s.Policy), used, seen, time.Now())
+			return step{change: s.leaseChange(edit), after: edit.Apply}, nil
+		}})
+	}
+	_ = r.do(jobs...) // the writer reports a failure, and the next period tries again
+}

@@ -1,0 +1,108 @@
+package subjects
+
+import (
+	"context"
+
+	"fastlet-egress/internal/policy"
+)
+
+// Revision is a subject's policy at one revision.
+type Revision struct {
+	Number   uint64
+	Policy   *policy.Policy
+	Warnings []string
+}
+
+// Target is the subject of a policy request.
+type Target struct {
+	UID string
+
+	// Incarnation, if set, must be the subject's runtimeInstanceId.
+	Incarnation string
+}
+
+func (t Target) check(s *subject) error {
+	switch {
+	case s == nil:
+		return refuse(ErrNotFound, "there is no subject %q", t.UID)
+	case t.Incarnation != "" && t.Incarnation != s.Incarnation:
+		return refuse(ErrPrecondition, "the sandbox has another incarnation")
+	case s.Sealed:
+		return refuse(ErrConflict, "the policy is sealed for a snapshot")
+	}
+	return nil
+}
+
+var errNoPolicy = refuse(ErrNotFound, "the subject has no policy")
+
+// Policy returns a subject's own policy, without the operator's rules.
+func (r *Registry) Policy(t Target) (Revision, error) {
+	s := r.view().byUID[t.UID]
+	if err := t.check(s); err != nil {
+		return Revision{}, err
+	}
+	if s.Policy == nil {
+		return Revision{}, errNoPolicy
+	}
+	return Revision{Number: s.Revision, Policy: s.Policy}, nil
+}
+
+// Replacement is a new policy for a running subject.
+type Replacement struct {
+	Policy *policy.Policy
+
+	// Expected, if set, must be the current revision.
+	Expected *uint64
+
+	// DropEstablished ends the open flows that the new policy forbids.
+	DropEstablished bool
+}
+
+// Replace stores and enforces a policy. A subject that is not active keeps it for when it is.
+func (r *Registry) Replace(ctx context.Context, t Target, with Replacement) (now Revision, created bool, err error) {
+	err = r.with(ctx, t.UID, func(s *subject) error {
+		if err := t.check(s); err != nil {
+			return err
+		}
+		switch created = s.Policy == nil; {
+		case with.Expected == nil:
+		case created:
+			return refuse(ErrPrecondition, "expected revision %d, but the subject has no policy", *with.Expected)
+		case *with.Expected != s.Revision:
+			return refuse(ErrPrecondition, "expected revision %d, but it is %d", *with.Expected, s.Revision)
+		}
+		p, err := r.resolve(with.Policy)
+		if err != nil {
+			return refuse(ErrInvalid, "policy: %v", err)
+		}
+		now, err = r.replace(ctx, s, p, with.DropEstablished)
+		return err
+	})
+	return now, created, err
+}
+
+// Reset replaces a subject's policy with default deny.
+func (r *Registry) Reset(ctx context.Context, t Target, dropEstablished bool) error {
+	return r.with(ctx, t.UID, func(s *subject) error {
+		if err := t.check(s); err != nil {
+			return err
+		}
+		if s.Policy == nil {
+			return errNoPolicy
+		}
+		_, err := r.replace(ctx, s, policy.DenyAll, dropEstablished)
+		return err
+	})
+}
+
+func (r *Registry) replace(ctx context.Context, s *subject, p *policy.Policy, dropEstablished bool) (Revision, error) {
+	next := s.registration
+	revise(&next.Record, p, dropEstablished)
+	if _, err := r.change(ctx, s, next); err != nil {
+		return Revision{}, err
+	}
+	warnings := r.view().rules(p).Warnings()
+	r.logWarnings(s.uid, warnings)
+	r.logf(s.uid, "policy replaced (revision=%d rules=%d dropEstablished=%t)", next.Revision, p.Len(), dropEstablished)
+	return Revision{next.Revision, p, warnings}, nil
+}
