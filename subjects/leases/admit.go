@@ -63,7 +63,11 @@ func (b *Book) judge(rules policy.Evaluator, answer Answer, now time.Time, paths
 			continue
 		}
 		whole := path{alias.name, slices.Concat(alias.via, via)}
-		verdict := rules.Chain(whole.name, whole.via)
+		// An alias lifts only the default, even if the name behind it is in allow.always.
+		verdict := rules.Through(policy.Verdict{Allowed: true, Reason: policy.ReasonAlias}, via)
+		if verdict.Allowed {
+			verdict = rules.Chain(whole.name, whole.via)
+		}
 		if verdict.Allowed {
 			paths = append(paths, whole)
 			verdict = policy.Verdict{Allowed: true, Reason: policy.ReasonAlias}
@@ -127,7 +131,7 @@ func findClaim(claims []claim, c claim) int {
 	return slices.IndexFunc(claims, func(other claim) bool { return other.equal(c.path) && other.blocks == c.blocks })
 }
 
-// addClaim never shortens a live claim. When the list is full, the one that ends first gives way.
+// addClaim never shortens a live claim. When the list is full, the weakest gives way.
 func addClaim(claims []claim, c claim, limit int) []claim {
 	at := findClaim(claims, c)
 	switch {
@@ -136,7 +140,7 @@ func addClaim(claims []claim, c claim, limit int) []claim {
 	case at < 0 && len(claims) < limit:
 		return append(claims, c)
 	case at < 0:
-		at = findClaim(claims, slices.MinFunc(claims, byExpiry))
+		at = findClaim(claims, slices.MinFunc(claims, byStrength))
 	}
 	claims[at] = c
 	return claims
@@ -162,14 +166,8 @@ func (b *Book) Admit(rules policy.Evaluator, answers []Answer, now time.Time) (E
 		outcomes[i].Err = b.gather(&a, rules, answer, paths, now)
 	}
 
-	var edit Edit
-	for opening, until := range a.openings {
-		e := b.entries[opening.Addr]
-		if at := e.holding(opening); at < 0 || e.held[at].until.Before(until) {
-			edit.Grant = append(edit.Grant, Timed{opening, until, at >= 0})
-		}
-	}
-	victims, staleAliases := b.makeRoom(&a), b.makeRoomForAliases(len(a.aliases))
+	edit := Edit{Grant: b.lacking(a.openings)}
+	victims, staleAliases := b.makeRoom(&a), b.makeRoomForAliases(a.aliases)
 	for _, addr := range victims {
 		for _, h := range b.entries[addr].held {
 			edit.Revoke = append(edit.Revoke, h.timed(addr))
@@ -185,7 +183,7 @@ func (b *Book) Admit(rules policy.Evaluator, answers []Answer, now time.Time) (E
 			b.change(addr, func(e *entry) { *e = entry{} })
 		}
 		for _, target := range staleAliases {
-			delete(b.aliases, target)
+			b.changeAliases(target, func([]claim) []claim { return nil })
 		}
 		b.record(&a, edit.Grant, now)
 	}
@@ -226,6 +224,17 @@ func (b *Book) want(openings map[policy.Opening]time.Time, rules policy.Evaluato
 	}
 }
 
+// lacking lists the openings that the kernel does not hold for as long as they are wanted.
+func (b *Book) lacking(wanted map[policy.Opening]time.Time) (grants []Timed) {
+	for opening, until := range wanted {
+		e := b.entries[opening.Addr]
+		if at := e.holding(opening); at < 0 || e.held[at].until.Before(until) {
+			grants = append(grants, Timed{opening, until, at >= 0})
+		}
+	}
+	return grants
+}
+
 func (b *Book) record(a *admission, granted []Timed, now time.Time) {
 	for addr, claims := range a.claims {
 		b.change(addr, func(e *entry) {
@@ -239,6 +248,6 @@ func (b *Book) record(a *admission, granted []Timed, now time.Time) {
 		b.change(t.Addr, func(e *entry) { e.hold(t) })
 	}
 	for _, alias := range a.aliases {
-		b.aliases[alias.target()] = addClaim(b.aliases[alias.target()], alias, maxNamesPerAlias)
+		b.addAlias(alias)
 	}
 }

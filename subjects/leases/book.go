@@ -24,6 +24,8 @@ type Book struct {
 	aliases map[policy.Name][]claim // by target; the last of via is that target
 	weight  int                     // of all entries
 	version uint64
+
+	aliasWeight int
 }
 
 // entry is all that is known about one address.
@@ -139,6 +141,20 @@ func (b *Book) change(addr netip.Addr, edit func(*entry)) {
 	if len(e.claims)+len(e.held) == 0 {
 		delete(b.entries, addr)
 	}
+}
+
+// changeAliases edits the claims on one target. The caller holds mu.
+func (b *Book) changeAliases(target policy.Name, edit func([]claim) []claim) {
+	b.aliasWeight -= weightOf(b.aliases[target])
+	claims := edit(b.aliases[target])
+	b.aliasWeight += weightOf(claims)
+	if b.aliases[target] = claims; len(claims) == 0 {
+		delete(b.aliases, target)
+	}
+}
+
+func (b *Book) addAlias(alias claim) {
+	b.changeAliases(alias.target(), func(claims []claim) []claim { return addClaim(claims, alias, maxNamesPerAlias) })
 }
 
 // Lease returns what the kernel holds for addr.

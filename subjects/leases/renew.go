@@ -38,25 +38,34 @@ func (b *Book) Renew(rules policy.Evaluator, uses map[netip.Addr]Use, seen, now 
 		return uses[addr] == LiveTCP && !rules.Policy.ExactLeases() && until.Sub(now).Abs() <= 2*period+period/2
 	}
 
-	var edit Edit
+	renews := func(addr netip.Addr, c claim) bool { return !c.retired && !c.blocks && due(addr, b.until(rules, c)) }
+
+	// The kernel must hold all that a renewed claim earns, or Covers would vouch for a lease that is not there.
+	wanted := map[policy.Opening]time.Time{}
 	for addr, e := range b.entries {
+		for _, c := range e.claims {
+			if renews(addr, c) {
+				c.expires = renewed.Add(-b.grace)
+				b.want(wanted, rules, c, addr)
+			}
+		}
 		for _, h := range e.held {
 			if h.kind != policy.Block && h.kind != policy.Reprieve && due(addr, h.until) {
-				h.until = renewed
-				edit.Grant = append(edit.Grant, h.timed(addr))
+				wanted[h.timed(addr).Opening] = renewed
 			}
 		}
 	}
+	edit := Edit{Grant: b.lacking(wanted)}
 	edit.apply = func() {
 		b.mu.Lock()
 		defer b.mu.Unlock()
 		for _, t := range edit.Grant {
-			b.entries[t.Addr].hold(t)
+			b.change(t.Addr, func(e *entry) { e.hold(t) })
 		}
 		for addr := range b.entries {
 			b.change(addr, func(e *entry) {
 				for i, c := range e.claims {
-					if !c.retired && !c.blocks && due(addr, b.until(rules, c)) {
+					if renews(addr, c) {
 						e.claims[i].expires = renewed.Add(-b.grace)
 						b.version++
 					}
@@ -67,11 +76,10 @@ func (b *Book) Renew(rules policy.Evaluator, uses map[netip.Addr]Use, seen, now 
 				e.held = slices.DeleteFunc(e.held, func(h holding) bool { return now.Sub(h.until) > kernelLag })
 			})
 		}
-		for target, aliases := range b.aliases {
-			b.aliases[target] = slices.DeleteFunc(aliases, func(alias claim) bool { return !b.live(rules, alias, now) })
-			if len(b.aliases[target]) == 0 {
-				delete(b.aliases, target)
-			}
+		for target := range b.aliases {
+			b.changeAliases(target, func(aliases []claim) []claim {
+				return slices.DeleteFunc(aliases, func(alias claim) bool { return !b.live(rules, alias, now) })
+			})
 		}
 	}
 	return edit

@@ -34,8 +34,16 @@ func (b *Book) Rework(rules policy.Evaluator, mode Mode, now time.Time) (*Book, 
 	defer b.mu.Unlock()
 	next.version = b.version + 1
 
-	for addr, old := range b.entries {
-		claims, wanted := b.reworkClaims(rules, mode, addr, old, now)
+	// New rules can multiply the openings of every address, as by listing ports.
+	for _, addr := range slices.Backward(b.stalestFirst()) {
+		old := b.entries[addr]
+		var claims []claim
+		var wanted map[policy.Opening]time.Time
+		if overShare(len(next.entries), next.weight) {
+			edit.EvictedLeases++
+		} else {
+			claims, wanted = b.reworkClaims(rules, mode, addr, old, now)
+		}
 		next.change(addr, func(e *entry) {
 			e.claims, e.used, e.busy = claims, old.used, old.busy
 			for opening, until := range wanted {
@@ -57,10 +65,10 @@ func (b *Book) Rework(rules policy.Evaluator, mode Mode, now time.Time) (*Book, 
 	if mode == DropAll {
 		return next, edit
 	}
-	for target, aliases := range b.aliases {
+	for _, aliases := range b.aliases {
 		for _, alias := range aliases {
 			if b.live(rules, alias, now) && mayLead(rules, alias) {
-				next.aliases[target] = append(next.aliases[target], alias)
+				next.addAlias(alias)
 			}
 		}
 	}

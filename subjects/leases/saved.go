@@ -55,7 +55,7 @@ func Restore(grace time.Duration, saved []Saved, now time.Time) *Book {
 		if s.Addr.IsValid() {
 			b.change(s.Addr, func(e *entry) { e.claims = addClaim(e.claims, c, maxNamesPerAddress) })
 		} else if len(c.via) > 0 {
-			b.aliases[c.target()] = addClaim(b.aliases[c.target()], c, maxNamesPerAlias)
+			b.addAlias(c)
 		}
 	}
 	return b

@@ -5,6 +5,7 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+	"time"
 
 	"fastlet-egress/internal/policy"
 )
@@ -19,6 +20,9 @@ const (
 	maxWeight    = 6 * MaxAddresses
 	maxAdmission = maxWeight / 2
 
+	// maxAliasWeight bounds the names in the chains behind the aliases.
+	maxAliasWeight = 6 * MaxAliases
+
 	maxNamesPerAddress = 256
 	maxNamesPerAlias   = 8
 	maxAliasDepth      = 16
@@ -28,16 +32,28 @@ const (
 	overrun = 256
 )
 
-func (e *entry) weight() int {
-	weight := len(e.held)
-	for _, c := range e.claims {
+func weightOf(claims []claim) (weight int) {
+	for _, c := range claims {
 		weight += 1 + len(c.via)
 	}
 	return weight
 }
 
-// evictionRank puts idle entries first, and last those that deny an address:
-// a sandbox must not be able to push out its own denials.
+func (e *entry) weight() int { return len(e.held) + weightOf(e.claims) }
+
+// byStrength orders the claims on one address. A sandbox must not be able to
+// push out its own denials, so those come last.
+func byStrength(a, b claim) int {
+	switch {
+	case a.blocks == b.blocks:
+		return byExpiry(a, b)
+	case a.blocks:
+		return 1
+	}
+	return -1
+}
+
+// evictionRank puts idle entries first, and last those that deny an address.
 func (e *entry) evictionRank() int {
 	switch {
 	case slices.ContainsFunc(e.claims, func(c claim) bool { return c.blocks }):
@@ -48,6 +64,29 @@ func (e *entry) evictionRank() int {
 	return 0
 }
 
+// stalestFirst lists the addresses in the order in which they give way. The caller holds mu.
+func (b *Book) stalestFirst() []netip.Addr {
+	type candidate struct {
+		addr netip.Addr
+		rank int
+		used time.Time
+	}
+	candidates := make([]candidate, 0, len(b.entries))
+	for addr, e := range b.entries {
+		candidates = append(candidates, candidate{addr, e.evictionRank(), e.used})
+	}
+	slices.SortFunc(candidates, func(x, y candidate) int { return cmp.Or(cmp.Compare(x.rank, y.rank), x.used.Compare(y.used)) })
+	addrs := make([]netip.Addr, len(candidates))
+	for i, c := range candidates {
+		addrs[i] = c.addr
+	}
+	return addrs
+}
+
+func overShare(addresses, weight int) bool {
+	return addresses > MaxAddresses+overrun || weight > maxWeight+4*overrun
+}
+
 // makeRoom picks the addresses that have to go for an admission to fit.
 func (b *Book) makeRoom(a *admission) (victims []netip.Addr) {
 	count, weight := len(b.entries), b.weight+a.weight
@@ -56,41 +95,35 @@ func (b *Book) makeRoom(a *admission) (victims []netip.Addr) {
 			count++
 		}
 	}
-	if count <= MaxAddresses+overrun && weight <= maxWeight+4*overrun {
+	if !overShare(count, weight) {
 		return nil
 	}
-
-	type candidate struct {
-		addr         netip.Addr
-		rank, weight int
-		used         int64
-	}
-	candidates := make([]candidate, 0, len(b.entries))
 	b.mu.Lock()
-	for addr, e := range b.entries {
-		if a.claims[addr] == nil {
-			candidates = append(candidates, candidate{addr, e.evictionRank(), e.weight(), e.used.UnixNano()})
-		}
-	}
-	b.mu.Unlock()
-	slices.SortFunc(candidates, func(x, y candidate) int { return cmp.Or(cmp.Compare(x.rank, y.rank), cmp.Compare(x.used, y.used)) })
-	for _, c := range candidates {
+	defer b.mu.Unlock()
+	for _, addr := range b.stalestFirst() {
 		if count <= MaxAddresses && weight <= maxWeight {
 			break
 		}
-		victims, count, weight = append(victims, c.addr), count-1, weight-c.weight
+		if a.claims[addr] == nil {
+			victims, count, weight = append(victims, addr), count-1, weight-b.entries[addr].weight()
+		}
 	}
 	return victims
 }
 
 // makeRoomForAliases picks the aliases that end first.
-func (b *Book) makeRoomForAliases(adding int) []policy.Name {
-	excess := len(b.aliases) + adding - MaxAliases
-	if excess <= overrun {
+func (b *Book) makeRoomForAliases(adding []claim) (victims []policy.Name) {
+	count, weight := len(b.aliases)+len(adding), b.aliasWeight+weightOf(adding)
+	if count <= MaxAliases+overrun && weight <= maxAliasWeight+4*overrun {
 		return nil
 	}
-	targets := slices.SortedFunc(maps.Keys(b.aliases), func(x, y policy.Name) int {
+	for _, target := range slices.SortedFunc(maps.Keys(b.aliases), func(x, y policy.Name) int {
 		return byExpiry(slices.MaxFunc(b.aliases[x], byExpiry), slices.MaxFunc(b.aliases[y], byExpiry))
-	})
-	return targets[:min(excess, len(targets))]
+	}) {
+		if count <= MaxAliases && weight <= maxAliasWeight {
+			break
+		}
+		victims, count, weight = append(victims, target), count-1, weight-weightOf(b.aliases[target])
+	}
+	return victims
 }
