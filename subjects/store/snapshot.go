@@ -30,10 +30,11 @@ func NewSnapshot(path, stateDir string) (Snapshot, error) {
 	case stateDir != "" && strings.HasPrefix(resolve(path)+"/", resolve(stateDir)+"/"):
 		return refuse("must lie outside the state folder")
 	}
+	path = filepath.Clean(path) // a final slash would hide from Lstat what is there
 	if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() {
 		return refuse("must be a regular file, not a link, folder or device")
 	}
-	return Snapshot{filepath.Clean(path)}, nil
+	return Snapshot{path}, nil
 }
 
 // resolve follows the symlinks in as much of a path as exists.
