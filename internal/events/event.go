@@ -19,8 +19,14 @@ const (
 	Packet     Kind = "packet"     // a packet that the kernel dropped
 )
 
+// PodSubject is the UID of the sidecar's one subject.
+const PodSubject = "pod"
+
 // Event is one decision.
 type Event struct {
+	// Sequence orders the events of one stream, which sets it.
+	Sequence uint64 `json:"sequence"`
+
 	Time    time.Time  `json:"time"`
 	Kind    Kind       `json:"kind"`
 	Subject string     `json:"subject,omitempty"` // the UID; empty for an unknown source
@@ -31,10 +37,11 @@ type Event struct {
 	Name policy.Name `json:"name,omitempty"`
 
 	// Of a lookup.
-	Type       string       `json:"type,omitempty"`       // "A", "TXT", ...
-	Addrs      []netip.Addr `json:"addresses,omitempty"`  // the answer; shared, so read-only
-	Cached     bool         `json:"cached,omitempty"`     // no upstream was asked
-	SearchList bool         `json:"searchList,omitempty"` // the name lies under one of the pod's search domains
+	Type       string       `json:"type,omitempty"`          // "A", "TXT", ...
+	Addrs      []netip.Addr `json:"addresses,omitempty"`     // the answer; shared, so read-only
+	MoreAddrs  int          `json:"moreAddresses,omitempty"` // how many the stream left out
+	Cached     bool         `json:"cached,omitempty"`        // no upstream was asked
+	SearchList bool         `json:"searchList,omitempty"`    // the name lies under one of the pod's search domains
 
 	// Of a connection or packet.
 	Protocol    string         `json:"protocol,omitempty"`
@@ -48,3 +55,7 @@ type Event struct {
 type Recorder interface {
 	Record(Event)
 }
+
+// routine is true of what an operator who asks "why was it blocked?" does not
+// need to see first. A resolver tries every search domain before the name itself.
+func (e *Event) routine() bool { return e.Error == "" && (e.Allowed || e.SearchList) }

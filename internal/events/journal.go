@@ -1,0 +1,183 @@
+package events
+
+import (
+	"cmp"
+	"slices"
+	"sync"
+	"sync/atomic"
+)
+
+// A ring starts at ownEvents and doubles up to maxEvents while the pod's
+// sharedEvents last. So a few subjects have long memories, and thousands short ones.
+const (
+	ownEvents    = 8
+	maxEvents    = 512
+	sharedEvents = 16384
+)
+
+// journal is all that the stream keeps about one subject.
+type journal struct {
+	mu               sync.Mutex
+	closed           bool
+	routine, notable lane
+	counters         Counters
+	uses             uses
+	alerts           sender
+}
+
+// lane keeps denials and failures apart from the routine that would bury them.
+type lane struct {
+	ring ring
+	log  logShare
+}
+
+func (j *journal) lane(e *Event) *lane {
+	if e.routine() {
+		return &j.routine
+	}
+	return &j.notable
+}
+
+// Counters count a subject's events since it was bound, or since the process started.
+type Counters struct {
+	Lookups           uint64 `json:"lookups"`
+	DeniedLookups     uint64 `json:"deniedLookups"`
+	Connections       uint64 `json:"connections"` // through the proxy
+	DeniedConnections uint64 `json:"deniedConnections"`
+	DropsSeen         uint64 `json:"dropsSeen"` // samples, so fewer than the kernel dropped
+}
+
+func (c *Counters) count(e *Event) {
+	var denied uint64
+	if !e.Allowed {
+		denied = 1
+	}
+	switch e.Kind {
+	case Lookup:
+		c.Lookups++
+		c.DeniedLookups += denied
+	case Connection:
+		c.Connections++
+		c.DeniedConnections += denied
+	case Packet:
+		c.DropsSeen++
+	}
+}
+
+// Counters returns a subject's counters.
+func (s *Stream) Counters(uid string) Counters {
+	j := s.find(uid)
+	if j == nil {
+		return Counters{}
+	}
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return j.counters
+}
+
+// budget is room that all subjects draw on.
+type budget struct{ left atomic.Int64 }
+
+func (b *budget) take(n int) bool {
+	for {
+		left := b.left.Load()
+		if left < int64(n) {
+			return false
+		}
+		if b.left.CompareAndSwap(left, left-int64(n)) {
+			return true
+		}
+	}
+}
+
+func (b *budget) give(n int) { b.left.Add(int64(n)) }
+
+type ring struct {
+	slots       []Event // an unused one has no Sequence
+	next        int
+	overwritten uint64 // the Sequence of the last event to be lost
+}
+
+func (r *ring) add(e *Event, room *budget) {
+	if size := len(r.slots); size == 0 {
+		r.slots = make([]Event, ownEvents)
+	} else if r.slots[r.next].Sequence != 0 && size < maxEvents && room.take(size) {
+		larger := make([]Event, 2*size)
+		copy(larger[copy(larger, r.slots[r.next:]):], r.slots[:r.next])
+		r.slots, r.next = larger, size
+	}
+	r.overwritten = max(r.overwritten, r.slots[r.next].Sequence)
+	r.slots[r.next] = *e
+	r.next = (r.next + 1) % len(r.slots)
+}
+
+func (r *ring) release(room *budget) {
+	room.give(max(0, len(r.slots)-ownEvents))
+	*r = ring{}
+}
+
+// since calls visit with the events after a sequence number, newest first.
+func (r *ring) since(after uint64, visit func(*Event)) {
+	for age := range r.slots {
+		e := &r.slots[(r.next-1-age+len(r.slots))%len(r.slots)]
+		if e.Sequence <= after {
+			return
+		}
+		visit(e)
+	}
+}
+
+// Query selects events.
+type Query struct {
+	After   uint64 // the Cursor of an earlier page
+	Subject string // empty for all
+	Denied  bool   // only denials
+}
+
+// Page is the answer to a Query.
+type Page struct {
+	Events []Event // oldest first
+	Cursor uint64
+
+	// Missed lists the subjects that have lost events since Query.After. The
+	// empty UID stands for unknown sources.
+	Missed []string
+}
+
+// Read returns the events that are still kept.
+func (s *Stream) Read(q Query) Page {
+	page := Page{Cursor: s.sequence.Load()}
+	if q.After > page.Cursor { // from before a restart, and the clock went back
+		q.After = 0
+	}
+	switch j := s.find(q.Subject); {
+	case j != nil:
+		page.read(q.Subject, j, q)
+	case q.Subject == "":
+		page.read("", &s.strays, q)
+		for uid, j := range s.journals.Range {
+			page.read(uid.(string), j.(*journal), q)
+		}
+	}
+	slices.SortFunc(page.Events, func(a, b Event) int { return cmp.Compare(a.Sequence, b.Sequence) })
+	slices.Sort(page.Missed)
+	return page
+}
+
+func (p *Page) read(uid string, j *journal, q Query) {
+	var found []Event // apart, so that the lock is not held while a long page is moved
+	keep := func(e *Event) {
+		if e.Sequence <= p.Cursor && (!q.Denied || !e.Allowed) {
+			found = append(found, *e)
+		}
+	}
+	j.mu.Lock()
+	j.routine.ring.since(q.After, keep)
+	j.notable.ring.since(q.After, keep)
+	missed := j.notable.ring.overwritten > q.After || !q.Denied && j.routine.ring.overwritten > q.After
+	j.mu.Unlock()
+
+	if p.Events = append(p.Events, found...); missed {
+		p.Missed = append(p.Missed, uid)
+	}
+}

@@ -1,0 +1,142 @@
+package events
+
+import (
+	"context"
+	"net"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"go.uber.org/zap"
+
+	"fastlet-egress/internal/policy"
+)
+
+// Config holds the stream's settings.
+type Config struct {
+	// SandboxID is what the webhook calls the sidecar's subject.
+	SandboxID string
+
+	// Webhook is the URL that hears of denied lookups, or empty. Dial connects to it.
+	Webhook string
+	Dial    func(ctx context.Context, network, address string) (net.Conn, error)
+}
+
+// keptAddrs bounds an event, since whoever owns a name chooses the size of its answer.
+const keptAddrs = 8
+
+// Stream keeps a journal for each subject, and feeds the log and the webhook.
+// Subjects share no ring and no rate, so none can crowd out another.
+// Run starts all its goroutines and waits for them.
+type Stream struct {
+	journals sync.Map // UID to *journal
+	strays   journal  // of sources that are no subject
+	exists   atomic.Pointer[func(uid string) bool]
+
+	sequence          atomic.Uint64
+	ringRoom, useRoom budget
+
+	log     *logbook
+	webhook *webhook // nil if there is none
+}
+
+// New returns a stream. Until Run runs, log lines and alerts only queue.
+func New(cfg Config, reg prometheus.Registerer, log *zap.Logger) (*Stream, error) {
+	s := &Stream{log: newLogbook(reg, log)}
+	// Counting from the clock keeps a reader's cursor good across a restart.
+	s.sequence.Store(uint64(time.Now().UnixMicro()))
+	s.ringRoom.give(sharedEvents)
+	s.useRoom.give(sharedUses)
+	var err error
+	s.webhook, err = newWebhook(cfg, reg, log)
+	return s, err
+}
+
+// Run writes the log and calls the webhook until ctx ends.
+func (s *Stream) Run(ctx context.Context) {
+	var tasks sync.WaitGroup
+	if s.webhook != nil {
+		for range webhookWorkers {
+			tasks.Go(func() { s.webhook.run(ctx) })
+		}
+	}
+	s.log.run(ctx)
+	tasks.Wait()
+}
+
+// SetLogSkip names what is not logged when it succeeds.
+func (s *Stream) SetLogSkip(names policy.List) { s.log.skip.Store(&names) }
+
+// SetSubjects lets the stream ask whether a subject exists, so that an event
+// that comes after Forget does not bring its journal back.
+func (s *Stream) SetSubjects(exists func(uid string) bool) { s.exists.Store(&exists) }
+
+// Record takes an event. It waits for no I/O and no reader's pace.
+func (s *Stream) Record(event Event) {
+	if extra := len(event.Addrs) - keptAddrs; extra > 0 {
+		event.Addrs, event.MoreAddrs = slices.Clone(event.Addrs[:keptAddrs]), extra
+	}
+	j := s.journal(event.Subject)
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if j.closed {
+		return
+	}
+	// Under the lock, so that a reader who sees a number also finds its event.
+	event.Sequence = s.sequence.Add(1)
+	j.counters.count(&event)
+	lane := j.lane(&event)
+	lane.ring.add(&event, &s.ringRoom)
+	if j != &s.strays {
+		j.uses.note(&event, &s.useRoom)
+	}
+	s.log.offer(&event, &lane.log)
+	if s.webhook != nil {
+		s.webhook.offer(&event, &j.alerts)
+	}
+}
+
+func (s *Stream) journal(uid string) *journal {
+	if uid == "" {
+		return &s.strays
+	}
+	if j := s.find(uid); j != nil {
+		return j
+	}
+	if !s.known(uid) {
+		return &s.strays
+	}
+	j, _ := s.journals.LoadOrStore(uid, &journal{})
+	if !s.known(uid) { // it left meanwhile, and Forget may have come too early
+		s.Forget(uid)
+	}
+	return j.(*journal)
+}
+
+func (s *Stream) find(uid string) *journal {
+	found, _ := s.journals.Load(uid)
+	j, _ := found.(*journal)
+	return j
+}
+
+func (s *Stream) known(uid string) bool {
+	exists := s.exists.Load()
+	return exists == nil || (*exists)(uid)
+}
+
+// Forget drops all that is kept about a subject. Call it once the subject has gone.
+func (s *Stream) Forget(uid string) {
+	found, ok := s.journals.LoadAndDelete(uid)
+	if !ok {
+		return
+	}
+	j := found.(*journal)
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.closed = true
+	j.routine.ring.release(&s.ringRoom)
+	j.notable.ring.release(&s.ringRoom)
+	j.uses.release(&s.useRoom)
+}
