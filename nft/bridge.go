@@ -22,7 +22,7 @@ var (
 // bridgeChains keep sandboxes apart. The IP hooks never see which port a frame
 // came from, nor, with br_netfilter off, frames between ports. This table holds
 // no policy, only which port owns which address.
-func (l *layout) bridgeChains() []fixedChain {
+func (l *slots) bridgeChains() []fixedChain {
 	hook := func(name string, hook *nftables.ChainHook, fill func(chainWriter)) fixedChain {
 		return baseChain(l.bridge, name, hook, priorityBridgeFilter, func(w chainWriter) {
 			// The kernel may be unable to match on a port's bridge, so we keep a list of our bridge's ports.
@@ -50,7 +50,7 @@ func (l *layout) bridgeChains() []fixedChain {
 	}
 }
 
-func (l *layout) fillBridgePrerouting(w chainWriter) {
+func (l *slots) fillBridgePrerouting(w chainWriter) {
 	own := l.bridged
 	w.add("would take over a sibling's forwarding entry", l.macs.has(), l.macOwners.lacks(), dropFor(DropSpoof))
 	w.add("", carriesIPv4, own.owners.has(), accept)

@@ -12,8 +12,9 @@ type Scope uint8
 
 // The scopes.
 const (
-	ScopePod  Scope = iota // everything that is forwarded
-	ScopeNode              // only traffic from or to the slot interface
+	ScopePod     Scope = iota // everything that is forwarded
+	ScopeNode                 // only traffic from or to the slot interface
+	ScopeSidecar              // the namespace's own traffic, as one subject
 )
 
 // Config is what stays the same for the life of a table.
@@ -25,6 +26,10 @@ type Config struct {
 
 	DNSPort, ProxyPort uint16
 	PodPorts           policy.Ports // on the pod, open to active subjects
+
+	// Of a sidecar.
+	NamesOnly       bool         // redirect DNS, and filter nothing
+	ExemptResolvers []netip.Addr // whose port 53 is open, and not redirected
 
 	BlockDoH   bool
 	DoHServers policy.List
@@ -67,10 +72,13 @@ type Subject struct {
 // MAC is an Ethernet address.
 type MAC [6]byte
 
-// Topology is where sandboxes live, bound or not.
+// Topology is the network around the subjects: where sandboxes live, bound or not.
 type Topology struct {
 	Nets  []netip.Prefix // disjoint
 	Ports []string       // the ports of the slot bridge
+
+	// Trusted is where a sidecar's own sockets may go whatever the overlay says.
+	Trusted []netip.AddrPort
 }
 
 // Lease is an opening of the subject at Source.

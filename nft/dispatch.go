@@ -16,10 +16,8 @@ const maxInlineCap = elementsPerMessage / 2
 // fillDispatch writes what holds for every subject, then hands the flow to its
 // subject's chain. Only flows that are new or carry a stale generation get here.
 func (l *layout) fillDispatch(w chainWriter, overlay *StagedOverlay) {
-	w.add("unknown, or not active", l.active.lacks(), dropFor(DropInactive))
-	w.add("", l.slotNets.by(ipv4.destination).has(), dropFor(DropSibling))
+	l.profile.beforeFloor(w)
 	for _, transport := range tcpAndUDP {
-		w.add("older than the redirect", transport, flowPort.is(be16(policy.PortDNS)...), dropFor(DropDNSBypass))
 		w.add("DNS over TLS or QUIC", transport, flowPort.is(be16(policy.PortDoT)...), dropFor(DropDoT))
 	}
 	l.blockDoH(w)
@@ -27,12 +25,20 @@ func (l *layout) fillDispatch(w chainWriter, overlay *StagedOverlay) {
 	for _, f := range l.families {
 		w.add("deny.always", overlay.deny[f].has(), dropFor(DropDenyAlways))
 	}
+	l.profile.afterFloor(w)
 	for _, f := range l.families {
 		w.add("an open flow that is about to be judged again",
 			flowMark.hasAny(generationMask), l.leases[leaseSetKey{policy.Reprieve, f}].has(), accept)
 	}
 	w.add("", l.subjects.follow())
 	w.add("", dropFor(DropInactive))
+}
+
+// dropDNSBypass is for port 53 flows that escaped the redirect, which sees only first packets.
+func dropDNSBypass(w chainWriter, only clause) {
+	for _, transport := range tcpAndUDP {
+		w.add("older than the redirect", only, transport, flowPort.is(be16(policy.PortDNS)...), dropFor(DropDNSBypass))
+	}
 }
 
 // asSent matches packets that show the destination which their flow asked for.

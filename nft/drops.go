@@ -77,7 +77,7 @@ func (l *layout) dropChains() (chains []fixedChain) {
 func (l *layout) sample(reason DropReason) clause {
 	limit := &expr.Limit{Type: expr.LimitTypePkts, Rate: l.SampleRate.Count, Unit: expr.LimitTime(l.SampleRate.Period / time.Second), Burst: uint32(l.SampleRate.Count)}
 	within := clause{limit}
-	if !slices.Contains(anonymousDrops, reason) {
+	if l.samples != nil && !slices.Contains(anonymousDrops, reason) {
 		within = l.samples.meter(limit)
 	}
 	return append(within, &expr.Log{
@@ -88,7 +88,7 @@ func (l *layout) sample(reason DropReason) clause {
 
 func (l *layout) counters() (counters []*nftables.CounterObj) {
 	for _, table := range l.tables() {
-		reasons := dropReasons
+		reasons := l.reasons
 		if table == l.bridge {
 			reasons = bridgeDrops
 		}

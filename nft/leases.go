@@ -64,29 +64,21 @@ func (e *leaseEdits) write(b *batch, l *layout) {
 
 // leaseElement returns no set for a family that subjects cannot use.
 func (l *layout) leaseElement(lease Lease) (*set, []byte) {
-	f := ipv4
-	if lease.Addr.Is6() {
-		f = ipv6
-	}
-	parts := [][]byte{lease.Source.AsSlice(), lease.Addr.AsSlice()}
+	parts := l.keyOf(lease.Source, lease.Addr.AsSlice())
 	if lease.Kind == policy.OpenPort {
 		parts = append(parts, be16(lease.Port))
 	}
-	return l.leases[leaseSetKey{lease.Kind, f}], joinKey(parts...)
+	return l.leases[leaseSetKey{lease.Kind, familyOf(lease.Addr)}], joinKey(parts...)
 }
 
 // parseLease is the reverse of leaseElement.
 func (l *layout) parseLease(in leaseSetKey, key []byte) (lease Lease) {
-	take := func(size uint32) (addr netip.Addr) {
-		addr, _ = netip.AddrFromSlice(key[:size])
-		key = key[size:]
-		return addr
-	}
+	size := in.family.destination.datatype.Bytes
 	lease.Kind, lease.Held = in.kind, true
-	lease.Source = take(flowSource.datatype.Bytes)
-	lease.Addr = take(in.family.destination.datatype.Bytes)
+	lease.Source, key = l.cutSource(key)
+	lease.Addr, _ = netip.AddrFromSlice(key[:size])
 	if in.kind == policy.OpenPort {
-		lease.Port = binary.BigEndian.Uint16(key)
+		lease.Port = binary.BigEndian.Uint16(key[size:])
 	}
 	return lease
 }

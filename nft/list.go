@@ -107,8 +107,8 @@ func (t *Table) Read() (map[netip.Addr]*Installed, error) {
 			found[netip.AddrFrom4([4]byte(key))] = &Installed{Revision: revision}
 		}),
 		t.eachElement(t.admitted, func(key []byte, _ attributes) {
-			if subject := found[netip.AddrFrom4([4]byte(key))]; subject != nil {
-				subject.Generation = Generation(binary.NativeEndian.Uint32(key[4:]) >> generationShift)
+			if source, generation := t.cutSource(key); found[source] != nil {
+				found[source].Generation = Generation(binary.NativeEndian.Uint32(generation) >> generationShift)
 			}
 		}),
 	}

@@ -192,6 +192,13 @@ var (
 	}
 )
 
+func familyOf(addr netip.Addr) *family {
+	if addr.Is4() {
+		return ipv4
+	}
+	return ipv6
+}
+
 func (f *family) holds(addr netip.Addr) bool { return f.everywhere.Contains(addr) }
 
 // goesTo matches flows to a range of this family.

@@ -58,8 +58,8 @@ func (t *Table) replaceWithClosed() error {
 	empty := t.overlayIn(0, &policy.Overlay{})
 	t.staged = empty
 	return t.install(Change{Overlay: empty}, func(b *batch, _ []fixedChain) {
-		t.deleteTables(b)
 		for _, table := range t.tables() {
+			deleteIfPresent(b, table)
 			b.AddTable(table)
 		}
 		for _, s := range empty.sets() {
@@ -68,18 +68,24 @@ func (t *Table) replaceWithClosed() error {
 	})
 }
 
-// Delete removes the tables, which opens everything.
-func (t *Table) Delete() error {
+// Delete removes the tables, which opens everything. It returns those that were there.
+func (t *Table) Delete() (deleted []string, err error) {
 	b := newBatch()
-	t.deleteTables(b)
-	t.model = newModel()
-	return t.send(b)
-}
-
-func (t *Table) deleteTables(b *batch) {
 	for _, table := range t.tables() {
-		deleteIfPresent(b, table)
+		err := t.socket.ask(listRequest(unix.NFT_MSG_GETTABLE, table), nil)
+		if errors.Is(err, unix.ENOENT) {
+			continue
+		}
+		b.check(err)
+		b.DelTable(table)
+		family := "inet"
+		if table == t.bridge {
+			family = "bridge"
+		}
+		deleted = append(deleted, family+" "+table.Name)
 	}
+	t.model = newModel()
+	return deleted, t.send(b)
 }
 
 func deleteIfPresent(b *batch, table *nftables.Table) {
@@ -96,8 +102,10 @@ func (t *Table) install(state Change, makeRoom func(*batch, []fixedChain)) error
 
 	chains := append(t.fixedChains(), regularChain(t.inet, chainDispatch, func(chainWriter) {}))
 	makeRoom(b, chains)
-	for _, name := range upstreamTables {
-		deleteIfPresent(b, &nftables.Table{Family: nftables.TableFamilyINet, Name: name})
+	if t.Scope != ScopeSidecar {
+		for _, name := range upstreamTables {
+			deleteIfPresent(b, &nftables.Table{Family: nftables.TableFamilyINet, Name: name})
+		}
 	}
 	for _, s := range t.sets {
 		b.addSet(s.Set, nil)
@@ -148,7 +156,7 @@ func (t *Table) strip(b *batch, table *nftables.Table, wanted []fixedChain, stag
 		}
 	}
 	for _, object := range found.objects {
-		if object.Type != nftables.ObjTypeCounter || !slices.Contains(dropReasons, DropReason(object.Name)) {
+		if object.Type != nftables.ObjTypeCounter || !slices.Contains(t.reasons, DropReason(object.Name)) {
 			b.DeleteObject(object)
 		}
 	}

@@ -1,163 +1,126 @@
 package nft
 
 import (
+	"fmt"
 	"slices"
+	"strings"
+	"time"
 
 	"github.com/google/nftables"
-	"github.com/google/nftables/expr"
-
-	"fastlet-egress/internal/policy"
+	"go4.org/netipx"
 )
 
-const (
-	// Ahead of conntrack (-200), so that a forged packet cannot touch the state of a real flow.
-	priorityAntiSpoof = -300
-	// Ahead of the usual DNAT (-100), so that kube-proxy never claims a query to cluster DNS.
-	priorityCapture = -110
-	priorityFilter  = 0
-)
+// maxMeterKeys bounds the sets that the kernel fills by itself, one key a source.
+const maxMeterKeys = 65535
 
-// slotChains hook the traffic of sandboxes that sit behind the pod, on a bridge
-// or on routed veths, and lead it to dispatch.
-func (l *layout) slotChains() []fixedChain {
-	forward := baseChain(l.inet, "forward", nftables.ChainHookForward, priorityFilter, l.fillForward)
-	if l.Scope == ScopePod {
-		forward.Policy = new(nftables.ChainPolicyDrop) // holds even if someone flushes the rules
+// slots is the profile in which sandboxes sit behind the pod, each at its own
+// address. hooks.go and bridge.go have its chains.
+type slots struct {
+	*layout
+
+	active, gateways, proxied *set
+	slotNets                  *set
+	flows, dnsFlows           *set
+	routed, bridged           ownership
+	macs, macOwners           *set
+	bridgePortsInScope        *set
+}
+
+// ownership is which port owns which address. Each table needs its own copy.
+type ownership struct{ addresses, ports, owners *set }
+
+func newSlots(shared *layout) *slots {
+	l := &slots{layout: shared}
+	l.inet.Name, l.bridge = TableName, &nftables.Table{Family: nftables.TableFamilyBridge, Name: TableName}
+	l.families, l.whose = []*family{ipv4}, []field{flowSource} // slots have no IPv6
+	l.declareVerdictSets(flowSource)
+
+	l.active = l.declare(newSet(l.inet, "active", flowSource), "")
+	l.gateways = l.declare(newSet(l.inet, "gateways", packetSource, packetDestination), "")
+	l.proxied = l.declare(newSet(l.inet, "proxied", packetSource), "subjects whose TCP goes through the proxy")
+	l.slotNets = l.declare(newRangeSet(l.inet, "slot_nets", packetSource), "")
+
+	meter := func(name string) *set {
+		s := l.declare(newSet(l.inet, name, flowSource), "")
+		s.Dynamic, s.Size = true, maxMeterKeys
+		return s
 	}
-	nat := baseChain(l.inet, "prerouting_nat", nftables.ChainHookPrerouting, priorityCapture, func(w chainWriter) {
-		for _, fromSlot := range l.fromSlot() {
-			w.add("", fromSlot, goTo("capture"))
+	l.flows, l.dnsFlows, l.samples = meter("flows"), meter("dns_flows"), meter("drop_samples")
+	l.samples.HasTimeout, l.samples.Timeout = true, max(time.Minute, l.SampleRate.Period)
+
+	ownershipIn := func(table *nftables.Table) ownership {
+		return ownership{
+			addresses: l.declare(newSet(table, "bound_addresses", packetSource), ""),
+			ports:     l.declare(newSet(table, "bound_ports", inInterface), ""),
+			owners:    l.declare(newSet(table, "owners", inInterface, packetSource), "which port owns which address"),
 		}
-	})
-	nat.Type = nftables.ChainTypeNAT
-	return []fixedChain{
-		baseChain(l.inet, "prerouting", nftables.ChainHookPrerouting, priorityAntiSpoof, l.fillAntiSpoof),
-		regularChain(l.inet, "bound_source", l.fillBoundSource),
-		nat,
-		regularChain(l.inet, "capture", l.fillCapture),
-		baseChain(l.inet, "input", nftables.ChainHookInput, priorityFilter, l.fillInput),
-		regularChain(l.inet, "to_pod", l.fillToPod),
-		regularChain(l.inet, "to_dns", l.flowLimit(l.dnsFlows, 2*l.MaxFlows)),
-		forward,
-		regularChain(l.inet, "icmp_error", l.fillICMPError),
-		regularChain(l.inet, chainAdmit, l.flowLimit(l.flows, l.MaxFlows)),
 	}
+	l.routed, l.bridged = ownershipIn(l.inet), ownershipIn(l.bridge)
+	l.macs = l.declare(newSet(l.bridge, "bound_macs", frameSource), "")
+	l.macOwners = l.declare(newSet(l.bridge, "mac_owners", inInterface, frameSource), "")
+	l.bridgePortsInScope = l.declare(newSet(l.bridge, "slot_ports", inInterface), "")
+	return l
 }
 
-// fromSlot lists the ways to tell that a packet comes from a sandbox. Routed
-// veths have no bridge, so there the bindings have to tell us.
-func (l *layout) fromSlot() []clause {
-	ways := []clause{inInterface.is(interfacePattern(l.SlotInterface)...)}
-	if l.Scope == ScopePod {
-		ways = append(ways, l.routed.ports.has(), slices.Concat(isIPv4, l.slotNets.has()))
-	}
-	return ways
-}
-
-func (l *layout) fillAntiSpoof(w chainWriter) {
-	slot := interfacePattern(l.SlotInterface)
-	if l.Scope == ScopeNode {
-		w.add("", inInterface.isNot(slot...), accept)
-	}
-	w.add("", isIPv4, l.routed.addresses.has(), goTo("bound_source"))
-	w.add("a bound port sends another address", isIPv4, l.routed.ports.has(), dropFor(DropSpoof))
-	w.add("an unbound sandbox poses as an outside host", isIPv4, inInterface.is(slot...), failsReversePath, dropFor(DropSpoof))
-}
-
-func (l *layout) fillBoundSource(w chainWriter) {
-	w.add("the bridge table has checked the port", fromABridge, accept)
-	w.add("", isIPv4, l.routed.owners.has(), accept)
-	w.add("", dropFor(DropSpoof))
-}
-
-// fillCapture redirects. It judges nothing: the input hook does, on the original destination.
-func (l *layout) fillCapture(w chainWriter) {
-	for _, transport := range tcpAndUDP {
-		w.add("", isIPv4, transport, packetPort.is(be16(policy.PortDNS)...), redirectTo(l.DNSPort))
-	}
-	w.add("", isIPv4, l.proxied.has(), isTCP, toAnotherHost, redirectTo(l.ProxyPort))
-}
-
-func (l *layout) fillInput(w chainWriter) {
-	w.add("", fromLoopback, accept)
-	for _, fromSlot := range l.fromSlot() {
-		w.add("", fromSlot, goTo("to_pod"))
-	}
-	for _, ownPort := range l.ownPorts() {
-		w.add("for redirected flows only", ownPort, isOriginal, dropFor(DropPod))
-	}
-}
-
-func (l *layout) ownPorts() []clause {
-	return []clause{
-		slices.Concat(isUDP, packetPort.is(be16(l.DNSPort)...)),
-		slices.Concat(isTCP, packetPort.is(be16(l.DNSPort)...)),
-		slices.Concat(isTCP, packetPort.is(be16(l.ProxyPort)...)),
-	}
-}
-
-func (l *layout) fillToPod(w chainWriter) {
-	w.add("", isIPv6, dropFor(DropIPv6))
-	w.add("", isInvalid, dropFor(DropInvalid))
-	w.add("", isRelated, isICMP, accept)
-	for _, transport := range tcpAndUDP {
-		w.add("every source may ask; the proxy knows who is active",
-			isRedirected, transport, packetPort.is(be16(l.DNSPort)...), flowPort.is(be16(policy.PortDNS)...), goTo("to_dns"))
-	}
-
-	// These come before the replies. When we end a flow, a packet from the pod's
-	// side may be the next that conntrack sees, and make it look like the pod's own.
-	toProxy := slices.Concat(isTCP, packetPort.is(be16(l.ProxyPort)...), isRedirected)
-	isActive := l.active.has()
-	w.add("an open relay", toProxy, flowStatus.hasAny(statusConfirmed), isActive, accept)
-	w.add("", startsWithoutSYN, dropFor(DropInvalid))
-	w.add("", toProxy, goTo(chainDispatch))
-	for _, ownPort := range l.ownPorts() {
-		w.add("", ownPort, dropFor(DropPod))
-	}
-	for _, ports := range l.PodPorts {
-		for _, transport := range tcpAndUDP {
-			w.add("", transport, portIn(packetPort, ports), isActive, goTo(chainAdmit))
+// names flattens a UID the way OpenSandbox's scripts expect. Two UIDs may
+// flatten alike; the later one then gets a "-2", which flattening never gives.
+func (l *slots) names(uid string, taken map[string]bool) (chain, setPrefix string) {
+	base := "subj_s_" + strings.Map(func(r rune) rune {
+		if 'a' <= r && r <= 'z' || '0' <= r && r <= '9' {
+			return r
 		}
-		w.add("", isTCP, portIn(packetPort, ports), dropFor(DropPod))
+		return '_'
+	}, strings.ToLower(uid))
+	name := base
+	for n := 2; taken[name]; n++ {
+		name = fmt.Sprintf("%s-%d", base, n)
 	}
-
-	w.add("a connection that the pod opened", isReply, accept)
-	w.add("", isIPv4, isPing, l.gateways.has(), goTo(chainAdmit))
-	w.add("", dropFor(DropPod))
+	return name, name + "_"
 }
 
-func (l *layout) fillForward(w chainWriter) {
-	slot := interfacePattern(l.SlotInterface)
+func (l *slots) memberships(s Subject, chain string) []element {
+	addr, port := s.Addr.AsSlice(), interfaceKey(s.Port)
+	elements := []element{l.jump(chain, addr)}
+	for _, own := range []ownership{l.routed, l.bridged} {
+		elements = append(elements, member(own.addresses, addr), member(own.ports, port), member(own.owners, port, addr))
+	}
 	if l.Scope == ScopeNode {
-		w.add("", inInterface.isNot(slot...), outInterface.isNot(slot...), accept)
+		elements = append(elements, member(l.bridgePortsInScope, port))
 	}
-	w.add("a flow that the current generation admitted", isOfAFlow, l.admitted.has(), accept)
-	w.add("", isIPv6, dropFor(DropIPv6))
-	w.add("", isInvalid, dropFor(DropInvalid))
-	w.add("", isRelated, isICMP, goTo("icmp_error"))
-	w.add("", startsWithoutSYN, dropFor(DropInvalid))
-	w.add("no new flow towards a slot", isOriginal, outInterface.is(slot...), dropFor(DropSibling))
-	w.add("", isOriginal, l.routed.ports.by(outInterface).has(), dropFor(DropSibling))
-	w.add("", goTo(chainDispatch))
+	if s.MAC != (MAC{}) {
+		elements = append(elements, member(l.macs, s.MAC[:]), member(l.macOwners, port, s.MAC[:]))
+	}
+	if s.Policy == nil {
+		return elements
+	}
+	elements = append(elements, member(l.active, addr))
+	if s.Gateway.Is4() {
+		elements = append(elements, member(l.gateways, addr, s.Gateway.AsSlice()))
+	}
+	if s.Proxied {
+		elements = append(elements, member(l.proxied, addr))
+	}
+	return elements
 }
 
-// fillICMPError keeps a sandbox from sending data out inside an error about a
-// flow that is not its own.
-func (l *layout) fillICMPError(w chainWriter) {
-	w.add("", isIPv4, l.admitted.by(packetSource, flowGeneration).has(), accept)
-	for _, fromSlot := range l.fromSlot() {
-		w.add("", fromSlot, dropFor(DropInvalid))
+func (l *slots) place(topology Topology) (ports []element, write func(*batch)) {
+	for _, port := range topology.Ports {
+		ports = append(ports, member(l.bridgePortsInScope, interfaceKey(port)))
 	}
-	w.add("", isReply, accept)
-	w.add("", dropFor(DropInvalid))
+	var nets []netipx.IPRange
+	for _, net := range topology.Nets {
+		nets = append(nets, netipx.RangeOfPrefix(net))
+	}
+	return ports, func(b *batch) {
+		b.FlushSet(l.slotNets.Set)
+		b.addElements(l.slotNets.Set, ipv4.rangeElements(slices.Values(mergeRanges(nets))))
+	}
 }
 
-// flowLimit accepts, unless the packet would start a flow beyond its source's share.
-func (l *layout) flowLimit(counts *set, limit uint32) func(chainWriter) {
-	return func(w chainWriter) {
-		over := counts.meter(&expr.Connlimit{Count: limit, Flags: expr.NFT_CONNLIMIT_F_INV})
-		w.add("", flowStatus.hasNone(statusConfirmed), over, dropFor(DropFlowLimit))
-		w.add("", accept)
-	}
+func (l *slots) beforeFloor(w chainWriter) {
+	w.add("unknown, or not active", l.active.lacks(), dropFor(DropInactive))
+	w.add("", l.slotNets.by(ipv4.destination).has(), dropFor(DropSibling))
+	dropDNSBypass(w, nil)
 }
+
+func (l *slots) afterFloor(chainWriter) {}

@@ -3,7 +3,6 @@ package nft
 import (
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
@@ -16,25 +15,10 @@ import (
 // maxInlinePortRanges is how many rules a port list may become before it gets a set.
 const maxInlinePortRanges = 4
 
-// chainName flattens a UID the way OpenSandbox's scripts expect. Two UIDs may
-// flatten alike; the later one then gets a "-2", which flattening never gives.
-func chainName(uid string, taken map[string]bool) string {
-	base := "subj_s_" + strings.Map(func(r rune) rune {
-		if 'a' <= r && r <= 'z' || '0' <= r && r <= '9' {
-			return r
-		}
-		return '_'
-	}, strings.ToLower(uid))
-	name := base
-	for n := 2; taken[name]; n++ {
-		name = fmt.Sprintf("%s-%d", base, n)
-	}
-	return name
-}
-
 // rendering is everything that one subject puts in the table.
 type rendering struct {
-	chain    string
+	chain, setPrefix string
+
 	sets     []filledSet
 	rules    []pendingRule
 	elements []element // of shared sets
@@ -82,44 +66,23 @@ func (r *rendering) ownSet(s *set, elements []nftables.SetElement) *set {
 	return s
 }
 
-func (l *layout) render(s Subject, chain string, overlay *StagedOverlay) *rendering {
-	r := &rendering{chain: chain, elements: l.memberships(s, chain)}
+func (l *layout) render(s Subject, chain, setPrefix string, overlay *StagedOverlay) *rendering {
+	revision := member(l.revisions, s.Addr.AsSlice())
+	revision.comment = s.Revision
+	r := &rendering{chain: chain, setPrefix: setPrefix, elements: append(l.profile.memberships(s, chain), revision)}
 	if s.Policy == nil {
 		r.rule("denying", dropFor(DropInactive))
 	} else {
+		r.elements = append(r.elements, member(l.admitted, l.keyOf(s.Addr, s.Generation.key())...))
 		l.renderPolicy(r, s, overlay)
 	}
 	return r
 }
 
-func (l *layout) memberships(s Subject, chain string) []element {
-	addr, port := s.Addr.AsSlice(), interfaceKey(s.Port)
-	jump := member(l.subjects, addr)
+func (l *layout) jump(chain string, key []byte) element {
+	jump := member(l.subjects, key)
 	jump.jump = chain
-	revision := member(l.revisions, addr)
-	revision.comment = s.Revision
-
-	elements := []element{jump, revision}
-	for _, own := range []ownership{l.routed, l.bridged} {
-		elements = append(elements, member(own.addresses, addr), member(own.ports, port), member(own.owners, port, addr))
-	}
-	if l.Scope == ScopeNode {
-		elements = append(elements, member(l.bridgePortsInScope, port))
-	}
-	if s.MAC != (MAC{}) {
-		elements = append(elements, member(l.macs, s.MAC[:]), member(l.macOwners, port, s.MAC[:]))
-	}
-	if s.Policy == nil {
-		return elements
-	}
-	elements = append(elements, member(l.active, addr), member(l.admitted, addr, s.Generation.key()))
-	if s.Gateway.Is4() {
-		elements = append(elements, member(l.gateways, addr, s.Gateway.AsSlice()))
-	}
-	if s.Proxied {
-		elements = append(elements, member(l.proxied, addr))
-	}
-	return elements
+	return jump
 }
 
 // renderPolicy follows policy.Evaluator.Flow, from allow.always on.
@@ -146,7 +109,7 @@ func (l *layout) renderPolicy(r *rendering, s Subject, overlay *StagedOverlay) {
 	l.renderPorts(r, plan.PortDenies, dropFor(DropPortDeny))
 	l.renderPorts(r, plan.Holes, admit)
 	for _, f := range l.families {
-		deny := newRangeSet(l.inet, r.chain+"_deny"+f.suffix, f.destination)
+		deny := newRangeSet(l.inet, r.setPrefix+"deny"+f.suffix, f.destination)
 		r.rule("", r.ownSet(deny, f.rangeElements(overlay.mirrorInto(plan.Deny))).has(), dropFor(DropDenySet))
 	}
 	if s.Proxied {
@@ -156,7 +119,7 @@ func (l *layout) renderPolicy(r *rendering, s Subject, overlay *StagedOverlay) {
 		if s.Policy.ExactLeases() {
 			r.rule("an address of a denied name", leased(policy.Block, f), dropFor(DropDenySet))
 		}
-		allow := newRangeSet(l.inet, r.chain+"_allow"+f.suffix, f.destination)
+		allow := newRangeSet(l.inet, r.setPrefix+"allow"+f.suffix, f.destination)
 		admitWhileItLasts("", r.ownSet(allow, f.rangeElements(slices.Values(plan.Allow))).has())
 	}
 	if s.Policy.DefaultAllow() {
@@ -178,7 +141,7 @@ func (l *layout) renderPorts(r *rendering, rules []policy.PortRule, verdict clau
 				continue
 			}
 			if len(rule.Ports) > maxInlinePortRanges {
-				ports := newRangeSet(l.inet, fmt.Sprintf("%s_ports_%d", r.chain, len(r.sets)), flowPort)
+				ports := newRangeSet(l.inet, fmt.Sprintf("%sports_%d", r.setPrefix, len(r.sets)), flowPort)
 				r.rule("", f.goesTo(rule.Addrs), isTCP, r.ownSet(ports, portElements(rule.Ports)).has(), verdict)
 				continue
 			}

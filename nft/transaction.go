@@ -4,7 +4,6 @@ import (
 	"slices"
 
 	"github.com/google/nftables"
-	"go4.org/netipx"
 )
 
 // transaction turns Changes into one batch. It updates the table's model as it
@@ -62,23 +61,12 @@ func (tx *transaction) switchOverlay(next *StagedOverlay) {
 
 func (tx *transaction) setTopology(topology Topology) {
 	previous := tx.topology
-	var ports []element
-	for _, port := range topology.Ports {
-		ports = append(ports, member(tx.bridgePortsInScope, interfaceKey(port)))
-	}
+	elements, write := tx.profile.place(topology)
 	tx.count(previous, -1)
-	tx.count(ports, +1)
-	tx.topology = ports
+	tx.count(elements, +1)
+	tx.topology = elements
 	tx.undo = append(tx.undo, func() { tx.topology = previous })
-
-	var nets []netipx.IPRange
-	for _, net := range topology.Nets {
-		nets = append(nets, netipx.RangeOfPrefix(net))
-	}
-	tx.build = append(tx.build, func() {
-		tx.batch.FlushSet(tx.slotNets.Set)
-		tx.batch.addElements(tx.slotNets.Set, ipv4.rangeElements(slices.Values(mergeRanges(nets))))
-	})
+	tx.build = append(tx.build, func() { write(tx.batch) })
 }
 
 func (tx *transaction) remove(uid string) {
@@ -92,13 +80,13 @@ func (tx *transaction) remove(uid string) {
 
 func (tx *transaction) put(s Subject) {
 	old := tx.installed[s.UID]
-	var chain string
+	var chain, setPrefix string
 	if old != nil {
-		chain = old.chain
+		chain, setPrefix = old.chain, old.setPrefix
 	} else {
-		chain = chainName(s.UID, tx.chainTaken)
+		chain, setPrefix = tx.profile.names(s.UID, tx.chainTaken)
 	}
-	next := tx.render(s, chain, tx.overlay)
+	next := tx.render(s, chain, setPrefix, tx.overlay)
 	rules := next.rules
 	next.rules = nil // not worth keeping
 	newSets := tx.replace(s.UID, old, next)

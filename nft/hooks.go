@@ -1,0 +1,163 @@
+package nft
+
+import (
+	"slices"
+
+	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
+
+	"fastlet-egress/internal/policy"
+)
+
+const (
+	// Ahead of conntrack (-200), so that a forged packet cannot touch the state of a real flow.
+	priorityAntiSpoof = -300
+	// Ahead of the usual DNAT (-100), so that kube-proxy never claims a query to cluster DNS.
+	priorityCapture = -110
+	priorityFilter  = 0
+)
+
+// chains hook the traffic of sandboxes that sit behind the pod, on a bridge
+// or on routed veths, and lead it to dispatch.
+func (l *slots) chains() []fixedChain {
+	forward := baseChain(l.inet, "forward", nftables.ChainHookForward, priorityFilter, l.fillForward)
+	if l.Scope == ScopePod {
+		forward.Policy = new(nftables.ChainPolicyDrop) // holds even if someone flushes the rules
+	}
+	nat := baseChain(l.inet, "prerouting_nat", nftables.ChainHookPrerouting, priorityCapture, func(w chainWriter) {
+		for _, fromSlot := range l.fromSlot() {
+			w.add("", fromSlot, goTo("capture"))
+		}
+	})
+	nat.Type = nftables.ChainTypeNAT
+	return append(l.bridgeChains(),
+		baseChain(l.inet, "prerouting", nftables.ChainHookPrerouting, priorityAntiSpoof, l.fillAntiSpoof),
+		regularChain(l.inet, "bound_source", l.fillBoundSource),
+		nat,
+		regularChain(l.inet, "capture", l.fillCapture),
+		baseChain(l.inet, "input", nftables.ChainHookInput, priorityFilter, l.fillInput),
+		regularChain(l.inet, "to_pod", l.fillToPod),
+		regularChain(l.inet, "to_dns", l.flowLimit(l.dnsFlows, 2*l.MaxFlows)),
+		forward,
+		regularChain(l.inet, "icmp_error", l.fillICMPError),
+		regularChain(l.inet, chainAdmit, l.flowLimit(l.flows, l.MaxFlows)),
+	)
+}
+
+// fromSlot lists the ways to tell that a packet comes from a sandbox. Routed
+// veths have no bridge, so there the bindings have to tell us.
+func (l *slots) fromSlot() []clause {
+	ways := []clause{inInterface.is(interfacePattern(l.SlotInterface)...)}
+	if l.Scope == ScopePod {
+		ways = append(ways, l.routed.ports.has(), slices.Concat(isIPv4, l.slotNets.has()))
+	}
+	return ways
+}
+
+func (l *slots) fillAntiSpoof(w chainWriter) {
+	slot := interfacePattern(l.SlotInterface)
+	if l.Scope == ScopeNode {
+		w.add("", inInterface.isNot(slot...), accept)
+	}
+	w.add("", isIPv4, l.routed.addresses.has(), goTo("bound_source"))
+	w.add("a bound port sends another address", isIPv4, l.routed.ports.has(), dropFor(DropSpoof))
+	w.add("an unbound sandbox poses as an outside host", isIPv4, inInterface.is(slot...), failsReversePath, dropFor(DropSpoof))
+}
+
+func (l *slots) fillBoundSource(w chainWriter) {
+	w.add("the bridge table has checked the port", fromABridge, accept)
+	w.add("", isIPv4, l.routed.owners.has(), accept)
+	w.add("", dropFor(DropSpoof))
+}
+
+// fillCapture redirects. It judges nothing: the input hook does, on the original destination.
+func (l *slots) fillCapture(w chainWriter) {
+	for _, transport := range tcpAndUDP {
+		w.add("", isIPv4, transport, packetPort.is(be16(policy.PortDNS)...), redirectTo(l.DNSPort))
+	}
+	w.add("", isIPv4, l.proxied.has(), isTCP, toAnotherHost, redirectTo(l.ProxyPort))
+}
+
+func (l *slots) fillInput(w chainWriter) {
+	w.add("", fromLoopback, accept)
+	for _, fromSlot := range l.fromSlot() {
+		w.add("", fromSlot, goTo("to_pod"))
+	}
+	for _, ownPort := range l.ownPorts() {
+		w.add("for redirected flows only", ownPort, isOriginal, dropFor(DropPod))
+	}
+}
+
+func (l *slots) ownPorts() []clause {
+	return []clause{
+		slices.Concat(isUDP, packetPort.is(be16(l.DNSPort)...)),
+		slices.Concat(isTCP, packetPort.is(be16(l.DNSPort)...)),
+		slices.Concat(isTCP, packetPort.is(be16(l.ProxyPort)...)),
+	}
+}
+
+func (l *slots) fillToPod(w chainWriter) {
+	w.add("", isIPv6, dropFor(DropIPv6))
+	w.add("", isInvalid, dropFor(DropInvalid))
+	w.add("", isRelated, isICMP, accept)
+	for _, transport := range tcpAndUDP {
+		w.add("every source may ask; the proxy knows who is active",
+			isRedirected, transport, packetPort.is(be16(l.DNSPort)...), flowPort.is(be16(policy.PortDNS)...), goTo("to_dns"))
+	}
+
+	// These come before the replies. When we end a flow, a packet from the pod's
+	// side may be the next that conntrack sees, and make it look like the pod's own.
+	toProxy := slices.Concat(isTCP, packetPort.is(be16(l.ProxyPort)...), isRedirected)
+	isActive := l.active.has()
+	w.add("an open relay", toProxy, flowStatus.hasAny(statusConfirmed), isActive, accept)
+	w.add("", startsWithoutSYN, dropFor(DropInvalid))
+	w.add("", toProxy, goTo(chainDispatch))
+	for _, ownPort := range l.ownPorts() {
+		w.add("", ownPort, dropFor(DropPod))
+	}
+	for _, ports := range l.PodPorts {
+		for _, transport := range tcpAndUDP {
+			w.add("", transport, portIn(packetPort, ports), isActive, goTo(chainAdmit))
+		}
+		w.add("", isTCP, portIn(packetPort, ports), dropFor(DropPod))
+	}
+
+	w.add("a connection that the pod opened", isReply, accept)
+	w.add("", isIPv4, isPing, l.gateways.has(), goTo(chainAdmit))
+	w.add("", dropFor(DropPod))
+}
+
+func (l *slots) fillForward(w chainWriter) {
+	slot := interfacePattern(l.SlotInterface)
+	if l.Scope == ScopeNode {
+		w.add("", inInterface.isNot(slot...), outInterface.isNot(slot...), accept)
+	}
+	w.add("a flow that the current generation admitted", isOfAFlow, l.admitted.has(), accept)
+	w.add("", isIPv6, dropFor(DropIPv6))
+	w.add("", isInvalid, dropFor(DropInvalid))
+	w.add("", isRelated, isICMP, goTo("icmp_error"))
+	w.add("", startsWithoutSYN, dropFor(DropInvalid))
+	w.add("no new flow towards a slot", isOriginal, outInterface.is(slot...), dropFor(DropSibling))
+	w.add("", isOriginal, l.routed.ports.by(outInterface).has(), dropFor(DropSibling))
+	w.add("", goTo(chainDispatch))
+}
+
+// fillICMPError keeps a sandbox from sending data out inside an error about a
+// flow that is not its own.
+func (l *slots) fillICMPError(w chainWriter) {
+	w.add("", isIPv4, l.admitted.by(packetSource, flowGeneration).has(), accept)
+	for _, fromSlot := range l.fromSlot() {
+		w.add("", fromSlot, dropFor(DropInvalid))
+	}
+	w.add("", isReply, accept)
+	w.add("", dropFor(DropInvalid))
+}
+
+// flowLimit accepts, unless the packet would start a flow beyond its source's share.
+func (l *slots) flowLimit(counts *set, limit uint32) func(chainWriter) {
+	return func(w chainWriter) {
+		over := counts.meter(&expr.Connlimit{Count: limit, Flags: expr.NFT_CONNLIMIT_F_INV})
+		w.add("", flowStatus.hasNone(statusConfirmed), over, dropFor(DropFlowLimit))
+		w.add("", accept)
+	}
+}
