@@ -99,7 +99,7 @@ func (e Evaluator) blocksDoH(addr netip.Addr) bool {
 func (e Evaluator) Proxied() bool {
 	ownNames := len(e.Policy.nameRules) > 0
 	if e.Policy.dialect == AllowOut && ownNames {
-		return true
+		return !e.Pod.NamesOnly
 	}
 	return e.Pod.Proxy && (ownNames || e.Overlay.Deny.HasNames() || e.Overlay.Allow.HasNames())
 }

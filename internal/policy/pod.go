@@ -14,6 +14,13 @@ type Pod struct {
 	// Proxy sends the TCP of every subject whose rules name a host through the proxy.
 	Proxy bool
 
+	// Sidecar makes the pod's own traffic the one subject. Loopback and the pod's
+	// addresses are then open to it without a verdict, though not through the proxy.
+	Sidecar bool
+
+	// NamesOnly leaves everything but DNS unenforced.
+	NamesOnly bool
+
 	Resolvers []netip.Addr   // our upstream resolvers
 	SlotNets  []netip.Prefix // where sandboxes live
 	Addrs     []netip.Addr   // the pod's own addresses

@@ -75,6 +75,9 @@ func (e Evaluator) Warnings() []string {
 			outsideCap(r.place, r.ports)
 		}
 	}
+	if e.Pod.NamesOnly && len(e.Policy.addrRules) > 0 {
+		warnings = append(warnings, fmt.Sprintf("%s: rules for addresses and ports have no effect under MODE=dns", e.Policy.addrRules[0].place))
+	}
 	warnings = slices.Compact(warnings)
 	if len(warnings) > maxWarnings {
 		warnings = append(warnings[:maxWarnings], fmt.Sprintf("and %d more", len(warnings)-maxWarnings))

@@ -1,0 +1,78 @@
+package policy
+
+import (
+	"encoding/json"
+	"errors"
+	"slices"
+	"strings"
+)
+
+// Prepend returns the policy with more rules ahead of its own. Of the rules with
+// the same target and ports, only the first stays. An error counts within rules.
+func (p *Policy) Prepend(rules []json.RawMessage) (*Policy, error) {
+	doc, err := p.editable(len(rules))
+	if err != nil {
+		return nil, err
+	}
+	all := make([]Rule, len(rules))
+	var scratch Policy
+	for i, raw := range rules {
+		if all[i], err = readRule(raw, item("rules", i), &scratch); err != nil {
+			return nil, err
+		}
+	}
+	seen := map[[2]string]bool{}
+	doc.Egress = slices.DeleteFunc(append(all, doc.Egress...), func(r Rule) bool {
+		key := [2]string{sameTarget(r.Target), PortsOf(r.Ports...).String()}
+		repeated := seen[key]
+		seen[key] = true
+		return repeated
+	})
+	return doc.compile()
+}
+
+// Without returns the policy less every rule for one of the targets, whatever
+// its ports, or p itself if there is none. "" stands for the rules with no target.
+func (p *Policy) Without(targets []string) (*Policy, error) {
+	doc, err := p.editable(len(targets))
+	if err != nil {
+		return nil, err
+	}
+	unwanted := map[string]bool{}
+	for _, target := range targets {
+		unwanted[sameTarget(target)] = true
+	}
+	before := len(doc.Egress)
+	if doc.Egress = slices.DeleteFunc(doc.Egress, func(r Rule) bool { return unwanted[sameTarget(r.Target)] }); len(doc.Egress) == before {
+		return p, nil
+	}
+	return doc.compile()
+}
+
+func (p *Policy) editable(items int) (doc Document, err error) {
+	switch {
+	case items == 0:
+		return doc, errors.New("want a list that is not empty")
+	case p.dialect != OpenSandbox:
+		return doc, errors.New("only a policy of defaultAction and egress can be edited rule by rule; replace this one whole")
+	}
+	return doc, json.Unmarshal(p.document, &doc)
+}
+
+// sameTarget gives one text for all the spellings of a target. Otherwise taking
+// "a.test" away would leave "a.test." open.
+func sameTarget(text string) string {
+	text = strings.TrimSpace(text)
+	if target, err := ParseTarget(text); err == nil {
+		return target.String()
+	}
+	return text
+}
+
+func (doc Document) compile() (*Policy, error) {
+	data, err := json.Marshal(doc)
+	if err != nil {
+		return nil, err
+	}
+	return Parse(data)
+}
