@@ -25,6 +25,8 @@ type conn struct {
 	uid     string
 	binding uint64
 
+	subjectAddr netip.Addr // differs from source in a sidecar, whose subject has several addresses
+
 	ctx    context.Context // ends with the connection, and stops its lookup or dial
 	cancel context.CancelFunc
 
@@ -48,7 +50,7 @@ type conn struct {
 }
 
 func newConn(s *Server, client *socket, source netip.Addr, subject policy.Subject) *conn {
-	c := &conn{server: s, client: client, source: source, uid: subject.UID, binding: subject.Binding}
+	c := &conn{server: s, client: client, source: source, uid: subject.UID, binding: subject.Binding, subjectAddr: subject.Addr}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
 	return c
 }
@@ -152,11 +154,11 @@ func (c *conn) admit(relay policy.Relay) error {
 	return nil
 }
 
-func (c *conn) rejudge() {
+func (c *conn) rejudge() (ended bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.ended {
-		return
+		return false
 	}
 	var verdict policy.Verdict
 	if c.verdict.Allowed {
@@ -169,6 +171,7 @@ func (c *conn) rejudge() {
 		c.server.record(c.event(c.relay.Name, peerOf(c.relay), verdict.Rule()))
 		c.endLocked((*socket).reset)
 	}
+	return !verdict.Allowed
 }
 
 // setUpstream resets the upstream that there was, if any.

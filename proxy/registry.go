@@ -22,14 +22,14 @@ type registry struct {
 
 	mu         sync.Mutex
 	total      int
-	perSubject map[string]int // by UID: a sidecar's one subject has several addresses
-	bySource   map[netip.Addr]map[*conn]struct{}
+	perSubject map[string]int // by UID, which may change address while its old relays end
+	bySubject  map[netip.Addr]map[*conn]struct{}
 }
 
 func newRegistry(cfg Config, gauge prometheus.Gauge) registry {
 	return registry{
 		maxTotal: cfg.MaxRelays, maxPerSubject: cfg.MaxRelaysPerSubject, gauge: gauge,
-		perSubject: map[string]int{}, bySource: map[netip.Addr]map[*conn]struct{}{},
+		perSubject: map[string]int{}, bySubject: map[netip.Addr]map[*conn]struct{}{},
 	}
 }
 
@@ -42,10 +42,10 @@ func (r *registry) add(c *conn) error {
 	case r.total >= r.maxTotal:
 		return errFull
 	}
-	if r.bySource[c.source] == nil {
-		r.bySource[c.source] = map[*conn]struct{}{}
+	if r.bySubject[c.subjectAddr] == nil {
+		r.bySubject[c.subjectAddr] = map[*conn]struct{}{}
 	}
-	r.bySource[c.source][c] = struct{}{}
+	r.bySubject[c.subjectAddr][c] = struct{}{}
 	r.perSubject[c.uid]++
 	r.total++
 	r.gauge.Inc()
@@ -55,12 +55,12 @@ func (r *registry) add(c *conn) error {
 func (r *registry) remove(c *conn) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	conns := r.bySource[c.source]
+	conns := r.bySubject[c.subjectAddr]
 	if _, known := conns[c]; !known {
 		return
 	}
 	if delete(conns, c); len(conns) == 0 {
-		delete(r.bySource, c.source)
+		delete(r.bySubject, c.subjectAddr)
 	}
 	if r.perSubject[c.uid]--; r.perSubject[c.uid] == 0 {
 		delete(r.perSubject, c.uid)
@@ -69,16 +69,16 @@ func (r *registry) remove(c *conn) {
 	r.gauge.Dec()
 }
 
-func (r *registry) from(source netip.Addr) []*conn {
+func (r *registry) of(subject netip.Addr) []*conn {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	return slices.Collect(maps.Keys(r.bySource[source]))
+	return slices.Collect(maps.Keys(r.bySubject[subject]))
 }
 
 func (r *registry) all() (conns []*conn) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	for _, set := range r.bySource {
+	for _, set := range r.bySubject {
 		conns = slices.AppendSeq(conns, maps.Keys(set))
 	}
 	return conns

@@ -121,13 +121,17 @@ func (s *Server) Serve(ctx context.Context) error {
 	return errors.Join(failures...)
 }
 
-// Rejudge holds the connections from source to the current snapshot. When it
-// returns, those that are forbidden, or whose subject is gone or bound anew, have
-// been reset and carry no more bytes. It calls Subjects but waits for no peer.
-func (s *Server) Rejudge(source netip.Addr) {
-	for _, c := range s.conns.from(plain(source)) {
-		c.rejudge()
+// Rejudge holds the connections of the subject with this Addr to the current
+// snapshot. When it returns, those that are forbidden, or whose subject is gone or
+// bound anew, have been reset and carry no more bytes. It calls Subjects but waits
+// for no peer.
+func (s *Server) Rejudge(subject netip.Addr) (ended int) {
+	for _, c := range s.conns.of(plain(subject)) {
+		if c.rejudge() {
+			ended++
+		}
 	}
+	return ended
 }
 
 func (s *Server) accept(ctx context.Context, l listener) error {
