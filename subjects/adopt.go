@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"maps"
 	"math/rand/v2"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -53,6 +54,39 @@ func (r *Registry) Adopt(overlay *policy.Overlay, hadTable bool) error {
 	if err != nil {
 		return err
 	}
+	quarantined, err := r.Store.Quarantined()
+	if err != nil {
+		return fmt.Errorf("listing quarantined subjects: %w", err)
+	}
+	for uid := range quarantined {
+		r.marks.setQuarantined(uid, true)
+	}
+	if v.pod.Sidecar {
+		err = r.adoptPod(v, installed)
+	} else {
+		err = r.adoptSlots(v, installed, hadTable)
+	}
+	if err != nil {
+		return err
+	}
+
+	v.issued = r.issued.Load()
+	if err := r.Kernel.Rebuild(overlay, v.whole()); err != nil {
+		return err
+	}
+	r.current.Store(v)
+	r.trusted.enforced.Store(true)
+	if err := r.sweep(nil); err != nil {
+		return err
+	}
+	for uid := range v.byUID {
+		r.blocks.seed(uid)
+	}
+	r.Log.Info("enforcing", zap.Int("adoptedSubjects", len(v.byUID)))
+	return nil
+}
+
+func (r *Registry) adoptSlots(v *view, installed map[netip.Addr]*nft.Installed, hadTable bool) error {
 	recorded, err := r.loadRecords()
 	if err != nil {
 		return err
@@ -67,38 +101,18 @@ func (r *Registry) Adopt(overlay *policy.Overlay, hadTable bool) error {
 		left := installed[s.Network.Addr]
 		if !hadTable {
 			left = nil
-		} else if left == nil || parseStamp(left.Revision).binding != stampOf(&s, overlay).binding {
+		} else if left == nil || parseStamp(left.Revision).binding != stampOf(&s, v.overlay).binding {
 			continue // it was being removed, or had not got as far as the kernel
 		}
 		if v.byAddr[s.Network.Addr] == nil && r.reattach(v, &s) {
 			v.put(r.adopt(v, s, left))
 		}
 	}
-
-	v.issued = r.issued.Load()
-	if err := r.Kernel.Rebuild(overlay, v.whole()); err != nil {
-		return err
-	}
-	r.current.Store(v)
-	if err := r.sweep(nil); err != nil {
-		return err
-	}
-	for uid := range v.byUID {
-		r.blocks.seed(uid)
-	}
-	r.Log.Info("enforcing", zap.Int("adoptedSubjects", len(v.byUID)), zap.Int("recordedSubjects", len(recorded)))
 	return nil
 }
 
 // loadRecords returns the records that say where their subject is, newest first.
 func (r *Registry) loadRecords() (recorded []registration, err error) {
-	quarantined, err := r.Store.Quarantined()
-	if err != nil {
-		return nil, fmt.Errorf("listing quarantined subjects: %w", err)
-	}
-	for uid := range quarantined {
-		r.marks.setQuarantined(uid, true)
-	}
 	written, err := r.Store.Records()
 	if err != nil {
 		return nil, fmt.Errorf("listing stored subjects: %w", err)

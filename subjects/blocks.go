@@ -111,7 +111,14 @@ func (r *Registry) block(ctx context.Context, request blockRequest) {
 
 	ctx, cancel := context.WithTimeout(ctx, blockLookupMax)
 	defer cancel()
-	found, err := r.Resolver.Addresses(ctx, request.name, false)
+	r.blockFamily(ctx, s, asker, request, false)
+	if v.pod.Sidecar {
+		r.blockFamily(ctx, s, asker, request, true)
+	}
+}
+
+func (r *Registry) blockFamily(ctx context.Context, s *subject, asker policy.Subject, request blockRequest, ipv6 bool) {
+	found, err := r.Resolver.Addresses(ctx, request.name, ipv6)
 	if err != nil {
 		return
 	}

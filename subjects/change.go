@@ -11,12 +11,15 @@ import (
 	"fastlet-egress/subjects/leases"
 )
 
-// timing is how long the parts of a change took.
-type timing struct{ disk, kernel time.Duration }
+// cost is how long the parts of a change took, and how many TCP flows it ended.
+type cost struct {
+	disk, kernel time.Duration
+	ended        int // includes those that other changes ended meanwhile
+}
 
 // change stores a subject's next state, then enforces it. If the kernel refuses,
 // the record is put back. The caller holds the subject; prev is nil for a new one.
-func (r *Registry) change(ctx context.Context, prev *subject, next registration) (took timing, err error) {
+func (r *Registry) change(ctx context.Context, prev *subject, next registration) (took cost, err error) {
 	opens := next.active() && !prev.isActive()
 	if opens {
 		if err := r.sweeps.awaitPurge(ctx, next.Network.Addr); err != nil {
@@ -46,8 +49,10 @@ func (r *Registry) change(ctx context.Context, prev *subject, next registration)
 		r.blocks.seed(next.uid)
 	}
 	if rejudge {
-		r.relays.Rejudge(next.Network.Addr)
+		before := r.sweeps.endedTCP.Load()
+		took.ended = r.relays.Rejudge(next.Network.Addr)
 		r.awaitSweep(ctx, r.sweeps.request())
+		took.ended += int(r.sweeps.endedTCP.Load() - before)
 	}
 	return took, nil
 }
@@ -119,7 +124,7 @@ func (r *Registry) rework(v *view, s *subject, rejudge bool, otherwise leases.Mo
 // is followed by a sweep, which leaves no flow with an older one.
 func (r *Registry) nextGeneration(current nft.Generation) nft.Generation {
 	for {
-		if next := nft.Generation(r.issued.Add(1)); next != 0 && next != current {
+		if next := nft.Generation(r.issued.Add(1)); next != 0 && next != nft.OwnGeneration && next != current {
 			return next
 		}
 	}
@@ -147,6 +152,9 @@ func (r *Registry) shut(prev *subject, next *registration) (swept <-chan struct{
 	}})
 	// Relays first: their resets need the conntrack entries to find the sandbox.
 	r.relays.Rejudge(prev.Network.Addr)
+	if next == nil && r.Departed != nil {
+		r.Departed(prev.uid)
+	}
 	if prev.active() {
 		swept = r.sweeps.purge(prev.Network.Addr)
 	}

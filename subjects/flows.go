@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
@@ -27,6 +28,8 @@ type sweeps struct {
 	next   chan struct{}                // closed when the next pass has succeeded
 	purges map[netip.Addr]chan struct{} // sources whose every flow is to end, and the pass that will see to it
 	wake   wakeup
+
+	endedTCP atomic.Int64
 }
 
 func newSweeps() sweeps {
@@ -130,17 +133,25 @@ func (r *Registry) sweep(purge map[netip.Addr]bool) error {
 	v, now := r.view(), time.Now()
 	return r.Conntrack.Sweep(func(flow nft.Flow) nft.Fate {
 		fate := r.fateOf(v, flow, now)
-		if fate.End = fate.End || purge[flow.Source]; fate.End {
-			r.metrics.flowsEnded.Inc()
+		if !fate.End && !purge[flow.Source] {
+			return fate
 		}
-		return fate
+		r.metrics.flowsEnded.Inc()
+		if flow.Live {
+			r.sweeps.endedTCP.Add(1)
+		}
+		if v.pod.Sidecar && !flow.To.TCP {
+			// Without its entry, the peer's next datagram would open an inbound flow, and those may be answered.
+			return nft.Fate{Unstamp: true}
+		}
+		return nft.Fate{End: true}
 	})
 }
 
 func (r *Registry) fateOf(v *view, flow nft.Flow, now time.Time) nft.Fate {
 	// A generation that was issued after v belongs to a change with its own sweep.
 	newer := uint32(flow.Generation-nft.Generation(v.issued)-1) < r.issued.Load()-v.issued
-	if flow.Generation == 0 || newer {
+	if flow.Generation == 0 || flow.Generation == nft.OwnGeneration || newer {
 		return nft.Fate{}
 	}
 	s := v.at(flow.Source)

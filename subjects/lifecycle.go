@@ -48,7 +48,7 @@ func (r *Registry) Bind(ctx context.Context, b Binding) (warnings []string, err 
 		}
 	}
 	err = r.withSubject(ctx, b.UID, b.Network.Addr, func(s *subject) error {
-		var took timing
+		var took cost
 		var err error
 		if s != nil && s.Fence == b.Fence {
 			took, err = r.bindAgain(ctx, s, b, input)
@@ -77,9 +77,9 @@ func (r *Registry) Bind(ctx context.Context, b Binding) (warnings []string, err 
 }
 
 // bindAgain handles a binding under the fence that the subject already has.
-func (r *Registry) bindAgain(ctx context.Context, s *subject, b Binding, input *policy.Policy) (timing, error) {
+func (r *Registry) bindAgain(ctx context.Context, s *subject, b Binding, input *policy.Policy) (cost, error) {
 	if b.Network.Addr.IsValid() && b.Network != s.Network {
-		return timing{}, refuse(ErrConflict, "attachment.network differs from the one bound under this fence")
+		return cost{}, refuse(ErrConflict, "attachment.network differs from the one bound under this fence")
 	}
 	next := s.registration
 	next.unreplayed = false
@@ -89,13 +89,13 @@ func (r *Registry) bindAgain(ctx context.Context, s *subject, b Binding, input *
 			State:    store.State{Name: s.Name, Namespace: s.Namespace, Network: s.Network, Device: s.Device, Input: nullInput},
 		}
 		_, err := r.shut(s, &next)
-		return timing{}, errors.Join(err, r.deleteRecord(s.uid))
+		return cost{}, errors.Join(err, r.deleteRecord(s.uid))
 	}
 	if err := r.takeInput(&next.Record, b, input); err != nil {
-		return timing{}, err
+		return cost{}, err
 	}
 	if next == s.registration {
-		return timing{}, r.health.enforcementFailure()
+		return cost{}, r.health.enforcementFailure()
 	}
 	return r.change(ctx, s, next)
 }
@@ -109,7 +109,7 @@ func (r *Registry) takeInput(record *store.Record, b Binding, input *policy.Poli
 	if previous == record.Input || previous == "" && record.Policy != nil {
 		return nil
 	}
-	if input, err = r.resolve(input); err != nil {
+	if input, err = r.resolve(r.view(), input); err != nil {
 		return refuse(ErrInvalid, "binding.input: %v", err)
 	}
 	revise(record, input, false)
@@ -123,7 +123,7 @@ func revise(record *store.Record, p *policy.Policy, dropEstablished bool) {
 
 // resolve turns a config's name into its policy, and checks what only the
 // current overlay can tell.
-func (r *Registry) resolve(p *policy.Policy) (*policy.Policy, error) {
+func (r *Registry) resolve(v *view, p *policy.Policy) (*policy.Policy, error) {
 	if p.Dialect() == policy.ConfigRef {
 		named, known := r.Configs.Policy(p.ConfigID())
 		if !known {
@@ -131,16 +131,16 @@ func (r *Registry) resolve(p *policy.Policy) (*policy.Policy, error) {
 		}
 		p = named
 	}
-	return p, r.view().rules(p).CheckServers()
+	return p, v.rules(p).CheckServers()
 }
 
 // bindAnew handles a new UID, or a new fence for the subject old.
-func (r *Registry) bindAnew(ctx context.Context, old *subject, b Binding, input *policy.Policy) (timing, error) {
+func (r *Registry) bindAnew(ctx context.Context, old *subject, b Binding, input *policy.Policy) (cost, error) {
 	if !b.Network.Addr.IsValid() {
 		if old != nil {
-			return timing{}, refuse(ErrInvalid, "attachment.network: required under a new fence")
+			return cost{}, refuse(ErrInvalid, "attachment.network: required under a new fence")
 		}
-		return timing{}, r.deleteRecord(b.UID)
+		return cost{}, r.deleteRecord(b.UID)
 	}
 
 	next := registration{uid: b.UID, quarantined: r.marks.isQuarantined(b.UID)}
@@ -151,21 +151,21 @@ func (r *Registry) bindAnew(ctx context.Context, old *subject, b Binding, input 
 			next.Record = r.waitingRecord(b.UID, b.Fence)
 		}
 		if err := r.takeInput(&next.Record, b, input); err != nil {
-			return timing{}, err
+			return cost{}, err
 		}
 	}
 	next.Fence, next.Name, next.Namespace, next.Network, next.Ready = b.Fence, b.Name, b.Namespace, b.Network, false
 
 	if err := r.vacate(old, next); err != nil {
-		return timing{}, err
+		return cost{}, err
 	}
 	if input == nil {
 		if err := r.deleteRecord(b.UID); err != nil {
-			return timing{}, err
+			return cost{}, err
 		}
 	}
 	if err := errors.Join(r.declareNet(b.Network), r.attach(&next)); err != nil {
-		return timing{}, err
+		return cost{}, err
 	}
 	took, err := r.change(ctx, nil, next)
 	if err == nil {

@@ -11,6 +11,9 @@ type Revision struct {
 	Number   uint64
 	Policy   *policy.Policy
 	Warnings []string
+
+	// Ended is about how many open TCP flows the change to this revision ended.
+	Ended int
 }
 
 // Target is the subject of a policy request.
@@ -71,7 +74,7 @@ func (r *Registry) Replace(ctx context.Context, t Target, with Replacement) (now
 		case *with.Expected != s.Revision:
 			return refuse(ErrPrecondition, "expected revision %d, but it is %d", *with.Expected, s.Revision)
 		}
-		p, err := r.resolve(with.Policy)
+		p, err := r.resolve(r.view(), with.Policy)
 		if err != nil {
 			return refuse(ErrInvalid, "policy: %v", err)
 		}
@@ -98,11 +101,13 @@ func (r *Registry) Reset(ctx context.Context, t Target, dropEstablished bool) er
 func (r *Registry) replace(ctx context.Context, s *subject, p *policy.Policy, dropEstablished bool) (Revision, error) {
 	next := s.registration
 	revise(&next.Record, p, dropEstablished)
-	if _, err := r.change(ctx, s, next); err != nil {
+	took, err := r.change(ctx, s, next)
+	if err != nil {
 		return Revision{}, err
 	}
 	warnings := r.view().rules(p).Warnings()
 	r.logWarnings(s.uid, warnings)
+	r.logPodPolicy("egress.updated", p)
 	r.logf(s.uid, "policy replaced (revision=%d rules=%d dropEstablished=%t)", next.Revision, p.Len(), dropEstablished)
-	return Revision{next.Revision, p, warnings}, nil
+	return Revision{next.Revision, p, warnings, took.ended}, nil
 }

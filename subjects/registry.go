@@ -36,6 +36,10 @@ type Config struct {
 	ProxyPort     uint16
 	LeaseGrace    time.Duration
 
+	// Of a sidecar.
+	PodPolicy *policy.Policy   // what its one subject starts with
+	Resolvers []netip.AddrPort // trusted for good
+
 	// StateDir is closed to snapshots.
 	StateDir string
 
@@ -75,8 +79,8 @@ type Resolver interface {
 
 // Relays are the connections that the kernel cannot judge, because only the proxy knows their names.
 type Relays interface {
-	// Rejudge returns once the relays from source that the current view forbids have ended.
-	Rejudge(source netip.Addr)
+	// Rejudge returns once the subject's relays that the current view forbids have ended.
+	Rejudge(subject netip.Addr) (ended int)
 }
 
 // Configs holds the named tenant configs.
@@ -84,7 +88,7 @@ type Configs interface {
 	Policy(id string) (*policy.Policy, bool)
 }
 
-// Parts are what a registry works with. All are required.
+// Parts are what a registry works with. All but Departed are required.
 type Parts struct {
 	Kernel    Kernel
 	Conntrack Conntrack
@@ -93,6 +97,10 @@ type Parts struct {
 	Configs   Configs
 	Metrics   prometheus.Registerer
 	Log       *zap.Logger
+
+	// Departed, which may be nil, hears of each subject that has left the view,
+	// before its UID can be bound again.
+	Departed func(uid string)
 }
 
 // Registry is the set of subjects. Call Adopt once, then Run; changes wait until
@@ -117,7 +125,8 @@ type Registry struct {
 	leaseFailureLog *rate.Limiter
 	declaredNets    []netip.Prefix
 
-	marks marks
+	marks   marks
+	trusted trusted
 }
 
 // New returns a registry with no subjects. It touches nothing yet.

@@ -70,7 +70,7 @@ func (r *Registry) watchDevices(ctx context.Context) {
 func (r *Registry) deviceChanged(ctx context.Context, change devices.Change) {
 	anything := change == devices.Change{}
 	for uid, s := range r.view().byUID {
-		if anything || s.Network.Port == change.Name || s.Device.Index == change.Index {
+		if !r.cfg.Pod.Sidecar && (anything || s.Network.Port == change.Name || s.Device.Index == change.Index) {
 			r.report("cannot check a subject's device", r.with(ctx, uid, func(s *subject) error { return r.checkDevice(ctx, s) }))
 		}
 	}
@@ -150,6 +150,7 @@ func (r *Registry) survey(v *view) error {
 	if !slices.Equal(pod.SlotNets, v.pod.SlotNets) || !slices.Equal(pod.Addrs, v.pod.Addrs) {
 		v.pod = &pod
 	}
+	v.trusted = append(r.trusted.list(), r.cfg.Resolvers...)
 	if v.hasSlotInterface = found.HasSlotInterface; r.cfg.Scope == nft.ScopeNode {
 		v.slotPorts = found.SlotPorts
 	}
@@ -167,7 +168,7 @@ func (r *Registry) resurvey(declared store.Network) error {
 			return step{}, err
 		}
 		s := step{update: func(v *view) { *v = next }}
-		if !slices.Equal(next.pod.SlotNets, v.pod.SlotNets) || !slices.Equal(next.slotPorts, v.slotPorts) {
+		if !slices.Equal(next.pod.SlotNets, v.pod.SlotNets) || !slices.Equal(next.slotPorts, v.slotPorts) || !slices.Equal(next.trusted, v.trusted) {
 			s.change.Topology = next.topology()
 		}
 		return s, nil

@@ -20,6 +20,7 @@ type view struct {
 
 	slotPorts        []string
 	hasSlotInterface bool
+	trusted          []netip.AddrPort
 
 	issued uint32 // the generations that this view knows of
 }
@@ -82,7 +83,7 @@ func (v *view) same(earlier policy.Subject) *subject {
 }
 
 func (v *view) topology() *nft.Topology {
-	return &nft.Topology{Nets: v.pod.SlotNets, Ports: v.slotPorts}
+	return &nft.Topology{Nets: v.pod.SlotNets, Ports: v.slotPorts, Trusted: v.trusted}
 }
 
 func (v *view) forKernel(s *subject) nft.Subject {
@@ -121,4 +122,9 @@ func (s *subject) leaseChange(edit leases.Edit) nft.Change {
 }
 
 // at returns the subject that sends from an address.
-func (v *view) at(source netip.Addr) *subject { return v.byAddr[source] }
+func (v *view) at(source netip.Addr) *subject {
+	if v.pod.Sidecar {
+		return v.byUID[PodUID]
+	}
+	return v.byAddr[source]
+}

@@ -30,7 +30,8 @@ const (
 // Store is safe for concurrent use, but calls for one UID must not overlap.
 // A UID must be a valid file name.
 type Store struct {
-	files Files
+	files      Files
+	policyFile string
 
 	mu      sync.Mutex
 	deleted map[string]bool // records that count as gone, though the disk refused to delete them
@@ -63,6 +64,9 @@ func (s *Store) Save(uid string, record Record) error {
 	data, err := encodeRecord(record.Portable, &record.State)
 	if err == nil {
 		err = s.files.Write(file("", uid), data, ProcessCrash)
+	}
+	if err == nil && s.policyFile != "" {
+		err = writePolicyFile(s.policyFile, record.Policy)
 	}
 	if err != nil {
 		return fmt.Errorf("storing the record: %w", err)

@@ -1,0 +1,211 @@
+// Package configs holds the named tenant configs: those put through the API,
+// which it stores, and those in the operator's rules, which outrank them.
+package configs
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"path"
+	"slices"
+	"strings"
+	"sync"
+
+	"go.uber.org/zap"
+
+	"fastlet-egress/internal/policy"
+	"fastlet-egress/subjects/store"
+)
+
+// Limits on the configs that are put through the API.
+const (
+	MaxConfigs   = 4096
+	MaxTotalSize = 16 << 20
+)
+
+const (
+	folder        = "configs"
+	extension     = ".json"
+	formatVersion = 1
+)
+
+// The kinds of refusal. Any other error is a failure of the disk.
+var (
+	ErrNotFound = errors.New("there is no such config")
+	ErrReadOnly = errors.New("this config comes from the operator's rules; edit it there")
+	ErrFull     = fmt.Errorf("this pod already holds its limit of %d configs or %d bytes of them", MaxConfigs, MaxTotalSize)
+)
+
+// Set is safe for concurrent use.
+type Set struct {
+	files store.Files
+
+	writing sync.Mutex // held across the disk, so that readers need not wait for it
+	size    int        // of those stored
+
+	mu            sync.RWMutex
+	stored, fleet map[string]Config
+}
+
+type file[Document any] struct {
+	Version  int      `json:"v"`
+	Document Document `json:"document"`
+}
+
+func fileOf(id string) string { return path.Join(folder, id+extension) }
+
+// Open loads the stored configs. One that cannot be read is left on the disk and
+// counts as unknown, so that a binding which names it opens nothing.
+func Open(files store.Files, log *zap.Logger) (*Set, error) {
+	s := &Set{files: files, stored: map[string]Config{}}
+	names, err := files.List(folder)
+	if err != nil {
+		return nil, fmt.Errorf("listing stored configs: %w", err)
+	}
+	for name := range names {
+		id, ours := strings.CutSuffix(name, extension)
+		if !ours {
+			continue
+		}
+		c, err := s.load(id)
+		if err != nil {
+			log.Error("a stored config cannot be read; bindings that name it are refused", zap.String("config", id), zap.Error(err))
+			continue
+		}
+		s.stored[id], s.size = c, s.size+c.size()
+	}
+	return s, nil
+}
+
+func (s *Set) load(id string) (Config, error) {
+	data, err := s.files.Read(fileOf(id))
+	if err != nil {
+		return Config{}, err
+	}
+	var stored file[json.RawMessage]
+	if err := json.Unmarshal(data, &stored); err != nil {
+		return Config{}, err
+	}
+	if stored.Version != formatVersion {
+		return Config{}, fmt.Errorf("format %d is not known to this release", stored.Version)
+	}
+	return parse(id, stored.Document)
+}
+
+func (c Config) size() int { return len(c.Name) + len(c.Description) + len(c.Config) }
+
+// Get returns a config.
+func (s *Set) Get(id string) (Config, bool) {
+	s.mu.RLock()
+	defer s.mu.RUnlock()
+	if c, found := s.fleet[id]; found {
+		return c, true
+	}
+	c, found := s.stored[id]
+	return c, found
+}
+
+// Policy returns a config's policy as it is now.
+func (s *Set) Policy(id string) (*policy.Policy, bool) {
+	c, found := s.Get(id)
+	return c.policy, found
+}
+
+// List returns all configs, by id.
+func (s *Set) List() []Config {
+	s.mu.RLock()
+	all := maps.Clone(s.stored)
+	maps.Copy(all, s.fleet)
+	s.mu.RUnlock()
+	list := slices.AppendSeq(make([]Config, 0, len(all)), maps.Values(all))
+	slices.SortFunc(list, func(a, b Config) int { return strings.Compare(a.ID, b.ID) })
+	return list
+}
+
+// Put stores a config. If it fails, the one before stays.
+func (s *Set) Put(c Config) (created bool, err error) {
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	old, replaces := s.Get(c.ID)
+	size := s.size - old.size() + c.size()
+	switch {
+	case old.ReadOnly:
+		return false, ErrReadOnly
+	case !replaces && len(s.stored) >= MaxConfigs, size > MaxTotalSize:
+		return false, ErrFull
+	}
+	data, err := encode(c)
+	if err == nil {
+		// Nothing replays a config, so unlike a record it has to outlast the machine.
+		err = s.files.Write(fileOf(c.ID), data, store.PowerLoss)
+	}
+	if err != nil {
+		return false, fmt.Errorf("storing the config: %w", err)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.stored[c.ID], s.size = c, size
+	return !replaces, nil
+}
+
+func encode(c Config) ([]byte, error) {
+	var data bytes.Buffer
+	encoder := json.NewEncoder(&data)
+	encoder.SetEscapeHTML(false)
+	err := encoder.Encode(file[Config]{formatVersion, c})
+	return data.Bytes(), err
+}
+
+// Delete removes a stored config.
+func (s *Set) Delete(id string) error {
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	old, found := s.Get(id)
+	switch {
+	case !found:
+		return ErrNotFound
+	case old.ReadOnly:
+		return ErrReadOnly
+	}
+	if err := s.files.Remove(fileOf(id)); err != nil {
+		return fmt.Errorf("deleting the config: %w", err)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.stored, id)
+	s.size -= old.size()
+	return nil
+}
+
+// Fleet is the configs of one revision of the operator's rules.
+type Fleet struct{ configs map[string]Config }
+
+// ParseFleet reads documents by id. Its error names every key at fault.
+func ParseFleet(documents map[string][]byte) (Fleet, error) {
+	fleet := Fleet{map[string]Config{}}
+	var errs []error
+	for _, id := range slices.Sorted(maps.Keys(documents)) {
+		c, err := Parse(id, documents[id])
+		if err != nil {
+			errs = append(errs, fmt.Errorf("config.%s.json: %w", id, err))
+		}
+		c.ReadOnly = true
+		fleet.configs[id] = c
+	}
+	if len(errs) > 0 {
+		return Fleet{}, errors.Join(errs...)
+	}
+	return fleet, nil
+}
+
+// SetFleet replaces the operator's configs. A stored one of the same id is
+// hidden for as long as the operator's is there.
+func (s *Set) SetFleet(fleet Fleet) {
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.fleet = fleet.configs
+}

@@ -1,0 +1,73 @@
+package configs
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+
+	"fastlet-egress/internal/policy"
+)
+
+// MaxDocumentSize leaves room for a full policy and plenty beside it.
+const MaxDocumentSize = 256 << 10
+
+// Config is a document that has been checked. It is immutable.
+type Config struct {
+	ID          string `json:"id"`
+	Name        string `json:"name"`
+	Description string `json:"description"`
+
+	// Config holds network_policy, and whatever else the platform keeps there.
+	Config json.RawMessage `json:"config"`
+
+	// ReadOnly marks a config that comes from the operator's rules.
+	ReadOnly bool `json:"readOnly,omitempty"`
+
+	policy *policy.Policy
+}
+
+// Policy is the config's network_policy.
+func (c Config) Policy() *policy.Policy { return c.policy }
+
+// Parse reads the document of one config. An error names the field at fault.
+// It takes what a GET returned, so a client can edit that and put it back.
+func Parse(id string, data []byte) (Config, error) {
+	if len(data) > MaxDocumentSize {
+		return Config{}, fmt.Errorf("a config has at most %d bytes, got %d", MaxDocumentSize, len(data))
+	}
+	return parse(id, data)
+}
+
+// parse sets no limit on size, as a document may grow a little when it is stored.
+func parse(id string, data []byte) (Config, error) {
+	if err := policy.CheckConfigID(id); err != nil {
+		return Config{}, fmt.Errorf("id: %w", err)
+	}
+	var c Config
+	if err := policy.DecodeJSON(bytes.TrimPrefix(data, []byte("\ufeff")), &c, policy.KnownFields); err != nil {
+		return Config{}, err
+	}
+	if c.ID != "" && c.ID != id {
+		return Config{}, fmt.Errorf("id: %s is not the id that the config is saved under", policy.Quote(c.ID))
+	}
+	c.ID, c.ReadOnly = id, false
+
+	var inner struct {
+		NetworkPolicy json.RawMessage `json:"network_policy"`
+	}
+	if len(c.Config) == 0 || c.Config[0] != '{' {
+		return Config{}, errors.New("config: want an object with a network_policy")
+	}
+	if err := policy.DecodeJSON(c.Config, &inner, policy.AnyFields); err != nil {
+		return Config{}, fmt.Errorf("config.%w", err)
+	}
+	var err error
+	if c.policy, err = policy.ParseField(inner.NetworkPolicy); err == nil && c.policy.Dialect() == policy.ConfigRef {
+		err = errors.New("sandbox_config_id: a config cannot name another")
+	}
+	if err != nil {
+		return Config{}, fmt.Errorf("config.network_policy: %w", err)
+	}
+	return c, nil
+}
