@@ -1,0 +1,137 @@
+package api
+
+import (
+	"context"
+	"crypto/rand"
+	"net/http"
+	"strings"
+
+	"go.uber.org/zap"
+	"golang.org/x/time/rate"
+
+	"fastlet-egress/internal/policy"
+	"fastlet-egress/subjects"
+	"fastlet-egress/subjects/configs"
+)
+
+// maxListedUIDs keeps the status within the 32 KiB that the Fastlet reads of it.
+const maxListedUIDs = 100
+
+// shared serves the fast-sandbox profile.
+type shared struct {
+	registry   *subjects.Registry
+	instanceID string
+	log        *zap.Logger
+	refusals   *rate.Limiter // the Fastlet repeats a refused call every second, for ever
+}
+
+// Shared returns the routes of the fast-sandbox profile. operator adds those of the commands.
+func Shared(registry *subjects.Registry, tenants *configs.Set, operator func(*http.ServeMux), log *zap.Logger) http.Handler {
+	s := &shared{registry, "egress-" + strings.ToLower(rand.Text()), log, rate.NewLimiter(1, 20)}
+	mux := http.NewServeMux()
+	mux.Handle("GET /_fastlet/v1/actions/status", handler(s.status))
+	mux.Handle("POST /_fastlet/v1/actions", handler(s.action))
+	mux.Handle("GET /healthz", Probe(registry.Healthy))
+	mux.Handle("GET /policy/{uid}", handler(s.getPolicy))
+	mux.Handle("PUT /policy/{uid}", handler(s.putPolicy))
+	mux.Handle("DELETE /policy/{uid}", handler(s.deletePolicy))
+	mux.Handle("/policy", http.RedirectHandler("/policy/", http.StatusPermanentRedirect))
+	configRoutes(mux, tenants)
+	refuseVault(mux)
+	operator(mux)
+	return checkPolicyPath(mux)
+}
+
+// Probe answers a health check.
+func Probe(check func() error) http.Handler {
+	type health struct {
+		Status  string `json:"status"`
+		Message string `json:"message,omitempty"`
+	}
+	return handler(func(w http.ResponseWriter, _ *http.Request) error {
+		if err := check(); err != nil {
+			return reply(w, http.StatusServiceUnavailable, health{"policy-unhealthy", oneLine(err.Error())})
+		}
+		return reply(w, http.StatusOK, health{Status: "ok"})
+	})
+}
+
+type status struct {
+	APIVersion          string   `json:"apiVersion"`
+	Ready               bool     `json:"ready"`
+	InstanceID          string   `json:"instanceId"`
+	Message             string   `json:"message,omitempty"`
+	PolicyTransfer      bool     `json:"policyTransfer"`
+	TemplateStateExport bool     `json:"templateStateExport"`
+	DegradedPolicies    []string `json:"degradedPolicies,omitempty"`
+}
+
+func (s *shared) status(w http.ResponseWriter, _ *http.Request) error {
+	degraded := s.registry.Degraded()
+	now := status{
+		APIVersion: ActionsVersion, Ready: true, InstanceID: s.instanceID, PolicyTransfer: true, TemplateStateExport: true,
+		DegradedPolicies: degraded[:min(len(degraded), maxListedUIDs)],
+	}
+	if err := s.registry.Serving(); err != nil {
+		now.Ready, now.Message = false, oneLine(err.Error())
+	}
+	return reply(w, http.StatusOK, now)
+}
+
+type actionReply struct {
+	Warnings []string `json:"warnings,omitempty"`
+}
+
+func (s *shared) action(w http.ResponseWriter, r *http.Request) error {
+	e, err := readJSON[envelope](w, r, policy.AnyFields)
+	var warnings []string
+	if err == nil {
+		warnings, err = s.perform(r.Context(), &e)
+	}
+	if err == nil {
+		return reply(w, http.StatusOK, actionReply{warnings})
+	}
+	// The Fastlet ignores the body, so the log is the one place where a person sees why.
+	if s.refusals.Allow() {
+		s.log.Warn("a call of the Fastlet failed", zap.String("operation", policy.Quote(string(e.Operation))),
+			zap.String("subject", e.Sandbox.UID[:min(len(e.Sandbox.UID), maxUIDSize)]), zap.Int("status", statusOf(err)), zap.Error(err))
+	}
+	return err
+}
+
+func (s *shared) perform(ctx context.Context, e *envelope) (warnings []string, err error) {
+	if err := e.check(); err != nil {
+		return nil, invalid("%w", err)
+	}
+	switch e.Operation {
+	case setBinding:
+		binding, err := e.binding()
+		if err != nil {
+			return nil, invalid("%w", err)
+		}
+		return s.registry.Bind(ctx, binding)
+	case lifecycleHook:
+		return nil, s.hook(ctx, e)
+	case removeBinding:
+		return nil, s.registry.Remove(e.Sandbox.UID, e.fence())
+	case policyExport:
+		return nil, s.registry.Export(ctx, e.transfer(), e.Snapshot.Seal == nil || *e.Snapshot.Seal)
+	case policyImport:
+		return nil, s.registry.Import(ctx, e.transfer())
+	case vaultExport:
+		return nil, s.registry.ExportNothing(ctx, e.transfer())
+	case vaultImport:
+		return nil, refuse(http.StatusNotImplemented, "this egress has no credential vault")
+	}
+	return nil, invalid("operation: %s is not an operation of %s", policy.Quote(string(e.Operation)), ActionsVersion)
+}
+
+func (s *shared) hook(ctx context.Context, e *envelope) error {
+	switch e.Hook.Name {
+	case runtimeReady:
+		return s.registry.Confirm(ctx, e.Sandbox.UID, e.fence())
+	case dataPlaneReady:
+		return s.registry.Activate(ctx, e.Sandbox.UID, e.fence())
+	}
+	return invalid("hook.name: want %q or %q, got %s", runtimeReady, dataPlaneReady, policy.Quote(string(e.Hook.Name)))
+}

@@ -1,0 +1,54 @@
+package api
+
+import (
+	"net/http"
+
+	"fastlet-egress/internal/policy"
+	"fastlet-egress/subjects/configs"
+)
+
+type configList struct {
+	Configs []configs.Config `json:"configs"`
+}
+
+func configRoutes(mux *http.ServeMux, set *configs.Set) {
+	mux.Handle("GET /sandbox-configs", handler(func(w http.ResponseWriter, _ *http.Request) error {
+		return reply(w, http.StatusOK, configList{set.List()})
+	}))
+	one := func(method string, handle func(w http.ResponseWriter, r *http.Request, id string) error) {
+		mux.Handle(method+" /sandbox-configs/{id...}", handler(func(w http.ResponseWriter, r *http.Request) error {
+			id := r.PathValue("id")
+			if err := policy.CheckConfigID(id); err != nil {
+				return invalid("id: %w", err)
+			}
+			return handle(w, r, id)
+		}))
+	}
+	one(http.MethodGet, func(w http.ResponseWriter, _ *http.Request, id string) error {
+		if c, found := set.Get(id); found {
+			return reply(w, http.StatusOK, c)
+		}
+		return configs.ErrNotFound
+	})
+	one(http.MethodPut, func(w http.ResponseWriter, r *http.Request, id string) error {
+		body, err := readBody(w, r)
+		if err != nil {
+			return err
+		}
+		c, err := configs.Parse(id, body)
+		if err != nil {
+			return invalid("%w", err)
+		}
+		created, err := set.Put(c)
+		if err != nil {
+			return err
+		}
+		return reply(w, createdOrOK(created), c)
+	})
+	one(http.MethodDelete, func(w http.ResponseWriter, _ *http.Request, id string) error {
+		if err := set.Delete(id); err != nil {
+			return err
+		}
+		return noContent(w)
+	})
+}

@@ -1,0 +1,127 @@
+// Package api holds the HTTP routes of both profiles. A handler decodes, calls
+// package subjects and encodes; it decides nothing. docs/openapi.yaml describes
+// every route, and a test holds the two together.
+package api
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"strings"
+	"unicode"
+
+	"fastlet-egress/internal/policy"
+	"fastlet-egress/subjects"
+	"fastlet-egress/subjects/configs"
+)
+
+const maxBodySize = 1 << 20
+
+// handler answers an error that it returns as one line of plain text.
+type handler func(http.ResponseWriter, *http.Request) error
+
+func (h handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if err := h(w, r); err != nil {
+		http.Error(w, oneLine(err.Error()), statusOf(err))
+	}
+}
+
+// refusal is an error that knows its status.
+type refusal struct {
+	status int
+	error
+}
+
+func refuse(status int, format string, args ...any) error {
+	return refusal{status, fmt.Errorf(format, args...)}
+}
+
+func invalid(format string, args ...any) error { return refuse(http.StatusBadRequest, format, args...) }
+
+func statusOf(err error) int {
+	var refused refusal
+	switch {
+	case errors.As(err, &refused):
+		return refused.status
+	case errors.Is(err, subjects.ErrInvalid):
+		return http.StatusBadRequest
+	case errors.Is(err, subjects.ErrNotFound), errors.Is(err, configs.ErrNotFound):
+		return http.StatusNotFound
+	case errors.Is(err, subjects.ErrConflict), errors.Is(err, configs.ErrReadOnly), errors.Is(err, configs.ErrFull):
+		return http.StatusConflict
+	case errors.Is(err, subjects.ErrPrecondition):
+		return http.StatusPreconditionFailed
+	case errors.Is(err, subjects.ErrStopping), errors.Is(err, context.Canceled), errors.Is(err, context.DeadlineExceeded):
+		return http.StatusServiceUnavailable
+	}
+	return http.StatusInternalServerError
+}
+
+func oneLine(text string) string {
+	return strings.Map(func(r rune) rune {
+		if unicode.IsControl(r) {
+			return ' '
+		}
+		return r
+	}, strings.ReplaceAll(text, "\n", "; "))
+}
+
+func readBody(w http.ResponseWriter, r *http.Request) ([]byte, error) {
+	if r.ContentLength <= maxBodySize {
+		body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, maxBodySize))
+		if err == nil {
+			return body, nil
+		} else if !errors.As(err, new(*http.MaxBytesError)) {
+			return nil, invalid("reading the body: %w", err)
+		}
+	}
+	return nil, invalid("a body has at most %d bytes", maxBodySize)
+}
+
+func readJSON[T any](w http.ResponseWriter, r *http.Request, fields policy.Fields) (value T, err error) {
+	body, err := readBody(w, r)
+	if err != nil {
+		return value, err
+	}
+	if err := policy.DecodeJSON(body, &value, fields); err != nil {
+		return value, invalid("%w", err)
+	}
+	return value, nil
+}
+
+// reply always returns nil: once the status is out, a failure has nobody to go to.
+func reply[T any](w http.ResponseWriter, status int, body T) error {
+	w.Header().Set("Content-Type", "application/json")
+	w.WriteHeader(status)
+	encoder := json.NewEncoder(w)
+	encoder.SetEscapeHTML(false)
+	_ = encoder.Encode(body)
+	return nil
+}
+
+func noContent(w http.ResponseWriter) error {
+	w.WriteHeader(http.StatusNoContent)
+	return nil
+}
+
+// dropEstablished refuses a value that it does not understand: a caller who
+// misspells "true" would believe that open flows have ended.
+func dropEstablished(r *http.Request) (bool, error) {
+	drop, err := policy.ParseSwitch(r.URL.Query().Get("dropEstablished"))
+	if err != nil {
+		return false, invalid("dropEstablished: %w", err)
+	}
+	return drop, nil
+}
+
+// refuseVault answers the routes of OpenSandbox's credential vault.
+func refuseVault(mux *http.ServeMux) {
+	for _, path := range []string{"/vault/", "/credential-vault", "/credential-vault/"} {
+		mux.Handle(path, handler(func(http.ResponseWriter, *http.Request) error {
+			return refuse(http.StatusNotImplemented, "this egress has no credential vault")
+		}))
+	}
+}

@@ -1,0 +1,105 @@
+package api
+
+import (
+	"encoding/json"
+	"net/http"
+	"strings"
+
+	"fastlet-egress/internal/policy"
+	"fastlet-egress/subjects"
+)
+
+// checkPolicyPath sees the UID before the mux does, which would answer "." and
+// ".." with a redirect. The Fastlet relays whatever path its caller chose, and
+// vouches only for the UID in the header.
+func checkPolicyPath(next http.Handler) http.Handler {
+	return handler(func(w http.ResponseWriter, r *http.Request) error {
+		uid, isPolicy := strings.CutPrefix(r.URL.Path, "/policy/")
+		if err := checkUID(uid); isPolicy && err != nil {
+			return invalid("uid: %w", err)
+		}
+		for _, verified := range r.Header.Values("X-Sandbox-Uid") {
+			if isPolicy && verified != uid {
+				return refuse(http.StatusForbidden, "X-Sandbox-Uid names another subject than the path")
+			}
+			if !isPolicy && !openToRelays(r.URL.Path) {
+				return refuse(http.StatusForbidden, "a request that is relayed for a sandbox may only concern its policy")
+			}
+		}
+		next.ServeHTTP(w, r)
+		return nil
+	})
+}
+
+// openToRelays keeps a sandbox's owner from the routes of the Fastlet and the
+// operator, such as the one that ends a quarantine.
+func openToRelays(path string) bool {
+	return path == "/policy" || path == "/healthz" || strings.HasPrefix(path, "/vault/") || strings.HasPrefix(path, "/credential-vault")
+}
+
+func targetOf(r *http.Request) subjects.Target {
+	return subjects.Target{UID: r.PathValue("uid"), Incarnation: r.Header.Get("X-Fast-Sandbox-Incarnation")}
+}
+
+type revisionReply struct {
+	Revision uint64         `json:"revision"`
+	Policy   *policy.Policy `json:"policy"`
+	Warnings []string       `json:"warnings,omitempty"`
+}
+
+func (s *shared) getPolicy(w http.ResponseWriter, r *http.Request) error {
+	now, err := s.registry.Policy(targetOf(r))
+	if err != nil {
+		return err
+	}
+	return reply(w, http.StatusOK, revisionReply{Revision: now.Number, Policy: now.Policy})
+}
+
+type replaceRequest struct {
+	Policy   json.RawMessage `json:"policy"`
+	Expected *uint64         `json:"expectedRevision"`
+	Revision uint64          `json:"revision"` // so that the reply to a GET can be edited and put back
+}
+
+func (s *shared) putPolicy(w http.ResponseWriter, r *http.Request) error {
+	body, err := readJSON[replaceRequest](w, r, policy.KnownFields)
+	if err != nil {
+		return err
+	}
+	with := subjects.Replacement{Expected: body.Expected}
+	if body.Revision != 0 {
+		if body.Expected != nil && *body.Expected != body.Revision {
+			return invalid("revision and expectedRevision disagree")
+		}
+		with.Expected = &body.Revision
+	}
+	if with.Policy, err = policy.ParseField(body.Policy); err != nil {
+		return invalid("policy: %w", err)
+	}
+	if with.DropEstablished, err = dropEstablished(r); err != nil {
+		return err
+	}
+	now, created, err := s.registry.Replace(r.Context(), targetOf(r), with)
+	if err != nil {
+		return err
+	}
+	return reply(w, createdOrOK(created), revisionReply{now.Number, now.Policy, now.Warnings})
+}
+
+func createdOrOK(created bool) int {
+	if created {
+		return http.StatusCreated
+	}
+	return http.StatusOK
+}
+
+func (s *shared) deletePolicy(w http.ResponseWriter, r *http.Request) error {
+	drop, err := dropEstablished(r)
+	if err == nil {
+		err = s.registry.Reset(r.Context(), targetOf(r), drop)
+	}
+	if err != nil {
+		return err
+	}
+	return noContent(w)
+}

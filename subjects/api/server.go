@@ -1,0 +1,97 @@
+package api
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/http"
+	"time"
+
+	"go.uber.org/zap"
+	"golang.org/x/net/netutil"
+)
+
+const (
+	// maxConnections is above what a Fastlet with a full /22 of slots opens at once.
+	maxConnections = 2048
+	maxHeaderSize  = 32 << 10
+
+	headerTimeout = 5 * time.Second
+	readTimeout   = 10 * time.Second
+	writeTimeout  = 30 * time.Second
+	idleTimeout   = 2 * time.Minute // longer than Go's clients keep a connection, so that they close it first
+
+	// stopTimeout lets the changes that are under way finish.
+	stopTimeout = 2 * time.Second
+
+	// startPatience is longer than any start that is not waiting for its rules.
+	startPatience = time.Second
+)
+
+// Server is one HTTP listener. It can be bound before its routes exist, so that
+// a taken port stops a start before anything has changed.
+type Server struct {
+	listener net.Listener
+	log      *zap.Logger
+	opened   chan struct{}
+	routes   http.Handler
+}
+
+// Listen binds an address. Requests wait for Serve.
+func Listen(address string, log *zap.Logger) (*Server, error) {
+	listener, err := net.Listen("tcp", address)
+	if err != nil {
+		return nil, err
+	}
+	return &Server{listener: netutil.LimitListener(listener, maxConnections), log: log, opened: make(chan struct{})}, nil
+}
+
+// Open gives the server its routes, once. Until then, every request gets 503.
+func (s *Server) Open(routes http.Handler) {
+	s.routes = routes
+	close(s.opened)
+}
+
+// ErrStarting is what a process answers before its rules are in force.
+var ErrStarting = errors.New("the egress process is starting, and waits for the operator's rules")
+
+func (s *Server) route(w http.ResponseWriter, r *http.Request) error {
+	select {
+	case <-s.opened:
+	default:
+		select {
+		case <-s.opened:
+		case <-time.After(startPatience):
+			return refusal{http.StatusServiceUnavailable, ErrStarting}
+		}
+	}
+	s.routes.ServeHTTP(w, r)
+	return nil
+}
+
+// Serve answers until ctx ends, and then closes the listener.
+func (s *Server) Serve(ctx context.Context) error {
+	errorLog, err := zap.NewStdLogAt(s.log, zap.WarnLevel)
+	if err != nil {
+		return err
+	}
+	server := &http.Server{
+		Handler: handler(s.route), ErrorLog: errorLog, MaxHeaderBytes: maxHeaderSize,
+		ReadHeaderTimeout: headerTimeout, ReadTimeout: readTimeout, WriteTimeout: writeTimeout, IdleTimeout: idleTimeout,
+		BaseContext: func(net.Listener) context.Context { return ctx },
+	}
+	failed := make(chan error, 1)
+	go func() { failed <- server.Serve(s.listener) }()
+	select {
+	case err := <-failed:
+		return err
+	case <-ctx.Done():
+	}
+	patience, cancel := context.WithTimeout(context.WithoutCancel(ctx), stopTimeout)
+	defer cancel()
+	if server.Shutdown(patience) != nil {
+		_ = server.Close() // only slow clients are left
+	}
+	<-failed
+	return nil
+}
