@@ -1,0 +1,225 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"net/netip"
+	"runtime/debug"
+	"sync/atomic"
+
+	"github.com/KimMachineGun/automemlimit/memlimit"
+	"github.com/prometheus/client_golang/prometheus"
+	"go.uber.org/zap"
+	"golang.org/x/sync/errgroup"
+
+	"fastlet-egress/dns"
+	"fastlet-egress/internal/events"
+	"fastlet-egress/internal/policy"
+	"fastlet-egress/internal/resolver"
+	"fastlet-egress/nft"
+	"fastlet-egress/proxy"
+	"fastlet-egress/subjects"
+	"fastlet-egress/subjects/api"
+	"fastlet-egress/subjects/configs"
+	"fastlet-egress/subjects/store"
+)
+
+// daemon wires the parts together. What it opens lasts as long as the process.
+type daemon struct {
+	*settings
+	log     *zap.Logger
+	metrics *prometheus.Registry
+
+	table    *nft.Table
+	hadTable bool
+	store    *store.Store
+	configs  *configs.Set
+	events   *events.Stream
+	resolver *resolver.Resolver
+	search   []policy.Name
+	registry *subjects.Registry
+
+	dns         *dns.Server
+	proxy       *proxy.Server
+	api, probes *api.Server // probes may be nil
+	enforcing   atomic.Bool
+}
+
+// runDaemon reports whether it stopped because it was told to.
+func runDaemon(ctx context.Context, s *settings) bool {
+	d := &daemon{settings: s, log: newLogger(s), metrics: newMetrics()}
+	err := d.open()
+	if err == nil {
+		err = d.run(ctx)
+	}
+	if err != nil && ctx.Err() == nil {
+		d.log.Error("egress cannot run", zap.Error(err))
+		return false
+	}
+	d.log.Info("stopped; the rules stay in place")
+	return true
+}
+
+func (d *daemon) open() error {
+	invalid := errors.Join(d.errors...)
+	if d.Profile == "" {
+		return invalid
+	}
+	// Before anything else can fail, so that a process that never starts leaves nothing open.
+	if err := errors.Join(invalid, d.closeTheGate()); err != nil {
+		return err
+	}
+	d.log.Info("starting", zap.String("version", version), zap.String("profile", string(d.Profile)), zap.String("mode", string(d.Mode)))
+	for _, warning := range d.warnings {
+		d.log.Warn(warning)
+	}
+	limitMemory()
+	for _, step := range []func() error{d.bindHTTP, d.openState, d.openResolver, d.openEvents, d.openRegistry, d.bindDataPath} {
+		if err := step(); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (d *daemon) closeTheGate() (err error) {
+	if d.table, err = nft.Open(d.kernel()); err == nil {
+		d.hadTable, err = d.table.EnsureClosed()
+	}
+	return err
+}
+
+// limitMemory makes the collector work harder before the cgroup's limit is hit.
+// The rest of that limit is for the kernel's sets and socket buffers, which count too.
+func limitMemory() {
+	const unlimited, heapShare = 1<<63 - 1, 0.7
+	if limit, err := memlimit.ApplyRatio(memlimit.FromCgroup, heapShare)(); err == nil && debug.SetMemoryLimit(-1) == unlimited {
+		debug.SetMemoryLimit(int64(limit))
+	}
+}
+
+// bindHTTP comes first, so that a second process stops before it touches the state of the first.
+func (d *daemon) bindHTTP() (err error) {
+	if d.api, err = api.Listen(d.HTTPAddr, d.log); err != nil {
+		return fmt.Errorf("%sHTTP_ADDR: %w", envPrefix, err)
+	}
+	if d.MetricsAddr == "" {
+		return nil
+	}
+	if d.probes, err = api.Listen(d.MetricsAddr, d.log); err != nil {
+		return fmt.Errorf("%sMETRICS_ADDR: %w", envPrefix, err)
+	}
+	return nil
+}
+
+func (d *daemon) openResolver() error {
+	const resolvConf = "/etc/resolv.conf"
+	servers, search, err := resolver.ReadResolvConf(resolvConf)
+	if d.search = search; len(d.Upstreams) == 0 {
+		d.Upstreams = servers
+	}
+	if len(d.Upstreams) == 0 {
+		return errors.Join(fmt.Errorf("%sDNS_UPSTREAM: required, as %s names no resolver", envPrefix, resolvConf), err)
+	}
+	d.resolver, err = resolver.New(resolver.Config{
+		Servers: d.Upstreams, Timeout: d.UpstreamTimeout, ProbeName: d.ProbeName, ProbeInterval: d.ProbeInterval,
+		Mark: d.mark(), Unmarked: d.ExemptResolvers,
+	}, d.metrics, d.log)
+	return err
+}
+
+func (d *daemon) openRegistry() error {
+	conntrack, err := nft.OpenConntrack()
+	if err != nil {
+		return err
+	}
+	d.registry = subjects.New(subjects.Config{
+		Pod: d.pod(), Scope: d.Scope, SlotInterface: d.SlotInterface, ProxyPort: proxyPort, LeaseGrace: d.LeaseGrace,
+		PodPolicy: d.PodPolicy, Resolvers: d.Upstreams, StateDir: d.StateDir,
+	}, subjects.Parts{
+		Kernel: d.table, Conntrack: conntrack, Store: d.store, Resolver: d.resolver, Configs: d.configs, Metrics: d.metrics, Log: d.log,
+	})
+	return nil
+}
+
+// bindDataPath binds the ports that the kernel redirects to. The proxy listens in
+// every mode, as an allow_out policy needs it in any.
+func (d *daemon) bindDataPath() (err error) {
+	d.dns, err = dns.Listen(dns.Config{Addrs: d.redirectedTo(dnsPort), IPv6: d.Profile == sidecar, SearchDomains: d.search},
+		d.registry, d.resolver, d.events, d.metrics, d.log)
+	if err != nil {
+		return err
+	}
+	d.proxy, err = proxy.Listen(
+		proxy.Config{Addrs: d.redirectedTo(proxyPort), Mark: d.mark(), MaxRelays: d.MaxRelays, MaxRelaysPerSubject: d.MaxRelaysPerSubject},
+		d.registry, d.resolver, d.events, d.metrics, d.log)
+	return err
+}
+
+func (d *daemon) redirectedTo(port uint16) []netip.AddrPort {
+	if d.Profile != sidecar {
+		return []netip.AddrPort{netip.AddrPortFrom(netip.IPv4Unspecified(), port)}
+	}
+	addrs := []netip.AddrPort{netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), port)}
+	if probe, err := net.ListenUDP("udp6", &net.UDPAddr{IP: net.IPv6loopback}); err == nil {
+		probe.Close()
+		addrs = append(addrs, netip.AddrPortFrom(netip.IPv6Loopback(), port))
+	}
+	return addrs
+}
+
+// run serves until ctx ends or a part fails.
+func (d *daemon) run(ctx context.Context) error {
+	parts, ctx := errgroup.WithContext(ctx)
+	parts.Go(func() error { return d.api.Serve(ctx) })
+	if d.probes != nil {
+		d.probes.Open(metricsRoutes(d.metrics, d.attributes(), d.onceEnforcing(d.registry.Healthy), d.onceEnforcing(d.registry.Ready)))
+		parts.Go(func() error { return d.probes.Serve(ctx) })
+	}
+	parts.Go(func() error { return d.enforce(ctx, parts) })
+	return parts.Wait()
+}
+
+func (d *daemon) onceEnforcing(check func() error) func() error {
+	return func() error {
+		if !d.enforcing.Load() {
+			return api.ErrStarting
+		}
+		return check()
+	}
+}
+
+// enforce adopts what was there, and only then starts whatever answers sandboxes or the Fastlet.
+func (d *daemon) enforce(ctx context.Context, parts *errgroup.Group) error {
+	reloader, revision, err := d.openRules(ctx)
+	if err != nil {
+		return err
+	}
+	monitor, err := d.table.Monitor()
+	if err != nil {
+		return err
+	}
+	// Configs first: a sidecar's initial policy may name one.
+	if err := errors.Join(d.applyRules(revision, func() error { return nil }), d.registry.Adopt(revision.Overlay, d.hadTable)); err != nil {
+		return err
+	}
+	parts.Go(func() error { d.registry.Run(ctx, monitor, d.proxy); return nil })
+	parts.Go(func() error { reloader.Run(ctx, d.reload); return nil })
+	parts.Go(func() error { d.observe(ctx); return nil })
+	parts.Go(func() error { return d.resolver.Run(ctx) })
+	parts.Go(func() error { return d.dns.Serve(ctx) })
+	parts.Go(func() error { return d.proxy.Serve(ctx) })
+	d.enforcing.Store(true)
+	d.api.Open(d.routes())
+	return nil
+}
+
+func (d *daemon) routes() http.Handler {
+	if d.Profile == sidecar {
+		return api.Sidecar(api.SidecarConfig{Token: d.Token, Mode: string(d.Mode), NamesOnly: d.Mode == modeDNS, MaxRules: d.MaxRules}, d.registry, d.operatorRoutes)
+	}
+	return api.Shared(d.registry, d.configs, d.operatorRoutes, d.log)
+}
