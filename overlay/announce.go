@@ -17,11 +17,16 @@ func (r *Reloader) announce(revision Revision, report Report) {
 	}
 	loaded("always-deny", report.File(KeyDeny))
 	for _, file := range report.Files {
-		if file.Feed {
+		if file.Feed || file.Key != KeyDeny && kindOf(file.Key) == denyKey {
 			loaded("always-deny", file)
 		}
 	}
 	loaded("always-allow", report.File(KeyAllow))
+	for _, file := range report.Files {
+		if file.Key != KeyAllow && kindOf(file.Key) == allowKey {
+			loaded("always-allow", file)
+		}
+	}
 	if ports := revision.Overlay.PortCap; len(ports) > 0 {
 		r.log.Info("loaded port floor from "+r.source.Locate(KeyPortCap), zap.Stringer("ports", ports))
 	} else {

@@ -37,6 +37,7 @@ const (
 func IsKey(name string) bool { return kindOf(name) != unknownKey }
 
 func kindOf(key string) keyKind {
+	key = plainKey(key)
 	switch key {
 	case KeyDeny:
 		return denyKey

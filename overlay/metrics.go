@@ -46,17 +46,14 @@ func newMetrics(registerer prometheus.Registerer) *metrics {
 }
 
 func (m *metrics) describe(revision Revision, report Report) {
-	var feeds, skipped int
+	skipped, entries := 0, map[keyKind]int{}
 	for _, file := range report.Files {
 		skipped += file.Skipped
-		if file.Feed {
-			feeds += file.Entries()
-		}
+		entries[kindOf(file.Key)] += file.Entries()
 	}
 	m.skipped.Set(float64(skipped))
-	m.entries.WithLabelValues("feeds").Set(float64(feeds))
-	for list, key := range map[string]string{"deny": KeyDeny, "allow": KeyAllow, "ports": KeyPortCap, "leasable": KeyLeasable} {
-		m.entries.WithLabelValues(list).Set(float64(report.File(key).Entries()))
+	for list, kind := range map[string]keyKind{"deny": denyKey, "feeds": feedKey, "allow": allowKey, "ports": portCapKey, "leasable": leasableKey} {
+		m.entries.WithLabelValues(list).Set(float64(entries[kind]))
 	}
 	m.info.Reset()
 	m.info.WithLabelValues(revision.Overlay.Digest).Set(1)

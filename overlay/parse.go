@@ -40,9 +40,12 @@ func Parse(files Files) (Revision, Report) {
 		if p.exhausted() {
 			break
 		}
-		if kindOf(key) == configKey {
+		switch kind := kindOf(key); {
+		case key != plainKey(key) && !kind.addsUp():
+			p.report.fail(Problem{File: key, Cause: "an earlier ConfigMap has this key too, and only lists of targets add up"})
+		case kind == configKey:
 			p.keepConfig(key, files[key])
-		} else {
+		default:
 			p.parseFile(key, files[key])
 		}
 	}

@@ -7,7 +7,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 )
 
@@ -28,6 +27,13 @@ type Source interface {
 	Locate(key string) string
 }
 
+// RefusalReporter is a Source that can tell the author of a bad revision.
+type RefusalReporter interface {
+	// Refused is about what Read returned last. It is not called again while
+	// the source keeps returning that. There is at least one problem.
+	Refused(ctx context.Context, problems []Problem)
+}
+
 // Config sets up a Reloader.
 type Config struct {
 	Source Source
@@ -35,6 +41,8 @@ type Config struct {
 	StateDir string
 	// Check, if set, may refuse a revision for what Parse cannot judge, such as its Configs.
 	Check func(Revision) error
+	// Wait makes Open wait for a good revision where it would otherwise fail.
+	Wait bool
 }
 
 // Apply puts a revision in force, or fails and leaves the old one whole. If only
@@ -65,68 +73,12 @@ type failure struct {
 	cause  string
 }
 
-// Open loads the first revision, which the caller puts in force before calling
-// Run. If the source is bad or unreadable, that is the stored revision; with
-// none stored, Open fails.
-func Open(ctx context.Context, config Config, log *zap.Logger, registerer prometheus.Registerer) (*Reloader, Revision, error) {
-	r := &Reloader{
-		source: config.Source, check: config.Check, store: store{dir: config.StateDir},
-		log: log, metrics: newMetrics(registerer),
-	}
-	files, err := r.source.Read(ctx)
-	if err != nil {
-		return r.openStored(failure{result: resultUnreadable}, err)
-	}
-	r.noteIgnoredKeys(files)
-	fingerprint := files.fingerprint()
-	revision, report, err := r.parse(files)
-	if err != nil {
-		r.refused = fingerprint
-		return r.openStored(failure{files: fingerprint, result: resultRefused}, err)
-	}
-	staged, err := r.stage(files)
-	if err != nil {
-		return nil, Revision{}, err
-	}
-	r.setUnsaved(!staged)
-	r.current, r.accepted = revision, fingerprint
-	r.announce(revision, report)
-	return r, revision, nil
-}
-
-func (r *Reloader) openStored(failed failure, cause error) (*Reloader, Revision, error) {
-	var report Report
-	files, err := r.store.load()
-	if err == nil {
-		if r.current, report, err = r.parse(files); err != nil {
-			err = fmt.Errorf("the stored revision is refused too: %w", err)
-		}
-	}
-	if err != nil {
-		return nil, Revision{}, fmt.Errorf("operator rules: %w (%w)", cause, err)
-	}
-	r.accepted = files.fingerprint()
-	r.fail(failed, cause)
-	r.log.Warn("starting with the stored copy of the last accepted operator rules", zap.String("dir", r.store.dir))
-	r.announce(r.current, report)
-	return r, r.current, nil
-}
-
 // Run calls apply for each new good revision, one at a time, until ctx ends.
 func (r *Reloader) Run(ctx context.Context, apply Apply) {
 	r.commit()
 
-	changes := make(chan struct{}, 1)
-	var watch sync.WaitGroup
-	defer watch.Wait()
-	watch.Go(func() {
-		r.source.Watch(ctx, func() {
-			select {
-			case changes <- struct{}{}:
-			default:
-			}
-		})
-	})
+	changes, stop := r.watch(ctx)
+	defer stop()
 
 	var retry <-chan time.Time
 	for backoff := firstRetry; ; {
@@ -141,6 +93,25 @@ func (r *Reloader) Run(ctx context.Context, apply Apply) {
 		} else {
 			retry, backoff = time.After(backoff), min(2*backoff, lastRetry)
 		}
+	}
+}
+
+// watch runs the source's watch until stop is called, which waits for its end.
+func (r *Reloader) watch(ctx context.Context) (changes <-chan struct{}, stop func()) {
+	ctx, cancel := context.WithCancel(ctx)
+	notices := make(chan struct{}, 1)
+	var watch sync.WaitGroup
+	watch.Go(func() {
+		r.source.Watch(ctx, func() {
+			select {
+			case notices <- struct{}{}:
+			default:
+			}
+		})
+	})
+	return notices, func() {
+		cancel()
+		watch.Wait()
 	}
 }
 
@@ -169,8 +140,8 @@ func (r *Reloader) reload(ctx context.Context, apply Apply) (settled bool) {
 	start := time.Now()
 	revision, report, err := r.parse(files)
 	if err != nil {
-		r.refused = fingerprint
 		r.fail(failure{files: fingerprint, result: resultRefused}, err)
+		r.refuse(ctx, fingerprint, report, err)
 		return true
 	}
 	if revision.identity == r.current.identity {
@@ -201,6 +172,17 @@ func (r *Reloader) parse(files Files) (Revision, Report, error) {
 		err = r.check(revision)
 	}
 	return revision, report, err
+}
+
+func (r *Reloader) refuse(ctx context.Context, fingerprint checksum, report Report, cause error) {
+	reporter, reports := r.source.(RefusalReporter)
+	if reports && fingerprint != r.refused {
+		if len(report.Errors) == 0 { // Config.Check refused it
+			report.Errors = []Problem{{Cause: cause.Error()}}
+		}
+		reporter.Refused(ctx, report.Errors)
+	}
+	r.refused = fingerprint
 }
 
 // enforce applies a revision with its stored copy written ahead.
