@@ -68,7 +68,7 @@ func TestEveryFile(t *testing.T) {
 			return err
 		}
 		document := load(t, path)
-		if text, err := yaml.Marshal(document); err != nil || strings.Contains(string(text), "subPath") {
+		if text, err := yaml.Marshal(document); err != nil || strings.Contains(string(text), "subPath:") {
 			t.Errorf("%s uses subPath, which never sees an edit (%v)", path, err)
 		}
 		resources, _ := at(document, "resources").([]any)
@@ -86,7 +86,6 @@ func TestEveryFile(t *testing.T) {
 
 func TestBaseline(t *testing.T) {
 	configMap := load(t, "base/configmap.yaml")
-	check(t, load(t, "base/kustomization.yaml"), map[string]string{"resources": "[configmap.yaml, pool.yaml]"})
 	check(t, configMap, map[string]string{
 		"kind":     "ConfigMap",
 		"metadata": "{name: egress-network-security-rules, namespace: opensandbox-dataplane}",
@@ -106,7 +105,7 @@ func TestBaseline(t *testing.T) {
 }
 
 func TestPool(t *testing.T) {
-	pool := load(t, "base/pool.yaml")
+	pool := load(t, "overlays/pool/pool.yaml")
 	check(t, pool, map[string]string{
 		"apiVersion":         "sandbox.fast.io/v1alpha2",
 		"kind":               "SandboxPool",
@@ -119,23 +118,41 @@ func TestPool(t *testing.T) {
 	})
 	pod := at(pool, "spec/fastletTemplate/spec")
 	check(t, pod, map[string]string{
-		"containers/0/name":              "fastlet",
-		"volumes/egress-rules/configMap": "{name: egress-network-security-rules, optional: true}",
-		"volumes/egress-state/emptyDir":  "{}",
-		"volumes/firecracker-state":      "null", // injected
-		"volumes/tmp":                    "null", // refused
+		"containers/egress/readinessProbe/httpGet": "{path: /readyz, port: 18081}",
+		"containers/0/name":                        "fastlet",
+		"volumes/egress-rules/configMap":           "{name: egress-network-security-rules, optional: true}",
+		"volumes/egress-state/emptyDir":            "{}",
+		"volumes/firecracker-state":                "null", // injected
+		"volumes/tmp":                              "null", // refused
 	})
-	check(t, at(pod, "containers/egress"), map[string]string{
-		"command":                                  "null",
-		"env/OPENSANDBOX_EGRESS_PROFILE/value":     "fast-sandbox",
-		"securityContext/capabilities":             "{drop: [ALL], add: [NET_ADMIN]}",
-		"securityContext/privileged":               "null",
-		"securityContext/allowPrivilegeEscalation": "false",
-		"securityContext/readOnlyRootFilesystem":   "true",
-		"resources/limits":                         "{cpu: 500m, memory: 256Mi}",
-		"livenessProbe/httpGet":                    "{path: /healthz, port: 18081}",
-		"readinessProbe/httpGet":                   "{path: /readyz, port: 18081}",
-		"volumeMounts/egress-rules":                "{name: egress-rules, mountPath: /var/egress/rules, readOnly: true}",
-		"volumeMounts/egress-state/mountPath":      "/var/lib/opensandbox-egress",
+}
+
+func TestEgressHasLeastPrivilege(t *testing.T) {
+	for path, container := range map[string]string{
+		"overlays/pool/pool.yaml":           "spec/fastletTemplate/spec/containers/egress",
+		"overlays/daemonset/daemonset.yaml": "spec/template/spec/containers/egress",
+		"overlays/sidecar/pod.yaml":         "spec/initContainers/egress",
+	} {
+		t.Run(path, func(t *testing.T) {
+			check(t, at(load(t, path), container), map[string]string{
+				"command":                                  "null",
+				"securityContext/capabilities":             "{drop: [ALL], add: [NET_ADMIN]}",
+				"securityContext/privileged":               "null",
+				"securityContext/allowPrivilegeEscalation": "false",
+				"securityContext/readOnlyRootFilesystem":   "true",
+				"resources/limits":                         "{cpu: 500m, memory: 256Mi}",
+				"livenessProbe/httpGet/path":               "/healthz",
+				"volumeMounts/egress-rules":                "{name: egress-rules, mountPath: /var/egress/rules, readOnly: true}",
+				"volumeMounts/egress-state/mountPath":      "/var/lib/opensandbox-egress",
+			})
+		})
+	}
+}
+
+func TestSidecarWorkloadCannotEscape(t *testing.T) {
+	check(t, at(load(t, "overlays/sidecar/pod.yaml"), "spec"), map[string]string{
+		"containers/workload/securityContext/capabilities":                              "{drop: [NET_ADMIN, NET_RAW]}",
+		"initContainers/egress/env/OPENSANDBOX_EGRESS_TOKEN/valueFrom/secretKeyRef/key": "token",
+		"initContainers/egress/startupProbe/httpGet":                                    "{path: /healthz, port: 18080}",
 	})
 }

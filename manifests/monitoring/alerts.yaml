@@ -1,0 +1,91 @@
+# Denials raise no alert: they are the firewall at work, and any sandbox can cause them.
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata:
+  name: fastlet-egress
+spec:
+  groups:
+    - name: fastlet-egress
+      rules:
+        - alert: EgressDown
+          expr: up{job="fastlet-egress"} == 0
+          for: 5m
+          labels: {severity: critical}
+          annotations:
+            summary: "egress in {{ $labels.pod }} cannot be scraped."
+            description: If the process is down, its rules still hold, but its sandboxes have no DNS. Read its log, then check the NetworkPolicy.
+        - alert: EgressNotEnforcing
+          expr: egress_enforcing == 0
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: "egress in {{ $labels.pod }} cannot bring the kernel up to date."
+            description: The pod's log has the kernel's error. Recent changes may not be in force.
+        - alert: EgressRulesNotLoaded
+          expr: egress_overlay_reload_failing == 1
+          for: 2m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.pod }} does not enforce the published rules."
+            description: The last accepted rules, if any, stay in force. Run egress check on the ConfigMap, or read the log.
+        - alert: EgressRulesDiffer
+          expr: count by (namespace, pool) (count by (namespace, pool, digest) (egress_overlay_info)) > 1
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "Pods in {{ $labels.namespace }} enforce different rules."
+            description: Query egress_overlay_info for the odd pods, and look for a subPath mount or a refused edit.
+        - alert: EgressConfigMapNotWatched
+          expr: egress_overlay_configmap_watched == 0
+          for: 5m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.pod }} would miss an edit of {{ $labels.configmap }}."
+            description: The ConfigMap is gone, RBAC forbids the watch, or the API server is out of reach. The log says which.
+        - alert: EgressRulesNotStored
+          expr: egress_overlay_store_failing == 1
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "{{ $labels.pod }} has no stored copy of its rules."
+            description: A restart would have nothing to fall back on. Check the state volume.
+        - alert: EgressCommitsFailing
+          expr: sum without (operation) (increase(egress_nftables_updates_failed_total[5m])) > 0
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "The kernel keeps refusing changes in {{ $labels.pod }}."
+            description: Bindings and lookups fail meanwhile. The log has the error.
+        - alert: EgressTablesAltered
+          expr: increase(egress_nftables_drift_total[15m]) > 0
+          labels: {severity: warning}
+          annotations:
+            summary: "Something else changed the nftables rules in {{ $labels.pod }}."
+            description: They were rebuilt. Look for another firewall manager in this network namespace.
+        - alert: EgressSubjectsClosed
+          expr: egress_subjects{state="quarantined"} > 0 or egress_subjects_degraded > 0
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "Sandboxes in {{ $labels.pod }} are closed by a fault, not by their policy."
+            description: Run egress subjects in the pod.
+        - alert: EgressResolversDown
+          expr: max without (upstream) (egress_dns_upstream_up) == 0
+          for: 2m
+          labels: {severity: critical}
+          annotations:
+            summary: "No resolver answers {{ $labels.pod }}."
+            description: Its sandboxes get SERVFAIL for names that are not cached.
+        - alert: EgressSpoofing
+          expr: increase(egress_blocked_packets_total{reason="spoof"}[10m]) > 100
+          labels: {severity: info}
+          annotations:
+            summary: "A sandbox in {{ $labels.pod }} sends from addresses that are not its own."
+            description: The packets were dropped.
+        - alert: EgressMemoryHigh
+          expr: process_resident_memory_bytes{job="fastlet-egress"} > 220 * 1024 * 1024
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "egress in {{ $labels.pod }} is near the 256 MiB limit."
+            description: A reload needs room for two revisions. Shorten the feeds, or raise the limit and this threshold.

@@ -1,0 +1,7 @@
+# A pod sandbox with its own egress. It needs the Secret that pod.yaml describes.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+namespace: opensandbox-dataplane
+resources:
+  - ../../base
+  - pod.yaml
