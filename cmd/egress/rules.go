@@ -3,25 +3,51 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
+	"net"
+	"os"
+	"strconv"
 
 	"fastlet-egress/overlay"
+	"fastlet-egress/overlay/kube"
 	"fastlet-egress/subjects/configs"
 )
 
 func (d *daemon) rulesSource() (overlay.Source, error) {
-	if d.RulesConfigMaps != "" {
-		return nil, errors.New(envPrefix + "RULES_CONFIGMAP is not available yet")
+	if d.RulesConfigMaps == "" {
+		return overlay.NewFolder(d.RulesDir, d.ReloadInterval, d.log), nil
 	}
-	return overlay.NewFolder(d.RulesDir, d.ReloadInterval, d.log), nil
+	source, err := d.configMapSource()
+	if err != nil {
+		return nil, fmt.Errorf("%sRULES_CONFIGMAP: %w", envPrefix, err)
+	}
+	return source, nil
 }
 
-// openRules returns once there is a first revision of the operator's rules.
+func (d *daemon) configMapSource() (*kube.Source, error) {
+	names, err := kube.ParseNames(d.RulesConfigMaps)
+	if err != nil {
+		return nil, err
+	}
+	host, port := os.Getenv("KUBERNETES_SERVICE_HOST"), os.Getenv("KUBERNETES_SERVICE_PORT")
+	if number, err := strconv.ParseUint(port, 10, 16); host == "" || err != nil || number == 0 {
+		return nil, errors.New("KUBERNETES_SERVICE_HOST and KUBERNETES_SERVICE_PORT must name the API server, as they do in a pod")
+	}
+	pod, _ := os.Hostname() // it only signs Events
+	return kube.New(kube.Config{
+		ConfigMaps: names, Server: net.JoinHostPort(host, port), TokenDir: d.KubeTokenDir, Dial: d.dial, Instance: pod,
+	}, d.log, d.metrics)
+}
+
+// openRules returns once there is a first revision of the operator's rules. It
+// waits for the API server, since a crash loop would outlast the outage.
 func (d *daemon) openRules(ctx context.Context) (*overlay.Reloader, overlay.Revision, error) {
 	source, err := d.rulesSource()
 	if err != nil {
 		return nil, overlay.Revision{}, err
 	}
-	return overlay.Open(ctx, overlay.Config{Source: source, StateDir: d.StateDir, Check: checkConfigs}, d.log, d.metrics)
+	config := overlay.Config{Source: source, StateDir: d.StateDir, Check: checkConfigs, Wait: d.RulesConfigMaps != ""}
+	return overlay.Open(ctx, config, d.log, d.metrics)
 }
 
 func checkConfigs(revision overlay.Revision) error {
