@@ -1,19 +1,31 @@
 #!/usr/bin/env bash
-# Proves that a Fastlet pod enforces the baseline ConfigMap. See --help.
+# Proves that Fastlet pods enforce the operator's rules. See --help.
 set -uo pipefail
 
 usage() {
 	cat <<'END'
 Usage: network-security-rules.sh [OPTION VALUE]...
 
-Checks that a pod enforces the baseline rules: the files are mounted and parsed,
-the kernel holds them, and live traffic obeys them. Each check prints a line.
+Checks that pods have loaded the operator's rules, that the kernel holds them,
+and that live traffic obeys them. Each check prints a line.
 Exit status: 0 all hold, 1 one failed, 2 wrong usage.
 
 With no options it checks a throwaway lab, which needs Go and the repository.
-For a real pod, start two sandboxes in it that have curl, with the policies
-{"defaultAction":"deny"} and {"defaultAction":"allow"}, and give all of these:
 
+EVERY POD OF A POOL, against what the ConfigMap holds:
+  --pool NAME             the SandboxPool
+  --namespace NAME        its namespace (opensandbox-dataplane)
+  --configmap LIST        [NAMESPACE/]NAME, comma-separated, in the pods' order
+                          (egress-network-security-rules)
+  --kubectl COMMAND       for example "kubectl --context prod" (kubectl)
+  --wait SECONDS          how long pods may take to load a recent edit (0)
+  --sandbox-exec PREFIX   runs a command in the sandbox that $SANDBOX,
+                          $SANDBOX_NAMESPACE, $SANDBOX_UID and $POD describe.
+                          It turns on the live checks, in each Sandbox labelled
+                          egress-probe=deny or egress-probe=allow, and needs
+                          --control-host. The other targets are optional.
+
+ONE POD, against the baseline. These and all four targets are required:
   --egress-exec PREFIX    runs a command in the egress container, for example
                           "kubectl exec POD -c egress --"
   --egress-log COMMAND    prints that container's log from its start
@@ -21,16 +33,18 @@ For a real pod, start two sandboxes in it that have curl, with the policies
   --deny-uid UID          that sandbox's UID
   --allow-exec PREFIX     runs a command in the default-allow sandbox
   --allow-uid UID         that sandbox's UID
+  --rules-dir DIR         optional: where the rules are mounted (/var/egress/rules)
+
+TARGETS of the live checks, whose sandboxes have curl and the policy
+{"defaultAction":"deny"} or {"defaultAction":"allow"}:
   --allowed-host NAME     an HTTPS host that allow.always lists
   --control-host NAME     an HTTPS host that no rule mentions
   --internal ADDRESS      an address in deny.always that listens on 443, such as
                           the Kubernetes API's ClusterIP
   --capped HOST:PORT      a listener on a port outside the cap, at an address
                           that is not denied, so that only the cap can stop it
-
-Optional:
-  --rules-dir DIR         where the ConfigMap is mounted (/var/egress/rules)
-  --silence SECONDS       how long a connection must hang to count as dropped (5)
+  --silence SECONDS       optional: how long a connection must hang to count as
+                          dropped (5)
 
 It connects only to the hosts named here. The metadata address is looked for in
 the ruleset, and never contacted.
@@ -43,14 +57,27 @@ rule_files=(deny.always allow.always reachable.ports.cap)
 denied_ranges=(10.0.0.0/8 172.30.0.0/24 169.254.169.254)
 ports_outside_cap=(1-52 54-79 81-442 444-65535)
 
-required=(egress-exec egress-log deny-exec deny-uid allow-exec allow-uid allowed-host control-host internal capped)
-declare -A option=([rules-dir]=/var/egress/rules [silence]=5)
+targets=(allowed-host control-host internal capped)
+pod_options=(egress-exec egress-log deny-exec deny-uid allow-exec allow-uid)
+pool_options=(pool namespace configmap kubectl wait sandbox-exec)
+declare -A option=(
+	[rules-dir]=/var/egress/rules [silence]=5
+	[namespace]=opensandbox-dataplane [configmap]=egress-network-security-rules [kubectl]=kubectl [wait]=0
+)
 checks=0 failures=0
 
-# The three ways into the pod. Nothing else knows how it is reached.
-in_egress() { sh -c "${option[egress-exec]} \"\$@\"" sh "$@"; }
+# The ways into the cluster and the pod. Nothing else knows how they are reached.
+behind() { sh -c "$1 \"\$@\"" sh "${@:2}"; }
+kube() { behind "${option[kubectl]}" "$@"; }
 egress_log() { sh -c "${option[egress-log]}"; }
-in_sandbox() { sh -c "${option[$1-exec]} \"\$@\"" sh "${@:2}"; }
+in_sandbox() { behind "${option[sandbox-exec]-${option[$1-exec]}}" "${@:2}"; }
+in_egress() {
+	if [[ -n ${option[pool]-} ]]; then
+		kube exec --namespace "${option[namespace]}" "$POD" --container egress -- "$@"
+	else
+		behind "${option[egress-exec]}" "$@"
+	fi
+}
 
 # check DESCRIPTION COMMAND...: what the command prints explains a failure.
 check() {
@@ -117,6 +144,20 @@ fetch() {
 	fi
 }
 
+# check_traffic POLICY [LABEL] tries the targets that were given.
+check_traffic() {
+	local say="${2-}default $1:" allowed=${option[allowed-host]-} control=${option[control-host]}
+	local internal=${option[internal]-} capped=${option[capped]-}
+	if [[ $1 == deny ]]; then
+		[[ -z $allowed ]] || check "$say $allowed answers" fetch deny "$allowed" answers
+		check "$say $control does not resolve" fetch deny "$control" unresolved
+	else
+		check "$say $control answers" fetch allow "$control" answers
+		[[ -z $internal ]] || check "$say internal $internal:443 is dropped" fetch allow "$internal:443" dropped
+		[[ -z $capped ]] || check "$say capped $capped is dropped" fetch allow "$capped" dropped
+	fi
+}
+
 check_pod() {
 	local dir=${option[rules-dir]} file sandbox
 	for file in "${rule_files[@]}"; do
@@ -130,11 +171,161 @@ check_pod() {
 		check "kernel: the default-$sandbox sandbox's deny set holds ${denied_ranges[*]}" \
 			ranges_in_deny_set "${option[$sandbox-uid]}"
 	done
-	check "default deny: ${option[allowed-host]} answers" fetch deny "${option[allowed-host]}" answers
-	check "default deny: ${option[control-host]} does not resolve" fetch deny "${option[control-host]}" unresolved
-	check "default allow: ${option[control-host]} answers" fetch allow "${option[control-host]}" answers
-	check "default allow: internal ${option[internal]}:443 is dropped" fetch allow "${option[internal]}:443" dropped
-	check "default allow: capped ${option[capped]} is dropped" fetch allow "${option[capped]}" dropped
+	check_traffic deny
+	check_traffic allow
+}
+
+# The rest of the checks are for a pool. Its rules are read here and not by
+# egress, so that a fault in egress cannot vouch for itself.
+declare -A rule_file # by key, with gzip expanded
+
+# fetch_configmap NAMESPACE NAME adds its rule keys, and names a repeated one as egress does.
+fetch_configmap() {
+	local get=(kube get configmap --namespace "$1" "$2" --output) keys field key file
+	local backup='\.(sw[pox]|bak|backup|old|orig|rej|save|te?mp|part|dpkg-(old|new|dist)|rpm(new|save))$'
+	# shellcheck disable=SC2016 # the template's own variables
+	keys=$("${get[@]}" 'go-template={{range $k, $_ := .data}}data {{println $k}}{{end}}{{range $k, $_ := .binaryData}}binaryData {{println $k}}{{end}}') || return
+	while read -r field key; do
+		[[ $key =~ ^(deny\.always(\..*)?|allow\.always|reachable\.ports\.cap|leasable\.cidrs|drop\.established)$ ]] || continue
+		[[ ! ${key,,} =~ $backup ]] || continue
+		file=$(mktemp -p "$scratch") || return
+		"${get[@]}" "go-template={{index .$field \"$key\"}}" </dev/null |
+			if [[ $field == data ]]; then cat; else base64 -d | gzip -dcf; fi >"$file" || return
+		if grep -aq '[^[:space:]]' "${rule_file[$key]-/dev/null}"; then
+			grep -aq '[^[:space:]]' "$file" || continue
+			key+="@$1/$2"
+		fi
+		rule_file[$key]=$file
+	done <<<"$keys"
+}
+
+# published_digest is what egress_overlay_info shows for these files.
+published_digest() {
+	local key
+	printf '%s\n' "${!rule_file[@]}" | LC_ALL=C sort | while read -r key; do
+		if [[ -n $key && -s ${rule_file[$key]} ]]; then echo "$key $(sha256sum <"${rule_file[$key]}" | cut -c-64)"; fi
+	done | sha256sum | cut -c-64
+}
+
+# entries PREFIX prints the lines of the keys that start so, without comments.
+entries() {
+	local key
+	for key in "${!rule_file[@]}"; do
+		if [[ $key == "$1"* ]]; then cat "${rule_file[$key]}" && echo; fi
+	done | LC_ALL=C tr -d '\0\200-\377' | tr '\r' '\n' | sed -E 's/[#;!].*//; s/[[:space:]]*-[[:space:]]*/-/; s/^[[:space:]]+|[[:space:]]+$//g'
+}
+
+# spans turns lines that are ports, IPv4 addresses, CIDRs or ranges into "FIRST LAST TEXT", sorted.
+spans() {
+	grep -E "^$1(-$1|/([12]?[0-9]|3[0-2]))?\$" | awk -F '[-/]' '
+		function number(text,  part) {
+			return split(text, part, ".") == 1 ? text + 0 : ((part[1] * 256 + part[2]) * 256 + part[3]) * 256 + part[4]
+		}
+		{ first = number($1); last = number($NF) }
+		/\// { size = 2 ^ (32 - $2); first -= first % size; last = first + size - 1 }
+		first <= last { printf "%.0f %.0f %s\n", first, last, $0 }' | sort -n
+	return 0
+}
+octet='(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])'
+address="$octet(\\.$octet){3}" port='[0-9]+'
+
+# covered COMPLAINT INNER OUTER: each span of one file lies within those of the other.
+covered() {
+	awk -v complaint="$1" '
+		FILENAME == ARGV[1] {
+			if (count && $1 <= last[count] + 1) { if ($2 > last[count]) last[count] = $2 }
+			else { first[++count] = $1; last[count] = $2 }
+			next
+		}
+		{ while (at <= count && (!at || last[at] < $1)) at++ }
+		at > count || $1 < first[at] || $2 > last[at] { print complaint ": " $3; failed = 1 }
+		END { exit failed }' "$3" "$2"
+}
+
+# kernel_spans SET PATTERN lists the set of that name which dispatch now uses, if any.
+kernel_spans() {
+	local chain listing=
+	chain=$(in_egress nft list chain inet "$table" dispatch) || return
+	if [[ $chain =~ @($1_[ab]) ]]; then
+		listing=$(in_egress nft list set inet "$table" "${BASH_REMATCH[1]}") || return
+	fi
+	sed -n '/elements = /,$p' <<<"$listing" | tr -s ' \t,{}' '\n' | spans "$2"
+}
+
+denies_in_kernel() {
+	kernel_spans deny_always_v4 "$address" >"$scratch/kernel" && covered "not denied" "$scratch/denied" "$scratch/kernel"
+}
+
+cap_in_kernel() {
+	kernel_spans port_cap "$port" >"$scratch/kernel" &&
+		covered "missing from the kernel's cap" "$scratch/cap" "$scratch/kernel" &&
+		covered "only in the kernel's cap" "$scratch/kernel" "$scratch/cap"
+}
+
+# The image has no curl, and a NetworkPolicy may bar the API server's proxy.
+pod_metrics() {
+	in_egress bash -c 'exec 3<>/dev/tcp/127.0.0.1/18081 && printf "GET /metrics HTTP/1.0\r\n\r\n" >&3 && cat <&3'
+}
+
+has_digest() {
+	local metrics
+	until metrics=$(pod_metrics) && grep -q "^egress_overlay_info{.*digest=\"$1\"" <<<"$metrics"; do
+		if ((SECONDS >= 10#${option[wait]})); then
+			grep -E '^egress_overlay_(info|reload_failing|configmap_watched)' <<<"$metrics"
+			return 1
+		fi
+		sleep 1
+	done
+}
+
+is_healthy() {
+	local metrics
+	metrics=$(pod_metrics) || return
+	grep -qE '^egress_enforcing(\{.*\})? 1$' <<<"$metrics" || { echo "egress_enforcing is not 1"; return 1; }
+	! grep -E '^egress_overlay_(reload_failing(\{.*\})? 1|configmap_watched\{.*\} 0)$' <<<"$metrics"
+}
+
+give_up() {
+	echo "FAIL  $1"
+	exit 1
+}
+
+check_pool() {
+	local name pods probes='' digest probed=0 before placed policy
+	scratch=$(mktemp -d) || exit 2
+	trap 'rm -rf "$scratch"' EXIT
+	for name in ${option[configmap]//,/ }; do
+		[[ $name == */* ]] || name=${option[namespace]}/$name
+		fetch_configmap "${name%/*}" "${name#*/}" || give_up "cannot read the ConfigMap $name"
+	done
+	digest=$(published_digest)
+	entries deny.always | spans "$address" >"$scratch/denied"
+	entries reachable.ports.cap | spans "$port" >"$scratch/cap"
+
+	pods=$(kube get pods --namespace "${option[namespace]}" --selector "app=sandbox-fastlet,fast-sandbox.io/pool=${option[pool]}" \
+		--output 'jsonpath={.items[*].metadata.name}') || give_up "cannot list the pods"
+	[[ -n $pods ]] || give_up "the pool ${option[pool]} has no pods in ${option[namespace]}"
+	if [[ -n ${option[sandbox-exec]-} ]]; then
+		probes=$(kube get sandboxes.sandbox.fast.io --all-namespaces --selector 'egress-probe in (deny,allow)' --no-headers --output \
+			custom-columns=:status.placement.fastletName,:metadata.labels.egress-probe,:metadata.namespace,:metadata.name,:metadata.uid) ||
+			give_up "cannot list the sandboxes"
+	fi
+
+	export POD SANDBOX SANDBOX_NAMESPACE SANDBOX_UID
+	for POD in $pods; do
+		check "$POD: loaded: the published rules (${digest:0:12})" has_digest "$digest"
+		check "$POD: healthy: enforcing, and following edits" is_healthy
+		check "$POD: kernel: denies the $(wc -l <"$scratch/denied") IPv4 entries" denies_in_kernel
+		check "$POD: kernel: the port cap is as published" cap_in_kernel
+		before=$probed
+		while read -r placed policy SANDBOX_NAMESPACE SANDBOX SANDBOX_UID; do
+			[[ $placed == "$POD" ]] || continue
+			check_traffic "$policy" "$POD: $SANDBOX: "
+			probed=$((probed + 1))
+		done <<<"$probes"
+		((probed > before)) || echo "skip  $POD: live traffic, for lack of a probe sandbox or --sandbox-exec"
+	done
+	[[ -z ${option[sandbox-exec]-} ]] || check "a sandbox labelled egress-probe runs in the pool" test "$probed" -gt 0
 }
 
 misuse() {
@@ -153,27 +344,42 @@ check_lab() {
 }
 
 read_options() {
-	local name
+	local name given=() known required
 	while (($#)); do
 		case $1 in -h | --help) usage && exit ;; esac
 		name=${1#--}
-		[[ $1 == --?* && " ${required[*]} rules-dir silence " == *" $name "* ]] || misuse "unknown option $1"
+		[[ $1 == --?* && " ${pod_options[*]} ${pool_options[*]} ${targets[*]} rules-dir silence " == *" $name "* ]] || misuse "unknown option $1"
 		[[ -n ${2-} ]] || misuse "$1 needs a value"
 		option[$name]=$2
+		given+=("$name")
 		shift 2
+	done
+	if [[ -z ${option[pool]-} ]]; then
+		required=("${pod_options[@]}" "${targets[@]}") known=("${required[@]}" rules-dir silence)
+	elif [[ -n ${option[sandbox-exec]-} ]]; then
+		required=(control-host) known=("${pool_options[@]}" "${targets[@]}" silence)
+	else
+		required=() known=("${pool_options[@]}")
+	fi
+	for name in "${given[@]}"; do
+		[[ " ${known[*]} " != *" $name "* ]] || continue
+		[[ -n ${option[pool]-} ]] || misuse "--$name needs --pool"
+		[[ " ${targets[*]} silence " != *" $name "* ]] || misuse "--$name needs --sandbox-exec"
+		misuse "--$name does not go with --pool"
 	done
 	for name in "${required[@]}"; do
 		[[ -n ${option[$name]-} ]] || misuse "--$name is required"
 	done
 	[[ ${option[silence]} =~ ^[1-9][0-9]?$ ]] || misuse "--silence takes 1 to 99 seconds"
-	[[ ${option[capped]} =~ :[0-9]+$ ]] || misuse "--capped takes HOST:PORT"
-	for name in allowed-host control-host internal capped; do
-		[[ ${option[$name]} != *169.254.169.254* ]] || misuse "--$name: the metadata address is never contacted"
+	[[ ${option[wait]} =~ ^[0-9]{1,4}$ ]] || misuse "--wait takes 0 to 9999 seconds"
+	[[ ${option[capped]-:0} =~ :[0-9]+$ ]] || misuse "--capped takes HOST:PORT"
+	for name in "${targets[@]}"; do
+		[[ ${option[$name]-} != *169.254.169.254* ]] || misuse "--$name: the metadata address is never contacted"
 	done
 }
 
 (($#)) || check_lab
 read_options "$@"
-check_pod
+if [[ -n ${option[pool]-} ]]; then check_pool; else check_pod; fi
 echo "$((checks - failures)) of $checks checks hold"
 ((failures == 0))

@@ -131,6 +131,11 @@ func TestScriptUsage(t *testing.T) {
 		{[]string{"--pod", "a"}, 2, "unknown option --pod"},
 		{[]string{"--internal"}, 2, "--internal needs a value"},
 		{[]string{"--egress-exec", "env"}, 2, "--egress-log is required"},
+		{[]string{"--namespace", "a"}, 2, "--namespace needs --pool"},
+		{[]string{"--pool", "a", "--deny-uid", "b"}, 2, "--deny-uid does not go with --pool"},
+		{[]string{"--pool", "a", "--internal", lab.Cluster}, 2, "--internal needs --sandbox-exec"},
+		{[]string{"--pool", "a", "--sandbox-exec", "false"}, 2, "--control-host is required"},
+		{[]string{"--pool", "a", "--kubectl", "false"}, 1, "cannot read the ConfigMap"},
 	} {
 		if got := runScript(t, l, test.args...); got.Status != test.status || !strings.Contains(got.String(), test.says) {
 			t.Errorf("%q: %v", test.args, got)

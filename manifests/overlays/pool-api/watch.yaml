@@ -30,3 +30,5 @@
         - configMap:
             name: kube-root-ca.crt
             items: [{key: ca.crt, path: ca.crt}]
+# A new pod waits, closed, for the API server. A crash loop would only make it come back later.
+- {op: replace, path: /spec/fastletTemplate/spec/containers/1/startupProbe/failureThreshold, value: 86400}

@@ -1,0 +1,66 @@
+// Package kube_test runs the daemon as the manifests deploy it. The tests behind
+// the build tag "kube" need kube-apiserver, etcd, kubectl and promtool; make
+// test-kube runs them.
+package kube_test
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"fastlet-egress/verify/isolate"
+	"fastlet-egress/verify/lab"
+)
+
+const (
+	// Every lab has its own World, so its own API server at this address, which the baseline denies.
+	apiHost = lab.Cluster
+	apiPort = "6443"
+
+	namespace = "opensandbox-dataplane"
+	rulesName = "egress-network-security-rules"
+)
+
+func TestMain(m *testing.M) {
+	err := lab.Enter()
+	if err == nil {
+		err = addKubeletVariables()
+	}
+	isolate.RunTests(m, err)
+}
+
+// addKubeletVariables gives every run of the daemon what the kubelet gives a container.
+func addKubeletVariables() error {
+	wrapper := fmt.Sprintf("#!/bin/sh\nKUBERNETES_SERVICE_HOST=%s KUBERNETES_SERVICE_PORT=%s exec \"$0.real\" \"$@\"\n", apiHost, apiPort)
+	return errors.Join(os.Rename(lab.Binary, lab.Binary+".real"), os.WriteFile(lab.Binary, []byte(wrapper), 0o755))
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+func inRepository(t *testing.T, path string) string {
+	t.Helper()
+	root, err := lab.Root()
+	must(t, err)
+	return filepath.Join(root, path)
+}
+
+func readFile(t *testing.T, path string) string {
+	t.Helper()
+	content, err := os.ReadFile(path)
+	must(t, err)
+	return string(content)
+}
+
+func writeFile(t *testing.T, dir, name, content string) string {
+	t.Helper()
+	path := filepath.Join(dir, name)
+	must(t, os.WriteFile(path, []byte(content), 0o700))
+	return path
+}
