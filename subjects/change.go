@@ -152,8 +152,8 @@ func (r *Registry) shut(prev *subject, next *registration) (swept <-chan struct{
 	}})
 	// Relays first: their resets need the conntrack entries to find the sandbox.
 	r.relays.Rejudge(prev.Network.Addr)
-	if next == nil && r.Departed != nil {
-		r.Departed(prev.uid)
+	if departed := r.departed.Load(); next == nil && departed != nil {
+		(*departed)(prev.uid)
 	}
 	if prev.active() {
 		swept = r.sweeps.purge(prev.Network.Addr)

@@ -88,7 +88,7 @@ type Configs interface {
 	Policy(id string) (*policy.Policy, bool)
 }
 
-// Parts are what a registry works with. All but Departed are required.
+// Parts are what a registry works with. All are required.
 type Parts struct {
 	Kernel    Kernel
 	Conntrack Conntrack
@@ -97,10 +97,6 @@ type Parts struct {
 	Configs   Configs
 	Metrics   prometheus.Registerer
 	Log       *zap.Logger
-
-	// Departed, which may be nil, hears of each subject that has left the view,
-	// before its UID can be bound again.
-	Departed func(uid string)
 }
 
 // Registry is the set of subjects. Call Adopt once, then Run; changes wait until
@@ -127,6 +123,8 @@ type Registry struct {
 
 	marks   marks
 	trusted trusted
+
+	departed atomic.Pointer[func(uid string)]
 }
 
 // New returns a registry with no subjects. It touches nothing yet.

@@ -1,11 +1,11 @@
 package subjects
 
 import (
+	"cmp"
 	"errors"
 	"net/netip"
 	"slices"
 	"strings"
-	"time"
 
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/nft"
@@ -64,7 +64,7 @@ func (r *Registry) Degraded() []string {
 type Description struct {
 	UID, Name, Namespace string
 	State                State
-	Addr                 netip.Addr
+	Addr, Gateway        netip.Addr
 	Port                 string
 	Revision             uint64
 	Sealed, Degraded     bool
@@ -73,15 +73,20 @@ type Description struct {
 	// Rules has no Policy after a null binding.
 	Rules policy.Evaluator
 
-	book *leases.Book
+	// Book is for reading only. It is empty unless the subject is active.
+	Book *leases.Book
 }
 
-// Leases lists the subject's leases in force.
-func (d Description) Leases() []leases.Summary {
-	if d.book == nil {
-		return nil
+var noLeases = leases.NewBook(0)
+
+func (v *view) describe(s *subject) Description {
+	rules := v.rules(s.Policy)
+	return Description{
+		UID: s.uid, Name: s.Name, Namespace: s.Namespace, State: s.state(),
+		Addr: s.Network.Addr, Gateway: s.Network.Gateway, Port: s.Network.Port,
+		Revision: s.Revision, Sealed: s.Sealed, Degraded: s.Degraded, Proxied: s.active() && rules.Proxied(),
+		Rules: rules, Book: cmp.Or(s.book, noLeases),
 	}
-	return d.book.List(d.Rules, time.Now())
 }
 
 // Describe lists the subjects by UID.
@@ -89,24 +94,41 @@ func (r *Registry) Describe() []Description {
 	v := r.view()
 	list := make([]Description, 0, len(v.byUID))
 	for _, s := range v.byUID {
-		rules := v.rules(s.Policy)
-		list = append(list, Description{
-			UID: s.uid, Name: s.Name, Namespace: s.Namespace, State: s.state(), Addr: s.Network.Addr, Port: s.Network.Port,
-			Revision: s.Revision, Sealed: s.Sealed, Degraded: s.Degraded, Proxied: s.active() && rules.Proxied(), Rules: rules, book: s.book,
-		})
+		list = append(list, v.describe(s))
 	}
 	slices.SortFunc(list, func(a, b Description) int { return strings.Compare(a.UID, b.UID) })
 	return list
 }
 
-// Identify returns the UID at a source address, and the name that led it to a destination.
-func (r *Registry) Identify(source, destination netip.Addr) (uid string, name policy.Name) {
-	s := r.view().at(source)
-	if s == nil {
-		return "", ""
+// Find returns the one subject that a UID, an address, a sandbox's name or
+// "namespace/name" stands for. A UID outranks the others, so that nobody can
+// shield a sandbox by naming another after it.
+func (r *Registry) Find(who string) (Description, error) {
+	v := r.view()
+	if s := v.byUID[who]; s != nil {
+		return v.describe(s), nil
 	}
-	if s.active() {
-		name, _ = s.book.Name(destination)
+	addr, _ := netip.ParseAddr(who)
+	addr = addr.Unmap()
+	var uids []string
+	for uid, s := range v.byUID {
+		named := s.Name != "" && (who == s.Name || who == s.Namespace+"/"+s.Name)
+		if named || addr.IsValid() && (addr == s.Network.Addr || v.pod.Sidecar && v.pod.Local(addr)) {
+			uids = append(uids, uid)
+		}
 	}
-	return s.uid, name
+	switch slices.Sort(uids); len(uids) {
+	case 0:
+		return Description{}, refuse(ErrNotFound, "there is no subject with the UID, name or address %s", policy.Quote(who))
+	case 1:
+		return v.describe(v.byUID[uids[0]]), nil
+	}
+	const listed = 5
+	return Description{}, refuse(ErrConflict, "%s stands for %d subjects; use a UID, such as %q", policy.Quote(who), len(uids), uids[:min(len(uids), listed)])
 }
+
+// Exists reports whether a UID is bound, in whatever state.
+func (r *Registry) Exists(uid string) bool { return r.view().byUID[uid] != nil }
+
+// OnDeparture has departed called for each subject that leaves, before its UID can be bound again.
+func (r *Registry) OnDeparture(departed func(uid string)) { r.departed.Store(&departed) }

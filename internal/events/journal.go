@@ -1,8 +1,7 @@
 package events
 
 import (
-	"cmp"
-	"slices"
+	"iter"
 	"sync"
 	"sync/atomic"
 )
@@ -19,6 +18,7 @@ const (
 type journal struct {
 	mu               sync.Mutex
 	closed           bool
+	latest           uint64 // the last Sequence
 	routine, notable lane
 	counters         Counters
 	uses             uses
@@ -116,68 +116,13 @@ func (r *ring) release(room *budget) {
 	*r = ring{}
 }
 
-// since calls visit with the events after a sequence number, newest first.
-func (r *ring) since(after uint64, visit func(*Event)) {
-	for age := range r.slots {
-		e := &r.slots[(r.next-1-age+len(r.slots))%len(r.slots)]
-		if e.Sequence <= after {
-			return
+// newest yields the events after a sequence number, newest first.
+func (r *ring) newest(after uint64) iter.Seq[*Event] {
+	return func(yield func(*Event) bool) {
+		for age := range r.slots {
+			if e := &r.slots[(r.next-1-age+len(r.slots))%len(r.slots)]; e.Sequence <= after || !yield(e) {
+				return
+			}
 		}
-		visit(e)
-	}
-}
-
-// Query selects events.
-type Query struct {
-	After   uint64 // the Cursor of an earlier page
-	Subject string // empty for all
-	Denied  bool   // only denials
-}
-
-// Page is the answer to a Query.
-type Page struct {
-	Events []Event // oldest first
-	Cursor uint64
-
-	// Missed lists the subjects that have lost events since Query.After. The
-	// empty UID stands for unknown sources.
-	Missed []string
-}
-
-// Read returns the events that are still kept.
-func (s *Stream) Read(q Query) Page {
-	page := Page{Cursor: s.sequence.Load()}
-	if q.After > page.Cursor { // from before a restart, and the clock went back
-		q.After = 0
-	}
-	switch j := s.find(q.Subject); {
-	case j != nil:
-		page.read(q.Subject, j, q)
-	case q.Subject == "":
-		page.read("", &s.strays, q)
-		for uid, j := range s.journals.Range {
-			page.read(uid.(string), j.(*journal), q)
-		}
-	}
-	slices.SortFunc(page.Events, func(a, b Event) int { return cmp.Compare(a.Sequence, b.Sequence) })
-	slices.Sort(page.Missed)
-	return page
-}
-
-func (p *Page) read(uid string, j *journal, q Query) {
-	var found []Event // apart, so that the lock is not held while a long page is moved
-	keep := func(e *Event) {
-		if e.Sequence <= p.Cursor && (!q.Denied || !e.Allowed) {
-			found = append(found, *e)
-		}
-	}
-	j.mu.Lock()
-	j.routine.ring.since(q.After, keep)
-	j.notable.ring.since(q.After, keep)
-	missed := j.notable.ring.overwritten > q.After || !q.Denied && j.routine.ring.overwritten > q.After
-	j.mu.Unlock()
-
-	if p.Events = append(p.Events, found...); missed {
-		p.Missed = append(p.Missed, uid)
 	}
 }

@@ -33,7 +33,7 @@ const keptAddrs = 8
 type Stream struct {
 	journals sync.Map // UID to *journal
 	strays   journal  // of sources that are no subject
-	exists   atomic.Pointer[func(uid string) bool]
+	subjects atomic.Pointer[Subjects]
 
 	sequence          atomic.Uint64
 	ringRoom, useRoom budget
@@ -69,14 +69,28 @@ func (s *Stream) Run(ctx context.Context) {
 // SetLogSkip names what is not logged when it succeeds.
 func (s *Stream) SetLogSkip(names policy.List) { s.log.skip.Store(&names) }
 
-// SetSubjects lets the stream ask whether a subject exists, so that an event
-// that comes after Forget does not bring its journal back.
-func (s *Stream) SetSubjects(exists func(uid string) bool) { s.exists.Store(&exists) }
+// Subjects is what a stream asks about the subjects.
+type Subjects interface {
+	// Exists keeps an event that comes after Forget from bringing a journal back.
+	Exists(uid string) bool
+
+	// NeedsAddressRule reports whether allowing the names that the subject has
+	// used would not be enough for an allowed connection.
+	NeedsAddressRule(connection Event) bool
+}
+
+// SetSubjects may be called at any time. Until then, every UID counts as a subject.
+func (s *Stream) SetSubjects(subjects Subjects) { s.subjects.Store(&subjects) }
 
 // Record takes an event. It waits for no I/O and no reader's pace.
 func (s *Stream) Record(event Event) {
 	if extra := len(event.Addrs) - keptAddrs; extra > 0 {
 		event.Addrs, event.MoreAddrs = slices.Clone(event.Addrs[:keptAddrs]), extra
+	}
+	if event.Kind == Connection && event.Allowed && event.Error == "" {
+		if subjects := s.subjects.Load(); subjects != nil && (*subjects).NeedsAddressRule(event) {
+			s.Dialled(event.Subject, Dial{event.Destination.Addr(), event.Destination.Port()})
+		}
 	}
 	j := s.journal(event.Subject)
 	j.mu.Lock()
@@ -86,6 +100,7 @@ func (s *Stream) Record(event Event) {
 	}
 	// Under the lock, so that a reader who sees a number also finds its event.
 	event.Sequence = s.sequence.Add(1)
+	j.latest = event.Sequence
 	j.counters.count(&event)
 	lane := j.lane(&event)
 	lane.ring.add(&event, &s.ringRoom)
@@ -122,8 +137,8 @@ func (s *Stream) find(uid string) *journal {
 }
 
 func (s *Stream) known(uid string) bool {
-	exists := s.exists.Load()
-	return exists == nil || (*exists)(uid)
+	subjects := s.subjects.Load()
+	return subjects == nil || (*subjects).Exists(uid)
 }
 
 // Forget drops all that is kept about a subject. Call it once the subject has gone.

@@ -1,0 +1,213 @@
+package inspect
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"fastlet-egress/internal/policy"
+	"fastlet-egress/subjects"
+)
+
+// Exceptions are the settings that let a flow pass before any policy is asked.
+type Exceptions struct {
+	PodPorts        policy.Ports
+	ExemptResolvers []netip.Addr
+}
+
+// Case is a subject whose flows are to be explained. Every verdict comes from
+// its evaluator and its lease book; a Case only asks, and words the answers.
+type Case struct {
+	Subject subjects.Description
+	Exceptions
+
+	// Resolve looks up an allowed name, at servers if there are any. If it is nil,
+	// names are taken to have a public address that no rule mentions.
+	Resolve func(ctx context.Context, name policy.Name, servers []netip.Addr, ipv6 bool) (policy.Resolution, error)
+}
+
+// inquiry is one target on its way through the layers.
+type inquiry struct {
+	Case
+	Target
+	rules   policy.Evaluator
+	now     time.Time
+	written map[policy.Place]policy.Written
+
+	lookup     policy.Lookup // of the name, with its CNAME chain judged
+	via        []policy.Name
+	unresolved bool // a stand-in is judged for want of an address
+}
+
+// Explain judges a new flow as if the sandbox looked the name up first. It
+// changes no lease, and resolves no name that is denied.
+func (c Case) Explain(ctx context.Context, target Target) Explanation {
+	q := &inquiry{Case: c, Target: target, rules: c.Subject.Rules, now: time.Now(), written: map[policy.Place]policy.Written{}}
+	e := Explanation{Subject: c.Subject.UID, Host: target.host(), Port: target.Port, Protocol: target.Protocol, Layers: []Layer{}, Paths: []Path{}}
+	if c.Subject.State != subjects.Active {
+		q.explainClosed(&e)
+		return e
+	}
+	for _, rule := range q.rules.Policy.Written() {
+		q.written[rule.Place] = rule
+	}
+	addrs := []netip.Addr{target.Addr}
+	if target.Name != "" {
+		if addrs = q.explainName(ctx, &e); !q.lookup.Allowed || e.Error != "" {
+			return e
+		}
+	}
+	if q.unresolved = len(addrs) == 0; q.unresolved {
+		e.Notes = append(e.Notes, q.whyUnresolved())
+	}
+	e.Paths = q.paths(addrs)
+	allowed := slices.IndexFunc(e.Paths, func(p Path) bool { return p.Allowed })
+	if e.Decision = e.Paths[max(0, allowed)].Decision; e.Allowed && slices.ContainsFunc(e.Paths, func(p Path) bool { return !p.Allowed }) {
+		e.Notes = append(e.Notes, "Only some of the addresses are allowed. A client that picks another may wait before it tries the next.")
+	}
+	return e
+}
+
+func (q *inquiry) explainClosed(e *Explanation) {
+	layer := Layer{LayerSubject, Deny, policy.ReasonInactive.String(), "bound, but not yet told that its data plane is ready"}
+	e.Change = "nothing passes until the Fastlet sends the hook sandbox.data-plane-ready"
+	switch {
+	case q.Subject.State == subjects.Quarantined:
+		layer.Rule, layer.Detail, e.Change = string(subjects.Quarantined), "an operator has closed it", "run: egress release "+q.Subject.UID
+	case q.rules.Policy == nil:
+		layer.Detail, e.Change = "its binding has no policy", "give the sandbox a network policy"
+	}
+	e.Rule, e.Layers = layer.Rule, append(e.Layers, layer)
+	if path, open := q.bypass(q.Addr); q.Addr.IsValid() && q.rules.Pod.Sidecar && open && path.Allowed && q.Port != policy.PortDNS {
+		path.Addresses = []netip.Addr{q.Addr}
+		e.Decision, e.Paths = path.Decision, append(e.Paths, path)
+	}
+}
+
+// explainName adds the name's layer, and returns its addresses.
+func (q *inquiry) explainName(ctx context.Context, e *Explanation) (addrs []netip.Addr) {
+	q.lookup = q.Subject.Book.Lookup(q.rules, q.Name, q.now)
+	err := q.lookup.Fault
+	if q.lookup.Allowed && err == nil && q.Resolve != nil {
+		var found policy.Resolution
+		found, err = q.Resolve(ctx, q.Name, q.lookup.Servers, q.rules.Pod.Sidecar)
+		for _, answer := range found.Addrs {
+			addrs = append(addrs, answer.Addr.Unmap())
+		}
+		q.via = found.Via()
+		q.lookup.Verdict = q.rules.Through(q.lookup.Verdict, q.via)
+	}
+	verdict := q.lookup.Verdict
+	layer := q.layer(LayerHost, verdict, q.nameDetail())
+	if len(q.lookup.Servers) > 0 && verdict.Allowed && verdict.Reason == policy.ReasonDefault {
+		layer.Rule = "dns"
+	}
+	e.Layers, e.Rule = append(e.Layers, layer), layer.Rule
+	switch {
+	case !verdict.Allowed:
+		e.Change = q.toAllowName()
+		// Whoever opens the name should not need a second round to learn of the port.
+		if port := q.portLayer(q.standIn()); port.Verdict == Deny && !q.rules.Pod.NamesOnly {
+			e.Layers = append(e.Layers, port)
+		}
+	case err != nil:
+		e.Error = fmt.Sprintf("the name is allowed, but looking it up fails: %v", err)
+	}
+	return addrs
+}
+
+func (q *inquiry) whyUnresolved() string {
+	switch {
+	case q.Resolve == nil:
+		return "The name was not resolved, so the rules for its addresses were not tried."
+	case q.rules.Pod.Sidecar:
+		return "The resolver has no address for the name, so a connection fails whatever the rules say."
+	}
+	return "The resolver has no IPv4 address for the name, so a connection fails whatever the rules say."
+}
+
+func (q *inquiry) nameDetail() string {
+	var detail string
+	switch verdict := q.lookup.Verdict; {
+	case !verdict.Allowed && len(q.via) > 0:
+		return "a name on its CNAME chain is denied: " + joined(q.via)
+	case verdict.Reason == policy.ReasonNoDNS:
+		return "the policy turns DNS off"
+	case verdict.Reason == policy.ReasonAlias:
+		detail = "an allowed name's CNAME led here a moment ago"
+	case len(q.lookup.Servers) > 0:
+		detail = "asked at the policy's own servers, " + joined(q.lookup.Servers)
+	case verdict.Reason == policy.ReasonDefault:
+		detail = "no rule matches the name"
+	default:
+		detail = "the first rule that matches the name"
+	}
+	if len(q.via) > 0 {
+		detail += "; CNAME " + joined(q.via)
+	}
+	return detail
+}
+
+// paths judges each address, and gathers those that fare alike.
+func (q *inquiry) paths(addrs []netip.Addr) (paths []Path) {
+	if len(addrs) == 0 {
+		path := q.path(q.standIn())
+		path.Addresses = []netip.Addr{}
+		return []Path{path}
+	}
+	slices.SortFunc(addrs, netip.Addr.Compare)
+	for _, addr := range slices.Compact(addrs) {
+		path := q.path(addr)
+		at := slices.IndexFunc(paths, func(p Path) bool { return p.Decision == path.Decision && slices.Equal(p.Layers, path.Layers) })
+		if at < 0 {
+			at, paths = len(paths), append(paths, path)
+		}
+		paths[at].Addresses = append(paths[at].Addresses, addr)
+	}
+	return paths
+}
+
+// standIn returns a public address that is judged as most are. Nothing is sent to it.
+func (q *inquiry) standIn() (typical netip.Addr) {
+	votes, most := map[string]int{}, 0
+	for first := byte(11); first < 224; first += 20 {
+		addr := netip.AddrFrom4([4]byte{first, 77, 77, 77})
+		verdict := q.rules.Flow(q.flow(addr), policy.Lease{}).String()
+		if votes[verdict]++; votes[verdict] > most {
+			typical, most = addr, votes[verdict]
+		}
+	}
+	return typical
+}
+
+// layer words a verdict. A rule of the policy is quoted, as its place says little.
+func (q *inquiry) layer(name LayerName, verdict policy.Verdict, detail string) Layer {
+	layer := Layer{name, Deny, verdict.Rule(), detail}
+	if verdict.Allowed {
+		layer.Verdict = Allow
+	}
+	if rule, ok := q.written[verdict.Place]; ok {
+		layer.Detail += " (" + rule.String() + ")"
+	}
+	return layer
+}
+
+func silent(name LayerName, detail string) Layer {
+	return Layer{Name: name, Verdict: None, Detail: detail}
+}
+
+// joined lists the first few.
+func joined[T any](items []T) string {
+	const shown = 8
+	var texts []string
+	for _, item := range items[:min(len(items), shown)] {
+		texts = append(texts, fmt.Sprint(item))
+	}
+	if len(items) > shown {
+		texts = append(texts, fmt.Sprintf("and %d more", len(items)-shown))
+	}
+	return strings.Join(texts, ", ")
+}

@@ -1,0 +1,227 @@
+// Package inspect holds the operator's routes: who is there, what they did, and
+// why something is allowed or not. It reads; only a quarantine changes anything.
+package inspect
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/url"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+	"unicode"
+
+	"fastlet-egress/internal/events"
+	"fastlet-egress/internal/policy"
+	"fastlet-egress/internal/resolver"
+	"fastlet-egress/subjects"
+	"fastlet-egress/subjects/leases"
+)
+
+// Parts are what the routes work with.
+type Parts struct {
+	Registry *subjects.Registry
+	Events   *events.Stream
+	Resolver *resolver.Resolver
+	Exceptions
+}
+
+// Routes adds the routes that Prefix lists.
+func Routes(mux *http.ServeMux, p Parts) {
+	mux.Handle("GET "+Prefix+"subjects", route(p.list))
+	mux.Handle("GET "+Prefix+"subjects/{who}", route(p.detail))
+	mux.Handle("PUT "+Prefix+"subjects/{who}/quarantine", route(p.quarantine))
+	mux.Handle("DELETE "+Prefix+"subjects/{who}/quarantine", route(p.quarantine))
+	mux.Handle("GET "+Prefix+"explain", route(p.explain, "subject", "target", "protocol"))
+	mux.Handle("GET "+Prefix+"events", route(p.events, "subject", "denied", "after", "tail"))
+	mux.Handle("GET "+Prefix+"suggest", route(p.suggest, "subject"))
+}
+
+// route refuses parameters that it does not know: a misspelt filter must not pass for none.
+func route[T any](answer func(*http.Request) (T, error), parameters ...string) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		var body T
+		err := checkQuery(r.URL.RawQuery, parameters)
+		if err == nil {
+			body, err = answer(r)
+		}
+		if err != nil {
+			http.Error(w, strings.Join(strings.FieldsFunc(err.Error(), unicode.IsControl), "; "), statusOf(err))
+			return
+		}
+		w.Header().Set("Content-Type", "application/json")
+		_ = json.NewEncoder(w).Encode(body) // a client that has gone needs no answer
+	}
+}
+
+func checkQuery(raw string, known []string) error {
+	query, err := url.ParseQuery(raw)
+	if err != nil {
+		return invalid("query: %v", err)
+	}
+	for name := range query {
+		if !slices.Contains(known, name) {
+			return invalid("%s: unknown parameter", policy.Quote(name))
+		}
+	}
+	return nil
+}
+
+type badRequest struct{ error }
+
+func invalid(format string, args ...any) error { return badRequest{fmt.Errorf(format, args...)} }
+
+func statusOf(err error) int {
+	switch {
+	case errors.As(err, new(badRequest)), errors.Is(err, subjects.ErrInvalid):
+		return http.StatusBadRequest
+	case errors.Is(err, subjects.ErrNotFound):
+		return http.StatusNotFound
+	case errors.Is(err, subjects.ErrConflict):
+		return http.StatusConflict
+	case errors.Is(err, subjects.ErrStopping), errors.Is(err, context.Canceled):
+		return http.StatusServiceUnavailable
+	}
+	return http.StatusInternalServerError
+}
+
+func (p Parts) subjectOf(r *http.Request) (subjects.Description, error) {
+	who := r.FormValue("subject")
+	if who == "" {
+		return subjects.Description{}, invalid("subject: required")
+	}
+	return p.Registry.Find(who)
+}
+
+func (p Parts) list(*http.Request) (SubjectList, error) {
+	list, now := SubjectList{Subjects: []Subject{}}, time.Now()
+	for _, d := range p.Registry.Describe() {
+		list.Subjects = append(list.Subjects, p.summary(d, len(d.Book.List(d.Rules, now))))
+	}
+	return list, nil
+}
+
+func (p Parts) summary(d subjects.Description, leaseCount int) Subject {
+	return Subject{
+		UID: d.UID, Name: d.Name, Namespace: d.Namespace, State: d.State, Address: d.Addr, Device: d.Port, Revision: d.Revision,
+		Sealed: d.Sealed, Degraded: d.Degraded, Proxied: d.Proxied, LeaseCount: leaseCount, Counters: p.Events.Counters(d.UID),
+	}
+}
+
+func (p Parts) detail(r *http.Request) (SubjectDetail, error) {
+	d, err := p.Registry.Find(r.PathValue("who"))
+	if err != nil {
+		return SubjectDetail{}, err
+	}
+	detail, now := SubjectDetail{Leases: []Lease{}}, time.Now()
+	for _, lease := range d.Book.List(d.Rules, now) {
+		detail.Leases = append(detail.Leases, leaseOf(lease, now))
+	}
+	if detail.Subject = p.summary(d, len(detail.Leases)); d.Rules.Policy != nil {
+		detail.Policy, detail.Warnings = json.RawMessage(d.Rules.Policy.String()), d.Rules.Warnings()
+	}
+	return detail, nil
+}
+
+func leaseOf(s leases.Summary, now time.Time) Lease {
+	lease := Lease{
+		Address: s.Addr, Names: s.Names, Opens: OpensNothing,
+		Expires: s.Until.UTC().Truncate(time.Second), SecondsLeft: int(s.Until.Sub(now) / time.Second),
+	}
+	switch {
+	case s.Lease.Always:
+		lease.Opens = OpensAlways
+	case s.Lease.Blocked:
+		lease.Opens = OpensBlocked
+	case s.Lease.Open:
+		lease.Opens = OpensAll
+	case len(s.Lease.Ports) > 0:
+		lease.Opens, lease.Ports = OpensPorts, s.Lease.Ports.String()
+	}
+	return lease
+}
+
+func (p Parts) quarantine(r *http.Request) (Quarantine, error) {
+	uid := r.PathValue("who")
+	d, err := p.Registry.Find(uid)
+	if err == nil {
+		uid = d.UID
+	} else if !errors.Is(err, subjects.ErrNotFound) { // an absent UID may have a record, or a mark
+		return Quarantine{}, err
+	}
+	if r.Method == http.MethodPut {
+		err = p.Registry.Quarantine(uid)
+	} else {
+		err = p.Registry.Release(r.Context(), uid)
+	}
+	if d, missing := p.Registry.Find(uid); missing == nil && d.UID == uid {
+		return Quarantine{uid, d.State}, err
+	}
+	return Quarantine{uid, Absent}, err
+}
+
+func (p Parts) explain(r *http.Request) (Explanation, error) {
+	target, err := ParseTarget(r.FormValue("target"), r.FormValue("protocol"))
+	if err != nil {
+		return Explanation{}, badRequest{err}
+	}
+	d, err := p.subjectOf(r)
+	if err != nil {
+		return Explanation{}, err
+	}
+	return Case{Subject: d, Exceptions: p.Exceptions, Resolve: p.resolve}.Explain(r.Context(), target), nil
+}
+
+func (p Parts) events(r *http.Request) (page EventPage, err error) {
+	var q events.Query
+	if q.Denied, err = policy.ParseSwitch(r.FormValue("denied")); err != nil {
+		return page, invalid("denied: %w", err)
+	}
+	var tail uint64
+	if q.After, err = number(r, "after", 64); err != nil {
+		return page, err
+	} else if tail, err = number(r, "tail", 31); err != nil {
+		return page, err
+	}
+	if q.Tail = int(tail); r.URL.Query().Has("subject") {
+		d, err := p.subjectOf(r)
+		if err != nil {
+			return page, err
+		}
+		q.Subject = d.UID
+	}
+	found := p.Events.Read(q)
+	if found.Events == nil {
+		found.Events = []events.Event{}
+	}
+	return EventPage{Subject: q.Subject, Events: found.Events, Cursor: found.Cursor, Missed: found.Missed}, nil
+}
+
+func number(r *http.Request, name string, bits int) (uint64, error) {
+	text := r.FormValue(name)
+	if text == "" {
+		return 0, nil
+	}
+	n, err := strconv.ParseUint(text, 10, bits)
+	if err != nil {
+		return 0, invalid("%s: %s: want a whole number of at most %d bits", name, policy.Quote(text), bits)
+	}
+	return n, nil
+}
+
+func (p Parts) suggest(r *http.Request) (Suggestion, error) {
+	d, err := p.subjectOf(r)
+	if err != nil {
+		return Suggestion{}, err
+	}
+	if err := p.Registry.NoteDials(p.Events.Dialled); err != nil {
+		return Suggestion{}, err
+	}
+	suggestion := Suggest(d.Rules.Pod, d.Rules.Overlay, p.Events.Usage(d.UID))
+	suggestion.Subject = d.UID
+	return suggestion, nil
+}

@@ -1,0 +1,123 @@
+package subjects
+
+import (
+	"net/netip"
+	"slices"
+	"strconv"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"fastlet-egress/internal/events"
+	"fastlet-egress/internal/policy"
+	"fastlet-egress/nft"
+)
+
+// DropEvent says whose a dropped packet was, which name led to its address, and
+// which rule stands behind the kernel's reason.
+func (r *Registry) DropEvent(sample nft.Sample) events.Event {
+	now := time.Now()
+	event := events.Event{
+		Time: now, Kind: events.Packet, Source: sample.Source, Rule: string(sample.Reason),
+		Protocol: protocolName(sample.Protocol), Destination: sample.Destination,
+	}
+	// Lookups and connections have other words for these.
+	switch sample.Reason {
+	case nft.DropDefault:
+		event.Rule = policy.ReasonDefault.String()
+	case nft.DropInactive:
+		event.Rule = policy.ReasonInactive.String()
+	}
+	v := r.view()
+	s := v.at(sample.Source)
+	if s == nil || sample.Reason == nft.DropSpoof { // the owner of a forged source did not send it
+		return event
+	}
+	if event.Subject = s.uid; !s.active() {
+		return event
+	}
+	flow := policy.Flow{Addr: sample.Destination.Addr(), TCP: sample.Protocol == unix.IPPROTO_TCP, Port: sample.Destination.Port()}
+	event.Name, _ = s.book.Name(flow.Addr)
+
+	// The rules may have changed since the drop, so the evaluator has to agree.
+	verdict := v.rules(s.Policy).Flow(flow, s.book.Lease(flow.Addr, now))
+	agrees := verdict.Reason == policy.ReasonDenyAlways && sample.Reason == nft.DropDenyAlways ||
+		verdict.Reason == policy.ReasonRule && (sample.Reason == nft.DropDenySet || sample.Reason == nft.DropPortDeny)
+	if agrees && !verdict.Allowed && verdict.Place.File != "" {
+		event.Rule = verdict.Rule()
+	}
+	return event
+}
+
+func protocolName(number uint8) string {
+	switch number {
+	case unix.IPPROTO_TCP:
+		return "tcp"
+	case unix.IPPROTO_UDP:
+		return "udp"
+	case unix.IPPROTO_ICMP, unix.IPPROTO_ICMPV6:
+		return "icmp"
+	}
+	return "ip-" + strconv.Itoa(int(number))
+}
+
+// NeedsAddressRule reports whether allowing the names that a subject has used
+// would not be enough for one of its connections through the proxy.
+func (r *Registry) NeedsAddressRule(connection events.Event) bool {
+	v, to := r.view(), connection.Destination
+	s := v.byUID[connection.Subject]
+	switch {
+	case !s.isActive():
+		return false
+	case connection.Name != "":
+		return !v.nameOpens(to.Addr())
+	}
+	return policy.WebPort(to.Port()) || !v.openedByLookup(s, to.Addr())
+}
+
+// nameOpens reports whether addr would get a lease as the answer to an allowed name.
+func (v *view) nameOpens(addr netip.Addr) bool {
+	return v.rules(policy.DenyAll).Earns(policy.Verdict{Allowed: true}, addr).Open
+}
+
+func (v *view) openedByLookup(s *subject, addr netip.Addr) bool {
+	_, named := s.book.Name(addr)
+	return named && v.nameOpens(addr)
+}
+
+// NoteDials reads conntrack, on a socket of its own, for the flows that no
+// lookup accounts for. The proxy reports its own.
+func (r *Registry) NoteDials(note func(uid string, dial events.Dial)) error {
+	v := r.view()
+	if len(v.byUID) == 0 {
+		return nil
+	}
+	flows, err := nft.OpenConntrack()
+	if err != nil {
+		return err
+	}
+	defer flows.Close()
+	return flows.Sweep(func(flow nft.Flow) nft.Fate {
+		s := v.at(flow.Source)
+		// The address may have found a new tenant since v.
+		if s.isActive() && r.goesStraightOut(v, flow) && !v.openedByLookup(s, flow.To.Addr) && r.view().same(v.public(s)) != nil {
+			dial := events.Dial{Addr: flow.To.Addr}
+			if flow.To.TCP {
+				dial.Port = flow.To.Port
+			}
+			note(s.uid, dial)
+		}
+		return nft.Fate{}
+	})
+}
+
+// goesStraightOut reports whether a subject's flow goes out past DNS and the proxy.
+func (r *Registry) goesStraightOut(v *view, flow nft.Flow) bool {
+	switch {
+	case flow.To.Port == policy.PortDNS, flow.To.TCP && flow.RedirectPort == r.cfg.ProxyPort:
+		return false
+	case v.pod.Sidecar && (flow.Generation == nft.OwnGeneration || !slices.Contains(v.pod.Addrs, flow.Source)):
+		return false // ours, or inbound
+	}
+	return !v.pod.Local(flow.To.Addr)
+}
