@@ -48,6 +48,9 @@ func (b *Book) Save() (saved []Saved) {
 func Restore(grace time.Duration, saved []Saved, now time.Time) *Book {
 	b := NewBook(grace)
 	for _, s := range saved {
+		if s.Addr != s.Addr.Unmap().WithZone("") {
+			continue // no packet has such a destination, so the file is damaged
+		}
 		c := claim{path{s.Name, s.Via}, s.Expires, s.Blocks, s.Retired}
 		if latest := now.Add(policy.MaxTTL); c.expires.After(latest) {
 			c.expires = latest // the clock was set back

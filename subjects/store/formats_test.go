@@ -1,0 +1,185 @@
+package store
+
+import (
+	"errors"
+	"flag"
+	"maps"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"reflect"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"pgregory.net/rapid"
+
+	"fastlet-egress/internal/policy"
+	"fastlet-egress/subjects/leases"
+)
+
+// Properties run on one seed unless -rapid.seed says otherwise.
+func init() {
+	check(flag.Set("rapid.seed", "1"))
+	check(flag.Set("rapid.nofailfile", "true"))
+}
+
+func check(err error) {
+	if err != nil {
+		panic(err)
+	}
+}
+
+func must[T any](value T, err error) T {
+	check(err)
+	return value
+}
+
+// The files in testdata/v1 are what released versions wrote. They never change.
+var (
+	fixtures = &Disk{"testdata/v1"}
+
+	fence = Fence{"rt-1", "sha256:c0de"}
+	slot  = Network{netip.MustParseAddr("172.30.0.4"), netip.MustParseAddr("172.30.0.1"), netip.MustParsePrefix("172.30.0.0/24"), "fh01"}
+	ours  = Record{
+		Portable{fence, 3, policy.MustParse(`{"egress":[{"action":"allow","target":"pypi.org"}]}`)},
+		State{"build-42", "team-a", slot, Device{7, "02:00:00:00:00:07"}, "5d41402abc4b2a76b9719d911017c592", true, true, true, true},
+	}
+	theirs = Record{Portable: Portable{fence, 3, policy.DenyAll}}
+
+	expires = time.Date(2026, 3, 4, 5, 6, 7, 0, time.UTC)
+	book    = Book{fence, "9f2c01ab", []leases.Saved{
+		{Addr: netip.MustParseAddr("203.0.113.10"), Name: "www.a.example", Via: []policy.Name{"edge.cdn.example"}, Expires: expires, Retired: true},
+		{Addr: netip.MustParseAddr("2001:db8::1"), Name: "bad.example", Expires: expires, Blocks: true},
+		{Name: "www.a.example", Via: []policy.Name{"edge.cdn.example"}, Expires: expires},
+	}}
+)
+
+func fixture(name string) string { return string(must(fixtures.Read(name))) }
+
+func same(a, b Record) bool {
+	return a.Fence == b.Fence && a.Revision == b.Revision && a.State == b.State && a.Policy.String() == b.Policy.String()
+}
+
+func uids(listed map[string]time.Time, err error) string {
+	return strings.Join(slices.Sorted(maps.Keys(must(listed, err))), " ")
+}
+
+func TestStoredFormatsAreRead(t *testing.T) {
+	s := New(fixtures)
+	for uid, want := range map[string]Record{"ours": ours, "opensandbox": theirs} {
+		if got, err := s.Load(uid); err != nil || !same(got, want) {
+			t.Errorf("%s: %+v, %v", uid, got, err)
+		}
+	}
+	if got, err := s.LoadBook("ours"); err != nil || !reflect.DeepEqual(got, book) {
+		t.Errorf("the book: %+v, %v", got, err)
+	}
+	if records, marks := uids(s.Records()), uids(s.Quarantined()); records != "opensandbox ours" || marks != "ours" {
+		t.Errorf("records of %q, marks of %q", records, marks)
+	}
+}
+
+func TestStoredFormatsAreWritten(t *testing.T) {
+	dir := t.TempDir()
+	s := New(must(OpenDisk(dir)))
+	check(errors.Join(
+		s.Save("ours", ours), s.SaveBook("ours", book), s.SetQuarantined("ours", true),
+		must(NewSnapshot(filepath.Join(dir, "opensandbox.json"), "")).Write(theirs.Portable),
+	))
+	for _, name := range []string{"ours.json", "opensandbox.json", "leases/ours.json", "quarantine/ours.json"} {
+		if got := string(must(os.ReadFile(filepath.Join(dir, name)))); got != fixture(name) {
+			t.Errorf("%s:\n%s\nwant\n%s", name, got, fixture(name))
+		}
+		if mode := must(os.Stat(filepath.Join(dir, name))).Mode(); mode != 0o600 {
+			t.Errorf("%s has mode %v", name, mode)
+		}
+	}
+}
+
+func TestUnreadableRecords(t *testing.T) {
+	good := fixture("ours.json")
+	for _, c := range []struct{ old, new, want string }{
+		{`{"v":1,"inc`, `{"v":2,"inc`, "v: format 2"},
+		{`{"v":1,"inc`, `{"inc`, "v: format 0"},
+		{`{"v":1,"name`, `{"v":2,"name`, "fastletEgress.v: format 2"},
+		{`"revision":3`, `"revision":0`, "revision"},
+		{`"revision":3`, `"revision":9007199254740993`, "revision"},
+		{`"policy":`, `"policy":null,"other":`, "policy: want an object"},
+		{`"policy":`, `"other":`, "policy: want an object"},
+		{`"policy":`, `"policy":{"sandbox_config_id":"a"},"other":`, "not the name of one"},
+		{"pypi.org", "pypi.org:443", "policy: egress[0].target"},
+		{"172.30.0.4", "172.30.4", "172.30.4"},
+	} {
+		record, err := decodeRecord([]byte(strings.Replace(good, c.old, c.new, 1)))
+		if !errors.Is(err, ErrUnreadable) || !strings.Contains(err.Error(), c.want) || record != (Record{}) {
+			t.Errorf("with %s: %+v, %v; want %s", c.new, record, err, c.want)
+		}
+	}
+	for size := range len(good) {
+		if _, err := decodeRecord([]byte(good[:size])); !errors.Is(err, ErrUnreadable) {
+			t.Fatalf("torn after %d bytes: %v", size, err)
+		}
+	}
+}
+
+func TestRecordsComeBackAsSaved(t *testing.T) {
+	rapid.Check(t, func(t *rapid.T) {
+		text, flag := func() string { return rapid.String().Draw(t, "text") }, func() bool { return rapid.Bool().Draw(t, "flag") }
+		want := Record{
+			Portable{Fence{text(), text()}, rapid.Uint64Range(1, maxRevision).Draw(t, "revision"), policy.MustParse(rapid.SampledFrom([]string{
+				"", `{"defaultAction":"allow","egress":[{"target":"*.Bücher.test"},{"ports":[25]}]}`, `{"allow_out":[]}`, `{"deny_out":null}`, `{"dns":null}`,
+			}).Draw(t, "policy"))},
+			State{text(), text(), rapid.SampledFrom([]Network{{}, slot, {Addr: slot.Addr}}).Draw(t, "network"), Device{rapid.Int().Draw(t, "index"), text()}, text(), flag(), flag(), flag(), flag()},
+		}
+		s := New(&Memory{})
+		check(s.Save("a", want))
+		if got := must(s.Load("a")); !same(got, want) || got.Policy.DefaultAllow() != want.Policy.DefaultAllow() {
+			t.Fatalf("%+v came back as %+v", want, got)
+		}
+	})
+}
+
+func FuzzRecord(f *testing.F) {
+	f.Add(fixture("ours.json"))
+	f.Add(fixture("opensandbox.json"))
+	f.Fuzz(func(t *testing.T, text string) {
+		record, err := decodeRecord([]byte(text))
+		if err != nil {
+			if !errors.Is(err, ErrUnreadable) || record != (Record{}) {
+				t.Fatalf("%+v, %v", record, err)
+			}
+			return
+		}
+		_ = record.Network.Check() // must not panic
+		if again, err := decodeRecord(must(encodeRecord(record.Portable, &record.State))); err != nil || !same(again, record) {
+			t.Fatalf("%+v came back as %+v, %v", record, again, err)
+		}
+	})
+}
+
+// A damaged book must not open what the policy does not allow, nor hand the kernel an address that it refuses.
+func FuzzBook(f *testing.F) {
+	f.Add(fixture("leases/ours.json"))
+	f.Add(`{"v":1,"claims":[{"address":"192.0.2.1","name":"www.a.example","expires":"2030-01-01T00:00:00Z"}]}`)
+	f.Add(`{"v":1,"claims":[{"address":"::ffff:192.0.2.1","name":"www.a.example","expires":"2030-01-01T00:00:00Z"}]}`)
+	f.Add(`{"v":1,"claims":[{"address":"2001:db8::1%x","name":"www.a.example","expires":"2030-01-01T00:00:00Z"}]}`)
+	rules := policy.Evaluator{Pod: &policy.Pod{}, Overlay: &policy.Overlay{}, Policy: policy.MustParse(`{"egress":[{"action":"allow","target":"www.a.example"}]}`)}
+	f.Fuzz(func(t *testing.T, text string) {
+		files := &Memory{}
+		check(files.Write("leases/a.json", []byte(text), ProcessCrash))
+		stored, err := New(files).LoadBook("a")
+		if err != nil && stored.Claims != nil {
+			t.Fatalf("claims beside %v", err)
+		}
+		_, edit := leases.Restore(time.Minute, stored.Claims, expires).Rework(rules, leases.Keep, expires)
+		for _, lease := range edit.Grant {
+			named := slices.ContainsFunc(stored.Claims, func(c leases.Saved) bool { return c.Addr == lease.Addr && c.Name == "www.a.example" })
+			plain := lease.Addr == lease.Addr.Unmap().WithZone("")
+			if !named || !plain || rules.Pod.Internal(lease.Addr) || lease.Until.After(expires.Add(policy.MaxTTL+time.Minute)) {
+				t.Fatalf("granted %+v", lease)
+			}
+		}
+	})
+}
