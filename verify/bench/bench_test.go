@@ -1,7 +1,7 @@
 package main
 
 import (
-	"strings"
+	"slices"
 	"testing"
 	"time"
 
@@ -10,15 +10,16 @@ import (
 
 func TestMain(m *testing.M) { lab.Main(m) }
 
-// The rows have to work. How fast is not for a test to say.
-func TestEveryRowMeasures(t *testing.T) {
-	p := plan{samples: 1, duration: 50 * time.Millisecond, subjects: 3}
-	for _, r := range rows(p) {
-		t.Run(r.name, func(t *testing.T) {
+// The experiments have to work. How fast is not for a test to say.
+func TestEveryRowIsMeasured(t *testing.T) {
+	p := plan{duration: 20 * time.Millisecond, changes: 1, subjects: 2, leases: 4, ruleLines: 10}
+	for _, e := range slices.Concat(experiments(p), growth(p)[3:]) {
+		t.Run(e.name, func(t *testing.T) {
 			t.Parallel()
-			for _, samples := range measure(t, r, p) {
-				if len(samples) != 1 || samples[0] <= 0 {
-					t.Errorf("samples: %v", samples)
+			ours, _ := e.measure(t, 1)
+			for _, r := range e.rows {
+				if got := ours[r.quantity]; len(got) != 1 || got[0] <= 0 && r.quantity != lost {
+					t.Errorf("%s: samples %v", r.work, got)
 				}
 			}
 		})
@@ -26,10 +27,14 @@ func TestEveryRowMeasures(t *testing.T) {
 }
 
 func TestReport(t *testing.T) {
-	var out strings.Builder
-	report(&out, row{"work", "ms", []contender{{name: "egress"}, {name: "other"}}}, [][]float64{{1, 3, 200}, {1, 1, 3, 9}})
-	const want = "work egress median 3.00 ms (1.00 to 200) work other median 2.00 ms (1.00 to 9.00) ours is 1.50 times this"
-	if got := strings.Join(strings.Fields(out.String()), " "); got != want {
-		t.Errorf("got  %s\nwant %s", got, want)
+	e := experiment{reference: contender{name: "other"}, rows: []row{
+		{"time", elapsed, times(1)}, {"rate", rate, times(2)}, {"lost", lost, atMost(0)},
+	}}
+	got := e.report(results{elapsed: {1, 3, 200}, rate: {40}, lost: {0, 0, 1}}, results{elapsed: {1, 1, 3, 9}, rate: {20}})
+	const want = "| time | 3.00 ms (1.00 to 200) | other: 2.00 ms (1.00 to 9.00) | 0.67 | 1× | **missed** |\n" +
+		"| rate | 40.0 /s (40.0 to 40.0) | other: 20.0 /s (20.0 to 20.0) | 2.00 | 2× | met |\n" +
+		"| lost | 0 lookups (0 to 1.00) |  |  | ≤ 0 | **missed** |\n"
+	if got != want {
+		t.Errorf("got\n%swant\n%s", got, want)
 	}
 }

@@ -1,107 +1,92 @@
 package main
 
 import (
-	"context"
-	"encoding/binary"
-	"errors"
 	"fmt"
-	"net"
-	"os"
 	"strconv"
-	"sync/atomic"
+	"strings"
 	"time"
 
 	"github.com/miekg/dns"
-	"golang.org/x/net/ipv4"
 
 	"fastlet-egress/verify/lab"
 )
 
-// cachedLookups asks for one allowed name, whose answer is cached and leased.
-func cachedLookups(t lab.T, p plan) func() float64 {
-	l := startPod(t)
-	l.World.Zone.AddTTL("cached.test", 300, lab.Web)
-	box := l.Sandbox("bench").Activate(lab.DefaultDeny(lab.Allow("cached.test")))
-	box.Resolves("cached.test", lab.Web)
-	return func() float64 { return lookupRate(t, box, p.duration, func() string { return "cached" }) }
+// lookupKind is what dnsperf asks for.
+type lookupKind struct {
+	zone  string
+	fresh bool   // no name is asked for twice
+	reply string // what all replies must be
 }
 
-// newNameLookups asks for names that all need the upstream and a new lease.
-func newNameLookups(t lab.T, p plan) func() float64 {
-	l := startPod(t)
-	var answered atomic.Uint32
-	l.World.Resolver.Handle(func(query *dns.Msg) *dns.Msg {
-		n, reply := answered.Add(1), new(dns.Msg).SetReply(query)
-		reply.Answer = []dns.RR{&dns.A{
-			Hdr: dns.RR_Header{Name: query.Question[0].Name, Rrtype: dns.TypeA, Class: dns.ClassINET, Ttl: 60},
-			A:   net.IPv4(198, 18+byte(n>>16&1), byte(n>>8), byte(n)),
-		}}
-		return reply
+var (
+	cachedNames = lookupKind{zone: allowedZone, reply: "NOERROR"}
+	newNames    = lookupKind{zone: allowedZone, fresh: true, reply: "NOERROR"}
+	deniedNames = lookupKind{zone: "denied.test", reply: "NXDOMAIN"}
+)
+
+const (
+	repeatedNames = 100
+	mostNewNames  = 100_000 // a second; far more than anybody answers
+)
+
+func (k lookupKind) fromEgress(t lab.T, p plan) sampler {
+	l := startPod(t, p)
+	return k.sampler(l, l.crowd(1)[0], l.Egress.PID())
+}
+
+// dnsmasqRules give dnsmasq what the daemon has: a redirect, and a timed set that gates forwarding.
+const dnsmasqRules = `table inet reference {
+	set leases { type ipv4_addr; flags timeout; timeout 360s; }
+	chain capture { type nat hook prerouting priority -110; iifname "fsb0" udp dport 53 redirect to :15353; }
+	chain forward { type filter hook forward priority 0; policy drop; ct state established accept; ip daddr @leases accept; }
+}
+`
+
+func (k lookupKind) fromDnsmasq(t lab.T, p plan) sampler {
+	l := newPod(t, p)
+	box := l.crowd(1)[0]
+	l.Nft("-f", l.write("reference.nft", dnsmasqRules))
+	pid := l.background(l.Pod, "dnsmasq", "--no-daemon", "--conf-file=/dev/null", "--no-hosts", "--no-resolv", "--port=15353",
+		"--cache-size=10000", "--dns-forward-max=1000", "--address=/#/",
+		"--server=/"+allowedZone+"/"+upstream, "--nftset=/"+allowedZone+"/4#inet#reference#leases")
+	l.Eventually("dnsmasq answers", func() bool {
+		_, err := box.Exchange("udp", l.Gateway(), lab.Query("denied.test", dns.TypeA), lab.Silence)
+		return err == nil
 	})
-	box := l.Sandbox("bench").Activate(lab.DefaultDeny(lab.Allow("*.test")))
-	asked := 0
-	return func() float64 {
-		rate := lookupRate(t, box, p.duration, func() string { asked++; return "n" + strconv.Itoa(asked) })
-		box.Passes(box.Lookup(fmt.Sprintf("check%d.test", asked)).Addresses()[0], 443)
-		return rate
-	}
+	return k.sampler(l, box, pid)
 }
 
-// window is how many queries are kept in flight.
-const window = 32
-
-// lookupRate asks for LABEL.test over UDP for a while, and returns the answers a
-// second. Any query that is lost or gets no address fails the row.
-func lookupRate(t lab.T, box *lab.Sandbox, duration time.Duration, label func() string) float64 {
-	must := func(err error) {
-		if errors.Is(err, os.ErrDeadlineExceeded) {
-			t.Fatalf("a lookup was lost")
-		} else if err != nil {
-			t.Fatalf("lookups: %v", err)
+func (k lookupKind) sampler(l *pod, box *lab.Sandbox, server int) sampler {
+	names := k.names(l)
+	return func() sample {
+		file, before := names(), l.cpuTime(server)
+		report := box.MustRun("dnsperf", "-s", l.Gateway(), "-d", file, "-l", seconds(l.duration), "-q", "100", "-b", "1024")
+		used, answered := l.cpuTime(server)-before, l.numberAfter(report, "Queries completed:")
+		if l.numberAfter(report, "Queries lost:") > 0 || !strings.Contains(report, fmt.Sprintf("%s %.0f ", k.reply, answered)) {
+			l.t.Fatalf("want %s for every query:\n%s", k.reply, report)
 		}
+		// An answer counts only if it opens its address.
+		box.Passes(box.Lookup(fmt.Sprintf("check%.0f.%s", answered, allowedZone)).Addresses()[0], 443)
+		return sample{rate: l.numberAfter(report, "Queries per second:"), cpuEach: float64(used.Microseconds()) / answered}
 	}
-	socket, err := box.DialContext(context.Background(), "udp", lab.HostPort(lab.Gateway, 53))
-	must(err)
-	defer socket.Close()
-	began := time.Now()
-	must(socket.SetDeadline(began.Add(duration + lab.Patience)))
-	// Batches keep the load's own share of the processors small.
-	conn, queries, replies := ipv4.NewPacketConn(socket.(*net.UDPConn)), batch(), batch()
+}
 
-	sent, answered := 0, 0
-	for sent == 0 || answered < sent {
-		if free := window - (sent - answered); sent == 0 || time.Since(began) < duration {
-			for i := range free {
-				queries[i].Buffers[0] = appendQuery(queries[i].Buffers[0][:0], uint16(sent+i), label())
-			}
-			count, err := conn.WriteBatch(queries[:free], 0)
-			must(err)
-			sent += count
+// names returns what writes dnsperf's input for the next run.
+func (k lookupKind) names(l *pod) (next func() (file string)) {
+	first, count := 0, repeatedNames
+	if k.fresh {
+		count += int(mostNewNames * l.duration.Seconds())
+	}
+	return func() string {
+		var lines strings.Builder
+		for n := range count {
+			fmt.Fprintf(&lines, "n%d.%s A\n", first+n, k.zone)
 		}
-		count, err := conn.ReadBatch(replies, 0)
-		must(err)
-		for _, reply := range replies[:count] {
-			header := reply.Buffers[0]
-			if rcode := int(header[3] & 0xf); rcode != dns.RcodeSuccess || binary.BigEndian.Uint16(header[6:]) == 0 {
-				t.Fatalf("a lookup got %s and no address", dns.RcodeToString[rcode])
-			}
+		if k.fresh {
+			first += count
 		}
-		answered += count
+		return l.write("names", lines.String())
 	}
-	return float64(answered) / time.Since(began).Seconds()
 }
 
-func batch() []ipv4.Message {
-	messages := make([]ipv4.Message, window)
-	for i := range messages {
-		messages[i].Buffers = [][]byte{make([]byte, dns.MinMsgSize)}
-	}
-	return messages
-}
-
-// appendQuery writes a recursive query for the A records of LABEL.test.
-func appendQuery(wire []byte, id uint16, label string) []byte {
-	wire = binary.BigEndian.AppendUint16(wire, id)
-	wire = append(wire, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0, byte(len(label)))
-	return append(append(wire, label...), "\x04test\x00\x00\x01\x00\x01"...)
-}
+func seconds(d time.Duration) string { return strconv.FormatFloat(d.Seconds(), 'f', -1, 64) }

@@ -26,6 +26,7 @@ type Daemon struct {
 	Settings     Settings     // of the next run
 	Args         []string     // of the next run
 	Capabilities Capabilities // of the next run
+	Cgroups      []string     // folders of the cgroups that the next run joins
 	StateDir     string
 	LogFile      string
 
@@ -67,6 +68,9 @@ func (d *Daemon) Launch(settings ...Settings) {
 	d.logStart = len(d.FullLog())
 
 	cmd := exec.Command(Binary, d.Args...)
+	for _, cgroup := range d.Cgroups { // before the binary runs, as it reads its limits at start
+		cmd = exec.Command("sh", append([]string{"-c", `echo 0 >"$0/cgroup.procs" && exec "$@"`, cgroup}, cmd.Args...)...)
+	}
 	cmd.Stdout, cmd.Stderr, cmd.Env = log, log, d.lab.Pod.Environ()
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true} // out of reach of a terminal's Ctrl-C
 	for name, value := range d.Settings {

@@ -1,0 +1,143 @@
+package main
+
+import (
+	"fmt"
+	"net/netip"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"fastlet-egress/verify/lab"
+)
+
+const slotRange = "172.30.0.0/20"
+
+// pod is a lab with a fast upstream, set up alike for every contender.
+type pod struct {
+	*lab.Lab
+	t lab.T
+	plan
+
+	made   int
+	shared *lab.Sandbox // the slot behind which all subjects are, if the plan says so
+}
+
+func newPod(t lab.T, p plan) *pod {
+	options := []lab.Option{lab.SlotRange(slotRange)}
+	if p.oneSlot {
+		options = append(options, lab.Routed())
+	}
+	l := lab.New(t, options...)
+	serveUpstream(t, l.World)
+	return &pod{Lab: l, t: t, plan: p}
+}
+
+// startPod starts the daemon as the pool does: with the shipped rules, and NET_ADMIN alone.
+func startPod(t lab.T, p plan, settings ...lab.Settings) *pod {
+	l := newPod(t, p)
+	l.ConfigMap.Publish(l.rules())
+	l.Egress.Capabilities, l.Egress.Cgroups = lab.NetAdminOnly, p.cgroups
+	l.Egress.Start(append(settings, lab.Settings{"DNS_UPSTREAM": upstream})...)
+	return l
+}
+
+func (l *pod) rules() lab.Rules {
+	rules := l.Baseline()
+	rules[lab.PortCap] += fmt.Sprintf("\n%d\n%d\n%d\n", iperfPort, shortPort, streamPort)
+	return rules
+}
+
+var typicalPolicy = lab.DefaultDeny(lab.Allow("pypi.test"), lab.Allow("*."+allowedZone), lab.Deny(lab.Web2), lab.Allow("203.0.113.0/24"))
+
+// next returns a sandbox that the daemon has not heard of.
+func (l *pod) next() *lab.Sandbox {
+	l.made++
+	uid := fmt.Sprintf("bench%d", l.made)
+	if !l.oneSlot {
+		return l.Sandbox(uid)
+	}
+	if l.shared == nil {
+		l.shared = l.Sandbox("shared")
+		l.shared.MustRun("ip", "route", "add", "local", slotRange, "dev", "lo")
+		l.shared.MustRun("ip", "route", "add", "throw", l.Gateway(), "table", "local")
+		l.Pod.MustRun("ip", "route", "add", slotRange, "via", l.shared.IP)
+	}
+	box := l.shared.Reset(uid)
+	octets := netip.MustParseAddr(box.IP).As4()
+	host := int(octets[3]) + l.made
+	box.IP = netip.AddrFrom4([4]byte{octets[0], octets[1], byte(host >> 8), byte(host)}).String()
+	return box
+}
+
+// crowd activates subjects, or only builds their slots where no daemon runs.
+func (l *pod) crowd(count int) (boxes []*lab.Sandbox) {
+	for range count {
+		box := l.next()
+		if boxes = append(boxes, box); l.Egress.Running() {
+			box.Activate(typicalPolicy)
+		}
+	}
+	return boxes
+}
+
+func (l *pod) must(err error) {
+	if err != nil {
+		l.t.Fatalf("%v", err)
+	}
+}
+
+func (l *pod) write(name, content string) (path string) {
+	path = filepath.Join(l.Dir, name)
+	l.must(os.WriteFile(path, []byte(content), 0o644))
+	return path
+}
+
+// background runs a command on a host until the experiment ends, and returns its process ID.
+func (l *pod) background(host *lab.Host, name string, args ...string) int {
+	cmd := exec.Command(name, args...)
+	var output strings.Builder
+	cmd.Stdout, cmd.Stderr = &output, &output
+	l.must(host.Start(cmd))
+	l.t.Cleanup(func() {
+		_ = cmd.Process.Signal(syscall.SIGKILL) // it may have failed
+		_ = cmd.Wait()
+		if l.t.Failed() {
+			l.t.Logf("%s said: %s", name, output.String())
+		}
+	})
+	return cmd.Process.Pid
+}
+
+// cpuTime is what all threads of a process have used, in the kernel too.
+func (l *pod) cpuTime(pid int) time.Duration {
+	const schedulerClock = 2 // CPUCLOCK_SCHED
+	var used unix.Timespec
+	l.must(unix.ClockGettime(int32(^pid<<3|schedulerClock), &used))
+	return time.Duration(used.Nano())
+}
+
+// mebibytes reads a size, such as VmRSS, from the daemon's status.
+func (l *pod) mebibytes(field string) float64 {
+	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", l.Egress.PID()))
+	l.must(err)
+	return l.numberAfter(string(status), field+":") / 1024
+}
+
+func (l *pod) numberAfter(text, label string) (number float64) {
+	_, rest, _ := strings.Cut(text, label)
+	if _, err := fmt.Sscan(rest, &number); err != nil {
+		l.t.Fatalf("no number after %q in:\n%s", label, text)
+	}
+	return number
+}
+
+func milliseconds(work func()) float64 {
+	began := time.Now()
+	work()
+	return time.Since(began).Seconds() * 1000
+}
