@@ -1,0 +1,279 @@
+// Package lint reads rules and policies from files with the daemon's own
+// parsers, and says what is wrong with them or unlikely to be meant.
+package lint
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"io"
+	"maps"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+
+	"fastlet-egress/internal/policy"
+	"fastlet-egress/overlay"
+)
+
+// Kind is what a path turned out to hold.
+type Kind string
+
+// The kinds.
+const (
+	Folder   Kind = "folder"
+	RuleFile Kind = "file"
+	Manifest Kind = "manifest"
+	Policy   Kind = "policy"
+	Config   Kind = "config"
+)
+
+// Stdin is the path that stands for standard input.
+const Stdin = "-"
+
+// Options say how to read a path.
+type Options struct {
+	Stdin io.Reader
+
+	// As overrides the guess: a rules key, or one of Manifest, Policy and Config.
+	As string
+
+	// Under holds the operator's rules that a policy or config is to run under. It may be nil.
+	Under *Result
+}
+
+// Result is what a check found.
+type Result struct {
+	Path     string    `json:"path"`
+	Kind     Kind      `json:"kind"`
+	Errors   []Problem `json:"errors"`
+	Warnings []Problem `json:"warnings"`
+
+	// Problems past overlay.MaxProblems are only counted.
+	MoreErrors   int `json:"moreErrors,omitempty"`
+	MoreWarnings int `json:"moreWarnings,omitempty"`
+
+	Files    []FileCount   `json:"files,omitempty"`
+	Policies []PolicyCount `json:"policies,omitempty"`
+	Digest   string        `json:"digest,omitempty"` // as in egress_overlay_info
+
+	// These are set only if there is no error. Policy is that of a policy or a config.
+	Overlay *policy.Overlay           `json:"-"`
+	Configs map[string]*policy.Policy `json:"-"`
+	Policy  *policy.Policy            `json:"-"`
+
+	logSkip  policy.List
+	metadata metadata          // of a manifest's first ConfigMap
+	shownAs  map[string]string // keys that stand in for a file of another name
+	blocks   map[string]block  // where a manifest has each key
+}
+
+// Problem is an error or a warning.
+type Problem struct {
+	File    string `json:"file,omitempty"`
+	Line    int    `json:"line,omitempty"`
+	Message string `json:"message"`
+
+	// ManifestLine is where a manifest has that line of that key.
+	ManifestLine int `json:"manifestLine,omitempty"`
+}
+
+// FileCount says what one rule file holds.
+type FileCount struct {
+	File      string `json:"file"`
+	Addresses int    `json:"addresses"`
+	Names     int    `json:"names"`
+	Ports     int    `json:"ports"`
+	Skipped   int    `json:"skipped"`
+}
+
+// PolicyCount says what one policy holds.
+type PolicyCount struct {
+	File    string        `json:"file"`
+	Dialect string        `json:"dialect"`
+	Default policy.Action `json:"default"`
+	Rules   int           `json:"rules"`
+}
+
+// Check reads a path. Its error is for one that cannot be read; what is wrong
+// with the content is in the Result.
+func Check(path string, opts Options) (*Result, error) {
+	r := &Result{Path: path, Errors: []Problem{}, Warnings: []Problem{}, shownAs: map[string]string{}, blocks: map[string]block{}}
+	if info, err := os.Stat(path); path != Stdin && err == nil && info.IsDir() {
+		if opts.As != "" {
+			return nil, fmt.Errorf("%s is a folder, and --as is for a file", path)
+		}
+		files, err := overlay.ReadDir(path)
+		if err != nil {
+			return nil, err
+		}
+		r.Kind = Folder
+		r.checkRules(files)
+		return r, nil
+	}
+	data, err := read(path, opts.Stdin)
+	if err != nil {
+		return nil, err
+	}
+	return r, r.checkFile(data, opts)
+}
+
+// read also takes a pipe, which is what a shell's <(...) is.
+func read(path string, from io.Reader) ([]byte, error) {
+	if path != Stdin {
+		file, err := os.Open(path)
+		if err != nil {
+			return nil, err
+		}
+		defer file.Close()
+		from = file
+	}
+	data, err := io.ReadAll(io.LimitReader(from, overlay.MaxFileSize+1))
+	if err == nil && len(data) > overlay.MaxFileSize {
+		err = fmt.Errorf("%s: the file is larger than %d MiB", path, overlay.MaxFileSize>>20)
+	}
+	return data, err
+}
+
+func (r *Result) name() string {
+	if r.Path == Stdin {
+		return "stdin"
+	}
+	return filepath.Base(r.Path)
+}
+
+func (r *Result) checkFile(data []byte, opts Options) error {
+	as := cmp.Or(opts.As, guess(r.name(), data))
+	switch id, isConfig := configID(as); {
+	case as == string(Manifest):
+		r.Kind = Manifest
+		if files := r.readManifest(data); len(files) > 0 {
+			r.checkRules(files)
+		}
+	case as == string(Policy):
+		r.Kind = Policy
+		r.checkPolicy(data, opts.Under)
+	case as == string(Config) || isConfig:
+		r.Kind = Config
+		if r.Policy = r.checkConfig(r.name(), id, data); r.Policy != nil {
+			r.describePolicy(r.name(), r.Policy, opts.Under, nil)
+		}
+	case overlay.IsKey(as):
+		r.Kind, r.shownAs[as] = RuleFile, r.name()
+		if opts.As == "" && as != r.name() && r.Path != Stdin {
+			r.warn(as, 0, "checked as %s; egress reads no file of this name", as)
+		}
+		r.checkRules(overlay.Files{as: data})
+	default:
+		return fmt.Errorf("--as: %s: want policy, config, manifest, or a key such as deny.always or deny.always.feed", policy.Quote(as))
+	}
+	return nil
+}
+
+var (
+	yamlField = regexp.MustCompile(`(?m)^\s*["']?(apiVersion|kind)["']?\s*:`)
+	jsonField = regexp.MustCompile(`(?i)"(?:(apiVersion|kind)|(network_policy))"\s*:`)
+)
+
+// guess goes by a key's name, then by the content, then by the extension.
+func guess(name string, data []byte) string {
+	if overlay.IsKey(name) {
+		return name
+	}
+	text, _ := overlay.DecodeText(data) // whoever reads the file says what is wrong with it
+	extension := strings.ToLower(filepath.Ext(name))
+	if bytes.HasPrefix(bytes.TrimSpace(text), []byte("{")) || extension == ".json" {
+		switch found := jsonField.FindSubmatch(text); {
+		case found == nil:
+			return string(Policy)
+		case found[1] != nil:
+			return string(Manifest)
+		}
+		return string(Config)
+	}
+	if extension == ".yaml" || extension == ".yml" || yamlField.Match(text) {
+		return string(Manifest)
+	}
+	return overlay.KeyDeny
+}
+
+func configID(key string) (id string, ok bool) {
+	id, ok = strings.CutPrefix(key, "config.")
+	if !ok || !overlay.IsKey(key) {
+		return "", false
+	}
+	return strings.TrimSuffix(id, ".json"), true
+}
+
+func (r *Result) checkRules(files overlay.Files) {
+	revision, report := overlay.Parse(files)
+	for _, p := range report.Errors {
+		r.fail(p.File, p.Line, "%s", p.Cause)
+	}
+	for _, p := range report.Warnings {
+		r.warn(p.File, p.Line, "%s", p.Cause)
+	}
+	r.MoreErrors, r.MoreWarnings = r.MoreErrors+report.MoreErrors, r.MoreWarnings+report.MoreWarnings
+
+	configs := map[string]*policy.Policy{}
+	for _, key := range slices.Sorted(maps.Keys(files)) {
+		if id, ok := configID(key); ok && !strings.Contains(key, "@") {
+			configs[id] = r.checkConfig(key, id, files[key])
+		}
+	}
+	if len(r.Errors) > 0 {
+		return
+	}
+	r.Overlay, r.Configs, r.logSkip = revision.Overlay, configs, revision.LogSkip
+	if r.Kind != RuleFile {
+		r.Digest = revision.Overlay.Digest
+	}
+	for _, f := range report.Files {
+		r.Files = append(r.Files, FileCount{cmp.Or(r.shownAs[f.Key], f.Key), f.Addresses, f.Names, f.Ports, f.Skipped})
+	}
+	r.adviseOnRules()
+	for _, id := range slices.Sorted(maps.Keys(configs)) {
+		r.describePolicy("config."+id+".json", configs[id], r, nil)
+	}
+}
+
+func (r *Result) problem(key string, line int, format string, args []any) Problem {
+	return Problem{cmp.Or(r.shownAs[key], key), line, fmt.Sprintf(format, args...), r.blocks[key].lineOf(line)}
+}
+
+func (r *Result) fail(key string, line int, format string, args ...any) {
+	if len(r.Errors) == overlay.MaxProblems {
+		r.MoreErrors++
+		return
+	}
+	r.Errors = append(r.Errors, r.problem(key, line, format, args))
+}
+
+func (r *Result) warn(key string, line int, format string, args ...any) {
+	if len(r.Warnings) == overlay.MaxProblems {
+		r.MoreWarnings++
+		return
+	}
+	r.Warnings = append(r.Warnings, r.problem(key, line, format, args))
+}
+
+// Locate writes a problem as "deny.always:12: message", after the manifest's own place if there is one.
+func (r *Result) Locate(p Problem) string {
+	text := overlay.Problem{File: p.File, Line: p.Line, Cause: p.Message}.String()
+	if p.ManifestLine > 0 {
+		return fmt.Sprintf("%s:%d: %s", r.name(), p.ManifestLine, text)
+	}
+	return text
+}
+
+// MarshalJSON adds "ok", which is what most scripts want.
+func (r *Result) MarshalJSON() ([]byte, error) {
+	type plain Result
+	return json.Marshal(struct {
+		OK bool `json:"ok"`
+		*plain
+	}{len(r.Errors) == 0, (*plain)(r)})
+}

@@ -1,0 +1,204 @@
+package lint
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strings"
+	"unicode/utf8"
+
+	"fastlet-egress/internal/policy"
+	"fastlet-egress/overlay"
+	"fastlet-egress/subjects/configs"
+)
+
+// maxPolicySize is what the sidecar's API reads of a body, the most that any route does.
+const maxPolicySize = 1 << 20
+
+func (r *Result) checkPolicy(data []byte, under *Result) {
+	file := r.name()
+	text, err := overlay.DecodeText(data)
+	switch {
+	case err != nil:
+		r.fail(file, 0, "%v", err)
+		return
+	case len(text) > maxPolicySize:
+		r.fail(file, 0, "a policy has at most %d MiB", maxPolicySize>>20)
+		return
+	case isUTF16(data):
+		r.warn(file, 0, "this is UTF-16, and the API takes only UTF-8; convert it before you send it")
+	}
+	parts := partsOf(text)
+	p, err := policy.Parse(text)
+	if err != nil {
+		r.failPolicy(file, text, parts, err)
+		return
+	}
+	if size := len(p.String()); size > policy.MaxSize {
+		r.warn(file, 0, "%d bytes without spacing: only a sidecar takes more than %d", size, policy.MaxSize)
+	}
+	if id := p.ConfigID(); p.Dialect() == policy.ConfigRef && under != nil {
+		if named := under.Configs[id]; named != nil {
+			p, parts = named, nil
+		} else {
+			r.warn(file, 0, "sandbox_config_id: the rules have no config.%s.json, so it has to be put through the API", id)
+		}
+	}
+	if r.describePolicy(file, p, under, parts); len(r.Errors) == 0 {
+		r.Policy = p
+	}
+}
+
+func isUTF16(data []byte) bool {
+	return bytes.HasPrefix(data, []byte{0xff, 0xfe}) || bytes.HasPrefix(data, []byte{0xfe, 0xff})
+}
+
+// failPolicy goes on where policy.Parse stops, by parsing each part alone.
+func (r *Result) failPolicy(file string, text []byte, parts []part, first error) {
+	if syntax := policy.CheckJSON(text); syntax != nil {
+		r.fail(file, 0, "%v%s", syntax, syntaxHint(text))
+		return
+	}
+	var messages []string
+	for _, p := range parts {
+		if _, err := policy.Parse(p.alone); err != nil {
+			message := err.Error()
+			if field, _, isItem := strings.Cut(p.place, "["); isItem {
+				message = strings.Replace(message, field+"[0]", p.place, 1)
+			}
+			if len(messages) == 0 || messages[len(messages)-1] != message { // an unknown field fails at each item
+				r.fail(file, p.line, "%s", message)
+				messages = append(messages, message)
+			}
+		}
+	}
+	if !slices.Contains(messages, first.Error()) {
+		r.fail(file, lineOf(parts, first.Error()), "%v", first)
+	}
+}
+
+// syntaxHint names the usual reasons for which a file that looks like JSON is not.
+func syntaxHint(text []byte) string {
+	compact := bytes.Join(bytes.FieldsFunc(text, func(r rune) bool { return strings.ContainsRune(" \t\r\n", r) }), nil)
+	switch {
+	case isUTF16(text):
+		return "; the file is UTF-16, so save it as UTF-8"
+	case !utf8.Valid(text):
+		return "; save the file as UTF-8"
+	case bytes.ContainsAny(text, "“”"):
+		return `; it has curly quotes where JSON needs "`
+	case bytes.ContainsRune(text, '\u00a0'):
+		return "; it has no-break spaces"
+	case bytes.Contains(compact, []byte(",]")), bytes.Contains(compact, []byte(",}")):
+		return "; JSON allows no comma before a closing bracket"
+	case bytes.Contains(compact, []byte("{'")):
+		return "; JSON needs double quotes"
+	case bytes.Contains(bytes.ReplaceAll(text, []byte("://"), nil), []byte("//")), bytes.Contains(text, []byte("/*")):
+		return "; JSON has no comments"
+	}
+	return ""
+}
+
+// part is a field of a policy, or one item of a list.
+type part struct {
+	place string // "defaultAction", "egress[3]"
+	line  int
+	alone []byte // a policy that holds nothing else
+}
+
+// partsOf yields what it can; whatever is wrong with the text, policy.Parse reports.
+func partsOf(text []byte) (parts []part) {
+	decoder := json.NewDecoder(bytes.NewReader(text))
+	line, counted := 1, 0
+	add := func(place string, end int, value json.RawMessage, alone string) {
+		start := end - len(value)
+		line, counted = line+bytes.Count(text[counted:start], []byte("\n")), start
+		parts = append(parts, part{place, line, []byte(alone)})
+	}
+	if open, _ := decoder.Token(); open != json.Delim('{') {
+		return nil
+	}
+	for decoder.More() {
+		token, _ := decoder.Token()
+		field, _ := token.(string)
+		var value json.RawMessage
+		if decoder.Decode(&value) != nil {
+			break
+		}
+		key, _ := json.Marshal(field)
+		end, items := int(decoder.InputOffset()), json.NewDecoder(bytes.NewReader(value))
+		if open, _ := items.Token(); open != json.Delim('[') || !items.More() {
+			add(field, end, value, fmt.Sprintf("{%s:%s}", key, value))
+			continue
+		}
+		for i := 0; items.More(); i++ {
+			var item json.RawMessage
+			if items.Decode(&item) != nil {
+				break
+			}
+			add(fmt.Sprintf("%s[%d]", strings.ToLower(field), i), end-len(value)+int(items.InputOffset()), item, fmt.Sprintf("{%s:[%s]}", key, item))
+		}
+	}
+	return parts
+}
+
+// lineOf finds the part that a message starts with.
+func lineOf(parts []part, message string) int {
+	place := message[:max(0, strings.IndexAny(message, ".: "))]
+	for _, p := range parts {
+		if strings.EqualFold(p.place, place) {
+			return p.line
+		}
+	}
+	return 0
+}
+
+// checkConfig takes the id from the document if the file's name has none.
+func (r *Result) checkConfig(key, id string, data []byte) *policy.Policy {
+	if id == "" {
+		var document struct{ ID string }
+		_ = json.Unmarshal(bytes.TrimPrefix(data, []byte("\ufeff")), &document) // configs.Parse says what is wrong
+		id = cmp.Or(document.ID, "unnamed")
+	}
+	config, err := configs.Parse(id, data)
+	if err == nil {
+		return config.Policy()
+	}
+	hint := ""
+	if policy.CheckJSON(bytes.TrimPrefix(data, []byte("\ufeff"))) != nil {
+		hint = syntaxHint(data)
+	}
+	r.fail(key, 0, "%v%s", err, hint)
+	return nil
+}
+
+var dialectNames = map[policy.Dialect]string{
+	policy.OpenSandbox: "egress", policy.AllowOut: "allow_out", policy.Tenant: "egress_ip", policy.ConfigRef: "sandbox_config_id",
+}
+
+func (r *Result) describePolicy(file string, p *policy.Policy, under *Result, parts []part) {
+	count := PolicyCount{file, dialectNames[p.Dialect()], policy.Deny, p.Len()}
+	if p.DefaultAllow() {
+		count.Default = policy.Allow
+	}
+	r.Policies = append(r.Policies, count)
+
+	rules := policy.Evaluator{Pod: &policy.Pod{}, Overlay: &policy.Overlay{}, Policy: p}
+	if under != nil {
+		rules.Overlay = under.Overlay
+	}
+	// A revision is taken whatever its configs' servers are, and unknown rules may open them.
+	if err := rules.CheckServers(); err != nil && under != nil && under != r {
+		r.fail(file, lineOf(parts, err.Error()), "%v", err)
+	} else if err != nil {
+		r.warn(file, lineOf(parts, err.Error()), "%v; a binding fails while that is so", err)
+	}
+	for _, advice := range adviseOnPolicy(rules, under != r) {
+		if len(r.Warnings) >= overlay.MaxProblems {
+			parts = nil // it is only counted
+		}
+		r.warn(file, lineOf(parts, advice), "%s", advice)
+	}
+}

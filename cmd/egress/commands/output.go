@@ -1,0 +1,141 @@
+package commands
+
+import (
+	"bufio"
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+)
+
+const jsonFlag = "json"
+
+// output is a command's standard output. Sandboxes choose some of what it
+// shows, so all text goes through printable.
+type output struct {
+	to           *bufio.Writer
+	cmd          *cobra.Command
+	json, colour bool
+}
+
+// printing gives run an output, and fails if not all of it could be written.
+func printing(run func(out *output, args []string) error) func(*cobra.Command, []string) error {
+	return func(cmd *cobra.Command, args []string) error {
+		out := &output{to: bufio.NewWriter(cmd.OutOrStdout()), cmd: cmd}
+		out.json, _ = cmd.Flags().GetBool(jsonFlag)
+		file, isFile := cmd.OutOrStdout().(*os.File)
+		out.colour = isFile && term.IsTerminal(int(file.Fd())) && os.Getenv("NO_COLOR") == "" && os.Getenv("TERM") != "dumb"
+		err := run(out, args)
+		return cmp.Or(out.to.Flush(), err)
+	}
+}
+
+// printable escapes what a terminal would act on, or not show.
+func printable(text string) string {
+	var shown strings.Builder
+	for _, r := range text {
+		if unicode.IsPrint(r) {
+			shown.WriteRune(r)
+		} else {
+			shown.WriteString(strings.Trim(strconv.QuoteRune(r), "'"))
+		}
+	}
+	return shown.String()
+}
+
+// colours has the words that stand out.
+var colours = map[string]string{
+	"allow": "32", "allowed": "32", "active": "32", "ok": "32",
+	"deny": "31", "denied": "31", "quarantined": "31", "error": "31",
+	"warning": "33", "denying": "33", "failed": "33",
+}
+
+func (o *output) paint(word string) string {
+	if code := colours[word]; code != "" && o.colour {
+		return "\x1b[" + code + "m" + word + "\x1b[0m"
+	}
+	return printable(word)
+}
+
+// A failed write shows when the output is flushed.
+func (o *output) write(text string) { _, _ = o.to.WriteString(text) }
+
+func (o *output) linef(format string, args ...any) {
+	o.write(printable(fmt.Sprintf(format, args...)) + "\n")
+}
+
+// labelled prints "label: text".
+func (o *output) labelled(label, format string, args ...any) {
+	o.write(o.paint(label) + ": ")
+	o.linef(format, args...)
+}
+
+// notef writes to standard error, which keeps it out of a redirected result.
+func (o *output) notef(format string, args ...any) {
+	_ = o.to.Flush() // to keep the order; the error stays for the last flush
+	fmt.Fprintln(o.cmd.ErrOrStderr(), printable(fmt.Sprintf(format, args...)))
+}
+
+func (o *output) encode(value any) error {
+	encoder := json.NewEncoder(o.to)
+	encoder.SetEscapeHTML(false)
+	encoder.SetIndent("", "  ")
+	return encoder.Encode(value)
+}
+
+// table is rows of cells. Its columns only ever widen, so that more rows can follow.
+type table struct {
+	rows   [][]string
+	widths []int
+}
+
+func newTable(headings ...string) *table {
+	t := &table{widths: make([]int, len(headings))}
+	t.add(headings...)
+	return t
+}
+
+func (t *table) add(cells ...string) {
+	// One long name must not push every other row's last columns off the screen.
+	const widest = 48
+	for i, cell := range cells {
+		cells[i] = printable(cmp.Or(cell, "-"))
+		t.widths[i] = max(t.widths[i], min(widest, utf8.RuneCountInString(cells[i])))
+	}
+	t.rows = append(t.rows, cells)
+}
+
+// table prints the rows that have been added since the last time.
+func (o *output) table(t *table) {
+	for _, row := range t.rows {
+		for i, cell := range row {
+			if o.write(o.paint(cell)); i < len(row)-1 {
+				o.write(strings.Repeat(" ", 2+max(0, t.widths[i]-utf8.RuneCountInString(cell))))
+			}
+		}
+		o.write("\n")
+	}
+	t.rows = nil
+}
+
+func list[T any](items []T) string {
+	texts := make([]string, len(items))
+	for i, item := range items {
+		texts[i] = fmt.Sprint(item)
+	}
+	return strings.Join(texts, ", ")
+}
+
+func count(n int, noun string) string {
+	if n == 1 {
+		return "1 " + noun
+	}
+	return fmt.Sprintf("%d %ss", n, noun)
+}

@@ -1,0 +1,63 @@
+package commands
+
+import (
+	"encoding/json"
+	"net/http"
+	"net/url"
+
+	"github.com/spf13/cobra"
+
+	"fastlet-egress/internal/policy"
+	"fastlet-egress/subjects/api/inspect"
+)
+
+func suggestCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "suggest UID",
+		Short: "Print the tightest policy that covers what a sandbox has used",
+		Long: `Print a default-deny policy that allows the names which resolved for a sandbox and
+the addresses which it dialled directly. Run it open once, then lock it down.
+Read the policy first: it also allows whatever the sandbox should not have done.
+
+Only the policy goes to standard output. Standard error says what was left out,
+and whether the sandbox used more than egress could remember. With --json, the
+policy comes in an object that holds those notes too.`,
+		Example: "  egress suggest web-1 > policy.json",
+		Args:    arguments(1, 1),
+	}
+	d := withDaemon(cmd)
+	cmd.RunE = printing(func(out *output, args []string) error {
+		s, err := call[inspect.Suggestion](cmd.Context(), d, http.MethodGet, "suggest", url.Values{"subject": {args[0]}})
+		if err != nil {
+			return err
+		}
+		for _, note := range s.Notes {
+			out.notef("note: %s", note)
+		}
+		if out.json {
+			return out.encode(s)
+		}
+		return printPolicy(out, s.Policy)
+	})
+	return cmd
+}
+
+// printPolicy gives each rule one line, which makes it easy to strike out.
+func printPolicy(out *output, p policy.Document) error {
+	out.linef("{")
+	out.linef(`  "defaultAction": %q,`, p.DefaultAction)
+	out.linef(`  "egress": [`)
+	for i, rule := range p.Egress {
+		line, err := json.Marshal(rule)
+		if err != nil {
+			return err
+		}
+		if i < len(p.Egress)-1 {
+			line = append(line, ',')
+		}
+		out.linef("    %s", line)
+	}
+	out.linef("  ]")
+	out.linef("}")
+	return nil
+}
