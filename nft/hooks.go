@@ -4,7 +4,6 @@ import (
 	"slices"
 
 	"github.com/google/nftables"
-	"github.com/google/nftables/expr"
 
 	"fastlet-egress/internal/policy"
 )
@@ -37,10 +36,10 @@ func (l *slots) chains() []fixedChain {
 		regularChain(l.inet, "capture", l.fillCapture),
 		baseChain(l.inet, "input", nftables.ChainHookInput, priorityFilter, l.fillInput),
 		regularChain(l.inet, "to_pod", l.fillToPod),
-		regularChain(l.inet, "to_dns", l.flowLimit(l.dnsFlows, 2*l.MaxFlows)),
+		regularChain(l.inet, "to_dns", l.dnsFlows.fill),
 		forward,
 		regularChain(l.inet, "icmp_error", l.fillICMPError),
-		regularChain(l.inet, chainAdmit, l.flowLimit(l.flows, l.MaxFlows)),
+		regularChain(l.inet, chainAdmit, l.flows.fill),
 	)
 }
 
@@ -151,13 +150,4 @@ func (l *slots) fillICMPError(w chainWriter) {
 	}
 	w.add("", isReply, accept)
 	w.add("", dropFor(DropInvalid))
-}
-
-// flowLimit accepts, unless the packet would start a flow beyond its source's share.
-func (l *slots) flowLimit(counts *set, limit uint32) func(chainWriter) {
-	return func(w chainWriter) {
-		over := counts.meter(&expr.Connlimit{Count: limit, Flags: expr.NFT_CONNLIMIT_F_INV})
-		w.add("", flowStatus.hasNone(statusConfirmed), over, dropFor(DropFlowLimit))
-		w.add("", accept)
-	}
 }

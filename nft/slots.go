@@ -10,9 +10,6 @@ import (
 	"go4.org/netipx"
 )
 
-// maxMeterKeys bounds the sets that the kernel fills by itself, one key a source.
-const maxMeterKeys = 65535
-
 // slots is the profile in which sandboxes sit behind the pod, each at its own
 // address. hooks.go and bridge.go have its chains.
 type slots struct {
@@ -20,7 +17,7 @@ type slots struct {
 
 	active, gateways, proxied *set
 	slotNets                  *set
-	flows, dnsFlows           *set
+	flows, dnsFlows           flowShare
 	routed, bridged           ownership
 	macs, macOwners           *set
 	bridgePortsInScope        *set
@@ -40,13 +37,9 @@ func newSlots(shared *layout) *slots {
 	l.proxied = l.declare(newSet(l.inet, "proxied", packetSource), "subjects whose TCP goes through the proxy")
 	l.slotNets = l.declare(newRangeSet(l.inet, "slot_nets", packetSource), "")
 
-	meter := func(name string) *set {
-		s := l.declare(newSet(l.inet, name, flowSource), "")
-		s.Dynamic, s.Size = true, maxMeterKeys
-		return s
-	}
-	l.flows, l.dnsFlows, l.samples = meter("flows"), meter("dns_flows"), meter("drop_samples")
-	l.samples.HasTimeout, l.samples.Timeout = true, max(time.Minute, l.SampleRate.Period)
+	l.flows, l.dnsFlows = l.declareShare("flows", l.MaxFlows), l.declareShare("dns_flows", 2*l.MaxFlows)
+	l.samples = l.declare(newSet(l.inet, "drop_samples", flowSource), "")
+	l.samples.Dynamic, l.samples.HasTimeout, l.samples.Timeout = true, true, max(time.Minute, l.SampleRate.Period)
 
 	ownershipIn := func(table *nftables.Table) ownership {
 		return ownership{
