@@ -1,0 +1,156 @@
+package main
+
+import (
+	"errors"
+	"os"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+	"github.com/prometheus/client_golang/prometheus/testutil"
+	"github.com/spf13/pflag"
+
+	"fastlet-egress/nft"
+)
+
+// read takes flags, and variables without their prefix.
+func read(t *testing.T, words ...string) *settings {
+	t.Helper()
+	var args, environ []string
+	for _, word := range words {
+		switch {
+		case strings.HasPrefix(word, "--"):
+			args = append(args, word)
+		case strings.HasPrefix(word, "OTEL_"):
+			environ = append(environ, word)
+		default:
+			environ = append(environ, envPrefix+word)
+		}
+	}
+	flags := pflag.NewFlagSet("egress", pflag.ContinueOnError)
+	if declareFlags(flags); flags.Parse(args) != nil {
+		t.Fatalf("bad flags %q", args)
+	}
+	return readSettings(flags, environ)
+}
+
+const pool = "PROFILE=fast-sandbox"
+
+func TestGoodSettings(t *testing.T) {
+	for words, holds := range map[string]func(*settings) bool{
+		pool: func(s *settings) bool {
+			return s.Mode == modeNFT && s.HTTPAddr == "127.0.0.1:18080" && s.MetricsAddr == ":18081" && s.LeaseGrace == time.Minute &&
+				s.kernel().SampleRate == nft.Rate{Count: 20, Period: time.Second} && s.mark() == 0 && len(s.warnings) == 0
+		},
+		"RULES={}": func(s *settings) bool {
+			return s.Profile == sidecar && s.Mode == modeDNS && s.HTTPAddr == ":18080" && s.MetricsAddr == "" && s.Scope == nft.ScopeSidecar
+		},
+		"POLICY_FILE=/p":                           func(s *settings) bool { return s.Profile == sidecar },
+		"MODE=NFT+dns":                             func(s *settings) bool { return s.Profile == sidecar && s.Mode == modeNFT },
+		pool + " MODE=dns":                         func(s *settings) bool { return s.Mode == modeNFT && !s.pod().NamesOnly },
+		pool + " MODE=proxy+dns+nft":               func(s *settings) bool { return s.pod().Proxy },
+		pool + " METRICS_ADDR=":                    func(s *settings) bool { return s.MetricsAddr == "" },
+		pool + " LEASE_GRACE=":                     func(s *settings) bool { return s.LeaseGrace == time.Minute },
+		pool + " LEASE_GRACE=5 --lease-grace=0.5":  func(s *settings) bool { return s.LeaseGrace == time.Second/2 },
+		pool + " --block-doh-443":                  func(s *settings) bool { return s.BlockDoH },
+		pool + " BLOCK_DOH_443=Yes":                func(s *settings) bool { return s.BlockDoH },
+		pool + " DOH_BLOCKLIST=192.0.2.1,,::1/64,": func(s *settings) bool { return s.DoHServers.Len() == 2 },
+		pool + " POD_PORTS=81,80,9000-9001":        func(s *settings) bool { return s.PodPorts.String() == "80-81, 9000-9001" },
+		pool + " SCOPE=Node SLOT_INTERFACE=fh*":    func(s *settings) bool { return s.Scope == nft.ScopeNode && s.SlotInterface == "fh*" },
+		pool + " DROP_TELEMETRY=counter":           func(s *settings) bool { return s.kernel().SampleRate.Count == 0 },
+		pool + " RULES=nonsense TOKEN=unused":      func(s *settings) bool { return s.Token == "" && len(s.warnings) == 2 },
+		pool + " MITMPROXY_TRANSPARENT=false":      func(s *settings) bool { return len(s.warnings) == 0 },
+		pool + " METRICS_EXTRA_ATTRS=a=b=c,d= --sandbox-id=x": func(s *settings) bool {
+			return s.attributes()["a"] == "b=c" && s.attributes()["sandbox_id"] == "x" && len(s.attributes()) == 3
+		},
+	} {
+		if s := read(t, strings.Fields(words)...); len(s.errors) > 0 || !holds(s) {
+			t.Errorf("%s: got %+v", words, s)
+		}
+	}
+}
+
+func TestBadSettingsAreNamed(t *testing.T) {
+	for _, bad := range []string{
+		"PROFILE=fastsandbox", "MODE=nft", "MODE=dns+proxy", "MODE=dns+nftables", "HTTP_ADDR=18080", "METRICS_ADDR=:99999", "RELOAD_INTERVAL=0",
+		"DNS_UPSTREAM=resolver.test", "DNS_UPSTREAM_TIMEOUT=121", "DNS_UPSTREAM_PROBE=a..test", "LEASE_GRACE=-1s", "LEASE_GRACE=soon",
+		"SCOPE=cluster", "SLOT_INTERFACE=*", "SLOT_INTERFACE=sixteen-letters-", "POD_PORTS=0", "POD_PORTS=18000-19000", "POD_PORTS=15354",
+		"MAX_FLOWS=0", "BLOCK_DOH_443=ture", "DOH_BLOCKLIST=192.0.2.1,dns.test", "MAX_RELAYS=-1", "LOG_LEVEL=loud", "METRICS_EXTRA_ATTRS=a",
+		"DROP_TELEMETRY=on", "DROP_LOG_RATE=20", "DROP_LOG_RATE=0/second",
+		"UPSTREAM_PROXY=http://proxy.test", "MITMPROXY_SCRIPT=/a.py", "ACTIONS_API_VERSION=sandbox.fast.io/actions/v2",
+		"PROFILE=sidecar RULES={", "PROFILE=sidecar MAX_RULES=many", "PROFILE=sidecar NAMESERVER_EXEMPT=192.0.2.1:53",
+	} {
+		words := strings.Fields(bad)
+		name, _, _ := strings.Cut(words[len(words)-1], "=")
+		s := read(t, append([]string{pool}, words...)...)
+		if len(s.errors) != 1 || !strings.HasPrefix(s.errors[0].Error(), envPrefix+name+": ") {
+			t.Errorf("%s: got %v", bad, errors.Join(s.errors...))
+		}
+	}
+}
+
+func TestNoProfileMeansNoTable(t *testing.T) {
+	for _, words := range [][]string{nil, {"RULES_DIR=/rules"}, {"PROFILE=fast", "MODE=dns"}} {
+		if s := read(t, words...); s.Profile != "" || len(s.errors) == 0 {
+			t.Errorf("%q: profile %q, errors %v", words, s.Profile, s.errors)
+		}
+	}
+}
+
+func TestATypoLeavesTheRightTableBehind(t *testing.T) {
+	if read(t, "MODE=dns+ntf").kernel().NamesOnly {
+		t.Error("a misspelt mode would leave packets unfiltered")
+	}
+	if read(t, pool, "SCOPE=nod").kernel().Scope != nft.ScopeNode {
+		t.Error("a misspelt scope would stop all of a node's forwarding")
+	}
+}
+
+func TestWarnings(t *testing.T) {
+	for words, want := range map[string]string{
+		pool + " MITMPROXY_TRANSPARENT=true VAULT_DIR=/v MITM_CA_SEED_DIR=/s":         "no credential vault",
+		pool + " OTEL_EXPORTER_OTLP_ENDPOINT=a OTEL_EXPORTER_OTLP_METRICS_ENDPOINT=b": "/metrics",
+		pool + " LEASE_GRAC=5s": "LEASE_GRAC",
+		pool + " MODE=dns":      "dns+nft",
+		"MODE=dns+nft":          "NO TOKEN",
+	} {
+		if s := read(t, strings.Fields(words)...); len(s.errors) > 0 || len(s.warnings) != 1 || !strings.Contains(s.warnings[0], want) {
+			t.Errorf("%s: warnings %q, errors %v", words, s.warnings, s.errors)
+		}
+	}
+}
+
+func TestTheManualListsEverySetting(t *testing.T) {
+	manual, err := os.ReadFile("../../docs/settings.md")
+	if err != nil {
+		t.Fatal(err)
+	}
+	ours, _, _ := strings.Cut(string(manual), "## OpenSandbox's other settings")
+	rows := regexp.MustCompile("(?m)^\\| `([A-Z0-9_]+)` \\| (.*?) \\|").FindAllStringSubmatch(ours, -1)
+	table := new(settings).table()
+	if len(rows) != len(table) {
+		t.Errorf("the manual has %d settings, the binary %d", len(rows), len(table))
+	}
+	for _, each := range table {
+		at := slices.IndexFunc(rows, func(row []string) bool { return row[1] == each.name })
+		if at < 0 || each.fallback != "" && rows[at][2] != "`"+each.fallback+"`" {
+			t.Errorf("the manual lacks %s with the default %q", each.name, each.fallback)
+		}
+	}
+}
+
+func TestAttributesBecomeLabels(t *testing.T) {
+	metrics := prometheus.NewRegistry()
+	promauto.With(metrics).NewCounterVec(prometheus.CounterOpts{Name: "drops", Help: "Drops."}, []string{"reason"}).WithLabelValues("own").Inc()
+	gatherer := labelled(metrics, map[string]string{"k8s.pod": `a"b`, "reason": "theirs", "le": "1"})
+	const want = "# HELP drops Drops.\n# TYPE drops counter\n" + `drops{reason="own",k8s_pod="a\"b"} 1` + "\n"
+	for range 2 { // a scrape must not change what the next one sees
+		if err := testutil.GatherAndCompare(gatherer, strings.NewReader(want)); err != nil {
+			t.Fatal(err)
+		}
+	}
+}
