@@ -65,19 +65,21 @@ type Resolver interface {
 
 // timeouts is a value so that tests need not wait for the real ones.
 type timeouts struct {
-	silence time.Duration // until a client that says nothing counts as nameless
-	opening time.Duration // to finish a ClientHello or request head
-	connect time.Duration // to resolve a name and reach one of its addresses
-	attempt time.Duration // for one address, while others remain
-	flush   time.Duration // to deliver what a peer sent before it reset
+	silence  time.Duration // until a client that says nothing counts as nameless
+	lastCall time.Duration // more, if that would mean a reset: curl and git load their CAs after connecting
+	opening  time.Duration // to finish a ClientHello or request head
+	connect  time.Duration // to resolve a name and reach one of its addresses
+	attempt  time.Duration // for one address, while others remain
+	flush    time.Duration // to deliver what a peer sent before it reset
 }
 
 func defaultTimeouts() timeouts {
 	return timeouts{
-		silence: 500 * time.Millisecond,
-		opening: 5 * time.Second,
-		connect: 10 * time.Second,
-		attempt: 2 * time.Second, // survives one lost SYN, which is resent after 1 s
-		flush:   time.Second,
+		silence:  500 * time.Millisecond,
+		lastCall: time.Second,
+		opening:  5 * time.Second,
+		connect:  10 * time.Second,
+		attempt:  2 * time.Second, // survives one lost SYN, which is resent after 1 s
+		flush:    time.Second,
 	}
 }

@@ -160,6 +160,16 @@ func TestAServerThatSpeaksFirst(t *testing.T) {
 	w.wantDialled(slices.Repeat([]string{"192.0.2.1:22"}, 5)...)
 }
 
+func TestASlowStarterIsHeardBeforeItIsRefused(t *testing.T) {
+	w := newWorld(t, shortSilence, func(s *Server) { s.timeouts.lastCall = time.Minute })
+	w.bind(boxA, "deny", "allow a.test")
+	w.publish("a.test", "192.0.2.2")
+	client := w.connect(boxA, "192.0.2.2:443")
+	time.Sleep(100 * time.Millisecond)
+	client.send(request("a.test"))
+	w.accept().expect(request("a.test"))
+}
+
 func TestSilenceIsNamelessForNow(t *testing.T) {
 	w := newWorld(t, shortSilence)
 	w.bind(boxA, "deny", "allow a.test", "deny bad.test", "allow 192.0.2.1")

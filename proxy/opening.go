@@ -60,6 +60,10 @@ func (c *conn) open() (name policy.Name, err error) {
 			}
 			return "", err
 		}
+		if late && reads == 1 && !c.route("").Allowed {
+			deadline = time.Now().Add(c.server.timeouts.lastCall)
+			continue
+		}
 		name, stage, err := sniff(first.data)
 		full := len(first.data) == maxOpening
 		switch {

@@ -75,7 +75,7 @@ func newWorld(t testing.TB, adjust ...func(*Server)) *world {
 	must(t, err)
 	w.server.destination, w.server.dial = w.destination, w.dial
 	// No time limit plays a part unless the test sets it.
-	w.server.timeouts = timeouts{time.Hour, time.Hour, time.Hour, time.Hour, generous}
+	w.server.timeouts = timeouts{time.Hour, time.Hour, time.Hour, time.Hour, time.Hour, generous}
 	for _, f := range adjust {
 		f(w.server)
 	}
@@ -93,7 +93,9 @@ func newWorld(t testing.TB, adjust ...func(*Server)) *world {
 	return w
 }
 
-func shortSilence(s *Server) { s.timeouts.silence = 10 * time.Millisecond }
+func shortSilence(s *Server) {
+	s.timeouts.silence, s.timeouts.lastCall = 10*time.Millisecond, 10*time.Millisecond
+}
 
 func (w *world) with(change func()) {
 	w.mu.Lock()
