@@ -127,7 +127,7 @@ func wantText(t *testing.T, text string, parts ...string) {
 	t.Helper()
 	for _, part := range parts {
 		if !strings.Contains(text, part) {
-			t.Errorf("no %q in:\n%s", part, text)
+			t.Errorf("no %q in:\n%.4000s", part, text)
 		}
 	}
 }
@@ -135,8 +135,11 @@ func wantText(t *testing.T, text string, parts ...string) {
 func wantNoText(t *testing.T, text string, parts ...string) {
 	t.Helper()
 	for _, part := range parts {
-		if strings.Contains(text, part) {
-			t.Errorf("%q is in:\n%s", part, text)
+		for line := range strings.Lines(text) {
+			if strings.Contains(line, part) {
+				t.Errorf("%q is in %q", part, line)
+				break
+			}
 		}
 	}
 }
