@@ -6,7 +6,15 @@ PACKAGES ?= ./...
 GO_BUILD = CGO_ENABLED=0 go build -trimpath -ldflags "-s -w -X main.version=$(VERSION)"
 SCRIPTS = .ci/run $(shell find verify -name '*.sh')
 
-.PHONY: help build install dist demo shell test bench lint clean
+# verify/need-tools.sh puts here what the distribution does not have.
+export TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/fastlet-egress
+export PATH := $(if $(KUBEBUILDER_ASSETS),$(KUBEBUILDER_ASSETS):)$(PATH):$(TOOLS)/bin
+TEST_TOOLS = cc conntrack curl dig git ip nft nsenter openssl ping
+KUBE_TOOLS = cc curl etcd ip kube-apiserver kubectl nft nsenter promtool
+IMAGE_TOOLS = buildah curl nft nsenter setpriv
+LINT_TOOLS = golangci-lint shellcheck
+
+.PHONY: help build install dist demo shell tools test test-kube test-image soak bench lint clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -35,21 +43,38 @@ shell: ## Open a shell in a sandbox of the lab
 	@verify/need-tools.sh curl dig nft nsenter
 	@go run ./verify/shell
 
+tools: ## Install what the tests and linters need
+	@verify/need-tools.sh $(sort $(TEST_TOOLS) $(KUBE_TOOLS) $(IMAGE_TOOLS) $(LINT_TOOLS))
+
 # The first go test stops with advice where namespaces are forbidden, instead of
 # skipping every kernel test. Go's test cache cannot see the daemon's sources
 # behind the lab's binary, hence -count=1. Lab tests mostly wait, hence -parallel.
-test: ## Run all tests with the race detector (PACKAGES, TESTFLAGS)
-	@verify/need-tools.sh cc curl dig ip nft nsenter ping
+test: ## Run the tests with the race detector (PACKAGES, TESTFLAGS)
+	@verify/need-tools.sh $(TEST_TOOLS)
 	@CI=true go test -race -count=1 ./verify/isolate
 	go test -race -count=1 -parallel 8 -timeout 12m $(TESTFLAGS) $(PACKAGES)
 
-bench: ## Measure lookups, activation and memory (BENCHFLAGS=-h lists options)
+test-kube: ## Test the manifests and the watch against a real API server
+	@verify/need-tools.sh $(KUBE_TOOLS)
+	CI=true go test -race -count=1 -parallel 8 -tags kube $(TESTFLAGS) ./verify/kube
+
+# The image is built with no network, from this machine's module cache.
+test-image: ## Build the Dockerfiles with buildah and run them (needs root)
+	@verify/need-tools.sh $(IMAGE_TOOLS)
+	go mod download
+	CI=true go test -race -count=1 -tags image $(TESTFLAGS) ./verify/image
+
+soak: ## Run the model and endurance tests at full length
+	@verify/need-tools.sh $(TEST_TOOLS)
+	SOAK=1 go test -count=1 -timeout 60m $(TESTFLAGS) ./verify/model/... ./verify/endurance/...
+
+bench: ## Measure the daemon beside references (BENCHFLAGS=-h lists options)
+	@verify/need-tools.sh dnsmasq dnsperf haproxy iperf3 nft
 	@go run ./verify/bench $(BENCHFLAGS)
 
-lint: ## Run go vet, golangci-lint and shellcheck
-	@verify/need-tools.sh shellcheck
-	go vet ./...
-	golangci-lint run ./...
+lint: ## Run golangci-lint, which includes go vet, and shellcheck
+	@verify/need-tools.sh $(LINT_TOOLS)
+	golangci-lint run --build-tags kube,image ./...
 	shellcheck $(SCRIPTS)
 
 clean: ## Delete bin/ and dist/
