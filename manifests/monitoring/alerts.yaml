@@ -63,12 +63,12 @@ spec:
             summary: "Something else changed the nftables rules in {{ $labels.pod }}."
             description: They were rebuilt. Look for another firewall manager in this network namespace.
         - alert: EgressSubjectsClosed
-          expr: egress_subjects{state="quarantined"} > 0 or egress_subjects_degraded > 0
+          expr: egress_subjects_degraded > 0
           for: 10m
           labels: {severity: warning}
           annotations:
             summary: "Sandboxes in {{ $labels.pod }} are closed by a fault, not by their policy."
-            description: Run egress subjects in the pod.
+            description: Their stored policy is unreadable. Run egress subjects in the pod, and replace it.
         - alert: EgressResolversDown
           expr: max without (upstream) (egress_dns_upstream_up) == 0
           for: 2m
