@@ -44,7 +44,9 @@ func (e *leaseEdits) write(b *batch, l *layout) {
 		if lease.Held {
 			file(stale, lease)
 		}
-		file(fresh, lease)
+		if lease.Until.After(now) { // or shortestTimeout would open it again
+			file(fresh, lease)
+		}
 	}
 	if e.dropAll {
 		clear(stale)

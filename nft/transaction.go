@@ -75,7 +75,12 @@ func (tx *transaction) remove(uid string) {
 		return
 	}
 	tx.replace(uid, old, nil)
-	tx.retire = append(tx.retire, func() { tx.batch.DelChain(tx.batch.rulesOf(tx.inet, old.chain).chain) })
+	// An heir to both the address and the name would leave the jump in place, and the chain in use.
+	tx.chainTaken[old.chain] = true
+	tx.retire = append(tx.retire, func() {
+		delete(tx.chainTaken, old.chain)
+		tx.batch.DelChain(tx.batch.rulesOf(tx.inet, old.chain).chain)
+	})
 }
 
 func (tx *transaction) put(s Subject) {
