@@ -30,6 +30,12 @@ var (
 
 	isICMPv6   = protocol.is(unix.IPPROTO_ICMPV6)
 	icmpv6Type = headerField(expr.PayloadBaseTransportHeader, 0, nftables.TypeICMP6Type)
+
+	// In IPv6, unlike IPv4, it takes no capability to send from such an address.
+	fromAnotherHost = clause{
+		&expr.Fib{Register: scratch, FlagSADDR: true, ResultADDRTYPE: true},
+		&expr.Cmp{Op: expr.CmpOpNeq, Register: scratch, Data: native32(unix.RTN_LOCAL)},
+	}
 )
 
 // sidecar is the profile in which the namespace's own traffic is the one subject.
@@ -44,7 +50,7 @@ func newSidecar(l *layout) *sidecar {
 	l.inet.Name, l.families = SidecarTableName, []*family{ipv4, ipv6}
 	l.leaseSetNames[policy.OpenAll] = "dyn_allow"
 	l.reasons = slices.DeleteFunc(l.reasons, func(reason DropReason) bool {
-		return slices.Contains([]DropReason{DropSpoof, DropIPv6, DropSibling, DropPod, DropFlowLimit}, reason)
+		return slices.Contains([]DropReason{DropIPv6, DropSibling, DropPod, DropFlowLimit}, reason)
 	})
 	l.declareVerdictSets(ipVersion)
 	p := &sidecar{layout: l, trusted: map[*family]*set{}}
@@ -122,12 +128,13 @@ func (p *sidecar) acceptAdmitted(w chainWriter) {
 func (p *sidecar) fillEgress(w chainWriter) {
 	p.acceptAdmitted(w)
 	w.add("to whoever opened a connection to the pod", isReply, isOfAFlow, accept)
+	w.add("neighbour discovery", isICMPv6, icmpv6Type.between([]byte{icmpv6ListenerQuery}, []byte{icmpv6Redirect}), accept)
+	w.add("", isICMPv6, icmpv6Type.is(icmpv6ListenerReport), accept)
+	w.add("would pass for an inbound flow, which may be answered", isIPv6, fromAnotherHost, dropFor(DropSpoof))
 	w.add("the first packet of a relay", flowStatus.hasNone(statusConfirmed),
 		isRedirected, isTCP, packetPort.is(be16(p.ProxyPort)...), goTo(chainDispatch))
 	w.add("loopback, and what is redirected to us", toThePod, accept)
 	w.add("", outInterface.is(interfaceKey("lo")...), accept)
-	w.add("neighbour discovery", isICMPv6, icmpv6Type.between([]byte{icmpv6ListenerQuery}, []byte{icmpv6Redirect}), accept)
-	w.add("", isICMPv6, icmpv6Type.is(icmpv6ListenerReport), accept)
 	w.add("", isInvalid, dropFor(DropInvalid))
 	w.add("", startsWithoutSYN, dropFor(DropInvalid))
 	for _, f := range p.families {
