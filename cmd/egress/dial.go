@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net"
 	"net/netip"
+	"slices"
 	"syscall"
 	"time"
 )
@@ -18,9 +19,18 @@ func (d *daemon) dial(ctx context.Context, network, address string) (net.Conn, e
 	dialer := &net.Dialer{Timeout: dialTimeout}
 	if d.Profile == sidecar {
 		dialer.Control = d.markAndTrust
-		dialer.Resolver = &net.Resolver{PreferGo: true, Dial: (&net.Dialer{Control: d.markAndTrust}).DialContext}
+		dialer.Resolver = &net.Resolver{PreferGo: true, Dial: d.dialUpstream}
 	}
 	return dialer.DialContext(ctx, network, address)
+}
+
+// dialUpstream sends our own lookups where the workload's go. With DNS_UPSTREAM
+// set, the server in resolv.conf need not exist.
+func (d *daemon) dialUpstream(ctx context.Context, network, address string) (net.Conn, error) {
+	if server, _ := netip.ParseAddrPort(address); !slices.Contains(d.Upstreams, server) {
+		address = d.Upstreams[0].String()
+	}
+	return (&net.Dialer{Control: d.markAndTrust}).DialContext(ctx, network, address)
 }
 
 func (d *daemon) markAndTrust(_, address string, socket syscall.RawConn) error {
