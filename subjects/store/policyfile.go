@@ -43,8 +43,8 @@ func writePolicyFile(path string, p *policy.Policy) error {
 		return err
 	}
 	err := replaceFile(path, filepath.Dir(path), data, PowerLoss)
-	if errors.Is(err, syscall.EBUSY) || errors.Is(err, syscall.EROFS) {
-		return os.WriteFile(path, data, 0o600) // a file that is mounted by itself cannot be replaced
+	if errors.Is(err, syscall.EBUSY) || errors.Is(err, syscall.EROFS) || errors.Is(err, os.ErrPermission) {
+		return os.WriteFile(path, data, 0o600) // a file that is mounted by itself, or in another's folder, cannot be replaced
 	}
 	return err
 }
