@@ -42,6 +42,7 @@ const (
 // DecodeJSON reads the document around a policy. Its errors name the field or
 // the place, and no Go type.
 func DecodeJSON[T any](data []byte, into *T, fields Fields) error {
+	data = bytes.TrimPrefix(data, []byte("\ufeff"))
 	decoder := json.NewDecoder(bytes.NewReader(data))
 	if fields == KnownFields {
 		decoder.DisallowUnknownFields()

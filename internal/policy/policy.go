@@ -12,6 +12,9 @@ import (
 // MaxRules bounds the rules of one policy. A 64 KiB document cannot hold as many.
 const MaxRules = 16384
 
+// ErrTooManyRules is the cause when a policy is beyond MaxRules.
+var ErrTooManyRules = fmt.Errorf("a policy has at most %d rules", MaxRules)
+
 // Dialect is the way a policy is written.
 type Dialect uint8
 
@@ -119,7 +122,7 @@ func dialectOf(fields object) (Dialect, error) {
 // addRule appends one rule. A zero target stands for every address.
 func (p *Policy) addRule(place Place, allow bool, target Target, ports Ports) error {
 	if p.size++; p.size > MaxRules {
-		return fmt.Errorf("a policy has at most %d rules", MaxRules)
+		return ErrTooManyRules
 	}
 	switch {
 	case target == Target{}:

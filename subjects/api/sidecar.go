@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"crypto/subtle"
 	"encoding/json"
+	"errors"
 	"net/http"
 	"sync"
 
@@ -133,6 +134,8 @@ func (s *sidecar) apply(r *http.Request, edit edit, body []byte, drop bool) (sid
 	}
 	next, reason, err := edit(now.Policy, body)
 	switch {
+	case errors.Is(err, policy.ErrTooManyRules):
+		return sidecarReply{}, refusal{http.StatusRequestEntityTooLarge, err}
 	case err != nil:
 		return sidecarReply{}, invalid("%w", err)
 	case s.MaxRules > 0 && next.Len() > s.MaxRules && r.Method != http.MethodDelete:
