@@ -26,7 +26,7 @@ func (r *Registry) adoptPod(v *view, installed map[netip.Addr]*nft.Installed) er
 	}
 	initial, err := r.resolve(v, r.cfg.PodPolicy)
 	if err != nil {
-		return fmt.Errorf("the initial policy: %w", err)
+		return fmt.Errorf("the policy in OPENSANDBOX_EGRESS_RULES or POLICY_FILE: %w", err)
 	}
 	s := registration{uid: PodUID, quarantined: r.marks.isQuarantined(PodUID)}
 	if s.Record, err = r.Store.Load(PodUID); err != nil || s.Policy.String() != initial.String() {
