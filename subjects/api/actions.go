@@ -39,7 +39,7 @@ func Shared(registry *subjects.Registry, tenants *configs.Set, operator func(*ht
 	configRoutes(mux, tenants)
 	refuseVault(mux)
 	operator(mux)
-	return checkPolicyPath(mux)
+	return checkPolicyPath(checkConfigPath(mux))
 }
 
 // Probe answers a health check.

@@ -2,6 +2,7 @@ package api
 
 import (
 	"net/http"
+	"strings"
 
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/subjects/configs"
@@ -11,17 +12,26 @@ type configList struct {
 	Configs []configs.Config `json:"configs"`
 }
 
+// checkConfigPath sees the id before the mux does, which would answer ".." with a redirect.
+func checkConfigPath(next http.Handler) http.Handler {
+	return handler(func(w http.ResponseWriter, r *http.Request) error {
+		if id, isConfig := strings.CutPrefix(r.URL.Path, "/sandbox-configs/"); isConfig {
+			if err := policy.CheckConfigID(id); err != nil {
+				return invalid("id: %w", err)
+			}
+		}
+		next.ServeHTTP(w, r)
+		return nil
+	})
+}
+
 func configRoutes(mux *http.ServeMux, set *configs.Set) {
 	mux.Handle("GET /sandbox-configs", handler(func(w http.ResponseWriter, _ *http.Request) error {
 		return reply(w, http.StatusOK, configList{set.List()})
 	}))
 	one := func(method string, handle func(w http.ResponseWriter, r *http.Request, id string) error) {
 		mux.Handle(method+" /sandbox-configs/{id...}", handler(func(w http.ResponseWriter, r *http.Request) error {
-			id := r.PathValue("id")
-			if err := policy.CheckConfigID(id); err != nil {
-				return invalid("id: %w", err)
-			}
-			return handle(w, r, id)
+			return handle(w, r, r.PathValue("id"))
 		}))
 	}
 	one(http.MethodGet, func(w http.ResponseWriter, _ *http.Request, id string) error {

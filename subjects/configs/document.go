@@ -1,7 +1,6 @@
 package configs
 
 import (
-	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -45,7 +44,7 @@ func parse(id string, data []byte) (Config, error) {
 		return Config{}, fmt.Errorf("id: %w", err)
 	}
 	var c Config
-	if err := policy.DecodeJSON(bytes.TrimPrefix(data, []byte("\ufeff")), &c, policy.KnownFields); err != nil {
+	if err := policy.DecodeJSON(data, &c, policy.KnownFields); err != nil {
 		return Config{}, err
 	}
 	if c.ID != "" && c.ID != id {
@@ -54,7 +53,7 @@ func parse(id string, data []byte) (Config, error) {
 	c.ID, c.ReadOnly = id, false
 
 	var inner struct {
-		NetworkPolicy json.RawMessage `json:"network_policy"`
+		NetworkPolicy repeatable `json:"network_policy"`
 	}
 	if len(c.Config) == 0 || c.Config[0] != '{' {
 		return Config{}, errors.New("config: want an object with a network_policy")
@@ -62,12 +61,27 @@ func parse(id string, data []byte) (Config, error) {
 	if err := policy.DecodeJSON(c.Config, &inner, policy.AnyFields); err != nil {
 		return Config{}, fmt.Errorf("config.%w", err)
 	}
+	if inner.NetworkPolicy.times > 1 {
+		return Config{}, errors.New("config.network_policy: given twice")
+	}
 	var err error
-	if c.policy, err = policy.ParseField(inner.NetworkPolicy); err == nil && c.policy.Dialect() == policy.ConfigRef {
+	if c.policy, err = policy.ParseField(inner.NetworkPolicy.last); err == nil && c.policy.Dialect() == policy.ConfigRef {
 		err = errors.New("sandbox_config_id: a config cannot name another")
 	}
 	if err != nil {
 		return Config{}, fmt.Errorf("config.network_policy: %w", err)
 	}
 	return c, nil
+}
+
+// repeatable counts how often a field is given. Of two policies in a document
+// that is returned untouched, a reader could believe the one that is not enforced.
+type repeatable struct {
+	last  json.RawMessage
+	times int
+}
+
+func (r *repeatable) UnmarshalJSON(data []byte) error {
+	r.times++
+	return r.last.UnmarshalJSON(data)
 }
