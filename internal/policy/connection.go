@@ -91,6 +91,9 @@ func (e Evaluator) Relay(r Relay, lease Lease) Verdict {
 }
 
 func (e Evaluator) byAddress(to netip.AddrPort, lease Lease) Verdict {
+	if e.Policy.defaultAllow {
+		lease.Open = false // a name that only the default allows must not lift the check below
+	}
 	verdict := e.Flow(tcpFlow(to), lease)
 	if verdict.Allowed && verdict.Reason == ReasonDefault && e.Policy.dialect == AllowOut && e.Pod.Internal(to.Addr()) {
 		return Verdict{Reason: ReasonInternal}

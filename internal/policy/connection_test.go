@@ -78,6 +78,7 @@ func TestConnection(t *testing.T) {
 		{denyOut, "192.0.2.1:443", "good.test", blocked, "allowed by default"},
 		{denyOut, "10.1.0.1:443", "good.test", none, "denied by internal"},
 		{denyOut, "10.1.0.1:22", "", none, "denied by internal"},
+		{denyOut, "10.8.0.1:22", "", open, "denied by internal"},
 		{denyOut, "10.7.0.1:22", "", none, "allowed by allow.always:2"},
 		{`{"allow_out":["a.test","10.1.0.0/16"]}`, "10.1.0.1:22", "", none, "allowed by allow_out[1]"},
 		{`{"allow_out":["a.test"],"allow_internet_access":false}`, "192.0.2.1:443", "a.test", none, "allowed by allow_out[0], by name"},
