@@ -238,9 +238,9 @@ func (p *pod) logged(text string) int {
 	}).Len()
 }
 
-func (p *pod) awaitLog(text string, count int) {
+func (p *pod) awaitLog(text string) {
 	p.t.Helper()
-	p.await("logs "+text, func() bool { return p.logged(text) >= count })
+	p.await("logs "+text, func() bool { return p.logged(text) > 0 })
 }
 
 func (p *pod) awaitWatched(want float64) {

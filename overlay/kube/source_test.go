@@ -42,12 +42,12 @@ func TestConfigMapsMerge(t *testing.T) {
 	p := api.startPod(state, "a", "b")
 	p.awaitDenied("10.1.0.0 10.3.0.0 10.5.0.0")
 	for _, place := range []string{"a/deny.always", "b/deny.always", "b/deny.always.feed.gz"} {
-		p.awaitLog("loaded 1 always-deny rule(s) from configmap/ns/"+place+"map[]", 1)
+		p.awaitLog("loaded 1 always-deny rule(s) from configmap/ns/" + place + "map[]")
 	}
-	p.awaitLog("loaded port floor from configmap/ns/a/reachable.ports.cap", 1)
+	p.awaitLog("loaded port floor from configmap/ns/a/reachable.ports.cap")
 
 	api.put("b", "deny.always", "10.7.0.0/16", "reachable.ports.cap", "22")
-	p.awaitLog("reachable.ports.cap@ns/b: an earlier ConfigMap has this key too", 1)
+	p.awaitLog("reachable.ports.cap@ns/b: an earlier ConfigMap has this key too")
 	api.put("b", "deny.always", "10.9.0.0/16")
 	p.awaitDenied("10.1.0.0 10.9.0.0")
 
@@ -81,11 +81,11 @@ func TestStartWaitsForEveryConfigMap(t *testing.T) {
 	api.put("a", "deny.always", "10.1.0.0/16")
 	api.fail(answer(http.StatusForbidden, `{"message":"no such role"}`))
 	p := api.startPod(t.TempDir(), "a", "b")
-	p.awaitLog("ConfigMap ns/a: the API server answered 403: no such role", 1)
+	p.awaitLog("ConfigMap ns/a: the API server answered 403: no such role")
 	api.fail(nil)
-	p.awaitLog("ConfigMap ns/b: it does not exist", 1)
+	p.awaitLog("ConfigMap ns/b: it does not exist")
 	api.put("b", "allow.always", "10.0.0.0/33")
-	p.awaitLog("allow.always:1", 1)
+	p.awaitLog("allow.always:1")
 	if got := p.denied(); got != "no rules" {
 		t.Fatalf("started with %s", got)
 	}

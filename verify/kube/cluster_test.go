@@ -107,12 +107,12 @@ func (c *cluster) deploy(folder string) {
 	}
 }
 
-// edit sets keys of a ConfigMap.
-func (c *cluster) edit(name string, rules lab.Rules) {
+// edit sets keys of the shipped ConfigMap.
+func (c *cluster) edit(rules lab.Rules) {
 	c.t.Helper()
 	patch, err := json.Marshal(map[string]lab.Rules{"data": rules})
 	must(c.t, err)
-	c.kubectl("patch", "configmap", name, "--type", "merge", "--patch", string(patch))
+	c.kubectl("patch", "configmap", rulesName, "--type", "merge", "--patch", string(patch))
 }
 
 // enforced waits until the daemon has loaded what act publishes.

@@ -82,12 +82,12 @@ func (c *cluster) checkSidecar() {
 	if status := reachAPI(); status != 28 {
 		c.t.Errorf("the workload's curl to the API server exited with %d", status)
 	}
-	c.enforced(func() { c.edit(rulesName, lab.Rules{lab.DenyAlways: "10.0.0.0/8\npypi.org\n"}) })
+	c.enforced(func() { c.edit(lab.Rules{lab.DenyAlways: "10.0.0.0/8\npypi.org\n"}) })
 	c.Pod.NXDomain("pypi.org")
 	c.Pod.Dropped(lab.Web, 443)
 
 	c.Egress.Stop()
-	c.edit(rulesName, lab.Rules{lab.DenyAlways: "10.0.0.0/8\n"})
+	c.edit(lab.Rules{lab.DenyAlways: "10.0.0.0/8\n"})
 	c.Egress.Start()
 	c.Pod.Resolves("pypi.org", lab.Web)
 }

@@ -40,7 +40,7 @@ func TestScriptChecksAPool(t *testing.T) {
 	c := newCluster(t)
 	c.deployWatchingPool()
 	c.kubectl("create", "--filename", writeFile(t, c.Dir, "pool.yaml", "---"+poolObjects))
-	c.edit(rulesName, lab.Rules{
+	c.edit(lab.Rules{
 		lab.DenyAlways:  "10.96.0.9/17 # services\r\n100.64.0.1-100.64.0.9\r\n100.64.0.10\r\n*.bad.test\r\n2001:db8::/32\r\n",
 		lab.AllowAlways: "mirror.test", lab.PortCap: "443\n8000 - 8100\n8080\n", "log_skip.always": "quiet.test",
 	})
@@ -72,13 +72,13 @@ func TestScriptChecksAPool(t *testing.T) {
 
 	// A refused edit leaves the pod behind the ConfigMap, and a second pod cannot be entered.
 	c.Egress.LogAfter(func() {
-		c.edit(rulesName, lab.Rules{lab.DenyAlways: "10.96.0.0/16\n100.64.0.5\nnot a rule\n", lab.PortCap: "22\n443\n"})
+		c.edit(lab.Rules{lab.DenyAlways: "10.96.0.0/16\n100.64.0.5\nnot a rule\n", lab.PortCap: "22\n443\n"})
 	}, lab.RulesRefused)
 	c.kubectl("label", "pod", "fastlet-2", "--overwrite", "fast-sandbox.io/pool=egress-pool")
 	expect(1, nil, "FAIL  fastlet-1: loaded", "FAIL  fastlet-1: healthy", "not denied: 10.96.0.0/16\nFAIL",
 		"missing from the kernel's cap: 22", "skip  fastlet-1: live traffic", "FAIL  fastlet-2: kernel", "0 of 8 checks hold")
 
 	c.kubectl("label", "pod", "fastlet-2", "fast-sandbox.io/pool-")
-	c.edit(rulesName, lab.Rules{lab.DenyAlways: "", lab.PortCap: ""})
+	c.edit(lab.Rules{lab.DenyAlways: "", lab.PortCap: ""})
 	expect(0, []string{"--wait", "60"}, "4 of 4 checks hold")
 }

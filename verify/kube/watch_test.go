@@ -34,7 +34,7 @@ func (c *cluster) editsChangePackets(box *lab.Sandbox) {
 	box.Dropped(lab.Cluster, 443)
 	var stored time.Time
 	c.enforced(func() {
-		c.edit(rulesName, lab.Rules{lab.DenyAlways: lab.Web})
+		c.edit(lab.Rules{lab.DenyAlways: lab.Web})
 		stored = time.Now()
 	})
 	c.t.Logf("enforced %v after kubectl returned", time.Since(stored))
@@ -63,7 +63,7 @@ func (c *cluster) refusalLeavesOneEvent(box *lab.Sandbox) {
 			return len(events.Items) == count
 		})
 	}
-	c.edit(rulesName, lab.Rules{lab.DenyAlways: "# ours\n10.0.0.0/33\n"})
+	c.edit(lab.Rules{lab.DenyAlways: "# ours\n10.0.0.0/33\n"})
 	awaitEvents(1)
 	described := c.kubectl("describe", "configmap", rulesName)
 	if _, events, _ := strings.Cut(described, "Events:"); !strings.Contains(events, `deny.always:2: "10.0.0.0/33"`) {
@@ -79,16 +79,16 @@ func (c *cluster) refusalLeavesOneEvent(box *lab.Sandbox) {
 	if failed := c.Egress.LogLines("cannot leave an Event"); len(failed) > 0 {
 		c.t.Error(failed)
 	}
-	c.edit(rulesName, lab.Rules{lab.DenyAlways: "https://a.test\n"})
+	c.edit(lab.Rules{lab.DenyAlways: "https://a.test\n"})
 	awaitEvents(2)
-	c.enforced(func() { c.edit(rulesName, lab.Rules{lab.DenyAlways: ""}) })
+	c.enforced(func() { c.edit(lab.Rules{lab.DenyAlways: ""}) })
 	box.Passes(lab.Web, 443)
 }
 
 func (c *cluster) deletionKeepsRules(box *lab.Sandbox) {
 	c.kubectl("delete", "configmap", "feeds")
 	c.awaitWatched(1)
-	c.enforced(func() { c.edit(rulesName, lab.Rules{lab.DenyAlways: lab.Web}) })
+	c.enforced(func() { c.edit(lab.Rules{lab.DenyAlways: lab.Web}) })
 	box.Dropped(lab.Web, 443)
 	box.Dropped(lab.Other, 443)
 	c.enforced(func() { c.kubectl("create", "configmap", "feeds") })
@@ -111,7 +111,7 @@ func (c *cluster) outageKeepsRules(box *lab.Sandbox) {
 
 	c.startAPI()
 	c.awaitWatched(2)
-	c.enforced(func() { c.edit(rulesName, lab.Rules{lab.DenyAlways: lab.Web2}) })
+	c.enforced(func() { c.edit(lab.Rules{lab.DenyAlways: lab.Web2}) })
 	box.Passes(lab.Web, 443)
 	box.Dropped(lab.Web2, 443)
 
