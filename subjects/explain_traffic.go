@@ -29,6 +29,9 @@ func (r *Registry) DropEvent(sample nft.Sample) events.Event {
 		event.Rule = policy.ReasonInactive.String()
 	}
 	v := r.view()
+	if to := sample.Destination; to.Port() == r.cfg.ProxyPort && v.pod.Local(to.Addr()) && sample.Reason != nft.DropPod {
+		event.Destination = netip.AddrPort{} // it was redirected, and the sample does not say from where
+	}
 	s := v.at(sample.Source)
 	if s == nil || sample.Reason == nft.DropSpoof { // the owner of a forged source did not send it
 		return event

@@ -130,5 +130,13 @@ func (r *Registry) Find(who string) (Description, error) {
 // Exists reports whether a UID is bound, in whatever state.
 func (r *Registry) Exists(uid string) bool { return r.view().byUID[uid] != nil }
 
+// UIDAt returns the subject that sends from an address, in whatever state, or "".
+func (r *Registry) UIDAt(source netip.Addr) string {
+	if s := r.view().at(source); s != nil {
+		return s.uid
+	}
+	return ""
+}
+
 // OnDeparture has departed called for each subject that leaves, before its UID can be bound again.
 func (r *Registry) OnDeparture(departed func(uid string)) { r.departed.Store(&departed) }

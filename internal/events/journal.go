@@ -76,12 +76,29 @@ func (s *Stream) Counters(uid string) Counters {
 }
 
 // budget is room that all subjects draw on.
-type budget struct{ left atomic.Int64 }
+type budget struct {
+	size int
+	left atomic.Int64
+}
 
-func (b *budget) take(n int) bool {
+// modest is how much a subject may hold and still draw on the second half of a
+// budget. That half is what a few floods leave for everybody else.
+const modest = 64
+
+func (b *budget) fill(size int) {
+	b.size = size
+	b.give(size)
+}
+
+// take is for a subject that holds so much already.
+func (b *budget) take(n, held int) bool {
+	need := n
+	if held >= modest {
+		need += b.size / 2
+	}
 	for {
 		left := b.left.Load()
-		if left < int64(n) {
+		if left < int64(need) {
 			return false
 		}
 		if b.left.CompareAndSwap(left, left-int64(n)) {
@@ -101,7 +118,7 @@ type ring struct {
 func (r *ring) add(e *Event, room *budget) {
 	if size := len(r.slots); size == 0 {
 		r.slots = make([]Event, ownEvents)
-	} else if r.slots[r.next].Sequence != 0 && size < maxEvents && room.take(size) {
+	} else if r.slots[r.next].Sequence != 0 && size < maxEvents && room.take(size, size) {
 		larger := make([]Event, 2*size)
 		copy(larger[copy(larger, r.slots[r.next:]):], r.slots[:r.next])
 		r.slots, r.next = larger, size

@@ -3,6 +3,7 @@ package events
 import (
 	"context"
 	"net"
+	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -47,8 +48,8 @@ func New(cfg Config, reg prometheus.Registerer, log *zap.Logger) (*Stream, error
 	s := &Stream{log: newLogbook(reg, log)}
 	// Counting from the clock keeps a reader's cursor good across a restart.
 	s.sequence.Store(uint64(time.Now().UnixMicro()))
-	s.ringRoom.give(sharedEvents)
-	s.useRoom.give(sharedUses)
+	s.ringRoom.fill(sharedEvents)
+	s.useRoom.fill(sharedUses)
 	var err error
 	s.webhook, err = newWebhook(cfg, reg, log)
 	return s, err
@@ -74,6 +75,9 @@ type Subjects interface {
 	// Exists keeps an event that comes after Forget from bringing a journal back.
 	Exists(uid string) bool
 
+	// UIDAt names the subject at a source. DNS and the proxy know only active ones.
+	UIDAt(source netip.Addr) string
+
 	// NeedsAddressRule reports whether allowing the names that the subject has
 	// used would not be enough for an allowed connection.
 	NeedsAddressRule(connection Event) bool
@@ -87,10 +91,12 @@ func (s *Stream) Record(event Event) {
 	if extra := len(event.Addrs) - keptAddrs; extra > 0 {
 		event.Addrs, event.MoreAddrs = slices.Clone(event.Addrs[:keptAddrs]), extra
 	}
-	if event.Kind == Connection && event.Allowed && event.Error == "" {
-		if subjects := s.subjects.Load(); subjects != nil && (*subjects).NeedsAddressRule(event) {
-			s.Dialled(event.Subject, Dial{event.Destination.Addr(), event.Destination.Port()})
-		}
+	switch subjects := s.subjects.Load(); {
+	case subjects == nil, event.Kind == Packet:
+	case event.Subject == "":
+		event.Subject = (*subjects).UIDAt(event.Source)
+	case event.Kind == Connection && event.Allowed && event.Error == "" && (*subjects).NeedsAddressRule(event):
+		s.Dialled(event.Subject, Dial{event.Destination.Addr(), event.Destination.Port()})
 	}
 	j := s.journal(event.Subject)
 	j.mu.Lock()

@@ -59,7 +59,7 @@ func remember[K comparable](u *uses, set *map[K]struct{}, key K, room *budget) {
 	if _, known := (*set)[key]; known {
 		return
 	}
-	if held := u.len(); held >= MaxUses || held >= ownUses && !room.take(1) {
+	if held := u.len(); held >= MaxUses || held >= ownUses && !room.take(1, held) {
 		u.overflowed = true
 		return
 	}

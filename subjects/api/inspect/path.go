@@ -26,6 +26,8 @@ func (q *inquiry) path(addr netip.Addr) Path {
 	byLease := verdict.Reason == policy.ReasonLease || verdict.Reason == policy.ReasonAllowAlways || verdict.Reason == policy.ReasonRule
 	if byLease && verdict.Place.File == "" && lease.cause.Allowed == verdict.Allowed && lease.cause.Place.File != "" {
 		verdict.Place = lease.cause.Place
+	} else if verdict.Reason == policy.ReasonLease && q.rules.Policy.DefaultAllow() {
+		verdict.Reason = policy.ReasonDefault
 	}
 	return Path{
 		Decision: Decision{verdict.Allowed, verdict.Rule(), q.change(addr, verdict, lease)},

@@ -34,6 +34,11 @@ const (
 // Stdin is the path that stands for standard input.
 const Stdin = "-"
 
+const (
+	stdinName = "stdin"
+	anyFeed   = overlay.KeyDeny + ".feed"
+)
+
 // Options say how to read a path.
 type Options struct {
 	Stdin io.Reader
@@ -140,7 +145,7 @@ func read(path string, from io.Reader) ([]byte, error) {
 
 func (r *Result) name() string {
 	if r.Path == Stdin {
-		return "stdin"
+		return stdinName
 	}
 	return filepath.Base(r.Path)
 }
@@ -163,8 +168,8 @@ func (r *Result) checkFile(data []byte, opts Options) error {
 		}
 	case overlay.IsKey(as):
 		r.Kind, r.shownAs[as] = RuleFile, r.name()
-		if opts.As == "" && as != r.name() && r.Path != Stdin {
-			r.warn(as, 0, "checked as %s; egress reads no file of this name", as)
+		if opts.As == "" && as == anyFeed && r.name() != anyFeed {
+			r.warn(as, 0, "checked as a feed, which egress reads under a name such as %s; --as names another key", anyFeed)
 		}
 		r.checkRules(overlay.Files{as: data})
 	default:
@@ -197,7 +202,10 @@ func guess(name string, data []byte) string {
 	if extension == ".yaml" || extension == ".yml" || yamlField.Match(text) {
 		return string(Manifest)
 	}
-	return overlay.KeyDeny
+	if name == stdinName {
+		return overlay.KeyDeny
+	}
+	return anyFeed
 }
 
 func configID(key string) (id string, ok bool) {

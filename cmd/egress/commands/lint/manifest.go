@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"encoding/base64"
 	"errors"
+	"fmt"
 	"io"
 	"maps"
 	"slices"
@@ -51,13 +52,19 @@ func (o object) text(field string) string { return o[field].Value }
 type configMap struct {
 	metadata
 	fields object
-	data   [2]object // as dataFields
+	data   [2]object // data, then binaryData
 }
 
-var dataFields = [2]string{"data", "binaryData"}
-
+// holdsRules is true of a misspelt key too, which would otherwise go without a warning.
 func (c configMap) holdsRules() bool {
-	return slices.ContainsFunc(c.data[:], func(o object) bool { return slices.ContainsFunc(slices.Collect(maps.Keys(o)), overlay.IsKey) })
+	for _, values := range c.data {
+		for key := range values {
+			if first, _, _ := strings.Cut(strings.ToLower(key), "."); overlay.IsKey(key) || slices.Contains([]string{"deny", "allow", "reachable", "leasable"}, first) {
+				return true
+			}
+		}
+	}
+	return false
 }
 
 // readManifest merges the ConfigMaps that hold rules, as the daemon does those it watches.
@@ -67,7 +74,7 @@ func (r *Result) readManifest(data []byte) overlay.Files {
 		found = slices.DeleteFunc(found, func(c configMap) bool { return !c.holdsRules() })
 	}
 	if len(found) == 0 && len(r.Errors) == 0 {
-		r.fail(r.name(), 0, "no document here has kind: ConfigMap")
+		r.fail(r.name(), 0, "no document here has kind: ConfigMap%s", pasteHint(data))
 	}
 	if len(found) == 0 || len(r.Errors) > 0 {
 		return nil
@@ -97,9 +104,20 @@ func (r *Result) readDocuments(data []byte) (found []configMap) {
 		}
 	}
 	if !errors.Is(err, io.EOF) {
-		r.fail(r.name(), 0, "%s", strings.Join(strings.Fields(err.Error()), " "))
+		r.fail(r.name(), 0, "%s%s", strings.Join(strings.Fields(err.Error()), " "), yamlHint(text))
 	}
 	return found
+}
+
+// yamlHint names what a paste leaves behind, and an editor does not show.
+func yamlHint(text []byte) string {
+	switch {
+	case bytes.Contains(text, []byte("\n\t")):
+		return "; YAML is indented with spaces, not tabs"
+	case bytes.Contains(text, []byte("{{")):
+		return "; if this is a template, render it first"
+	}
+	return pasteHint(text)
 }
 
 // appendConfigMaps also looks into a List, which is how kubectl prints several.
@@ -110,8 +128,8 @@ func appendConfigMaps(found []configMap, node *yaml.Node, mayBeList bool) ([]con
 	}
 	switch kind := c.fields.text("kind"); {
 	case kind == "ConfigMap":
-		return append(found, c), errors.Join(
-			c.fields.decode("metadata", &c.metadata), c.fields.decode(dataFields[0], &c.data[0]), c.fields.decode(dataFields[1], &c.data[1]))
+		err := errors.Join(c.fields.decode("metadata", &c.metadata), c.fields.decode("data", &c.data[0]), c.fields.decode("binaryData", &c.data[1]))
+		return append(found, c), err
 	case mayBeList && (kind == "List" || kind == "ConfigMapList"):
 		var err error
 		for _, item := range c.fields["items"].Content {
@@ -119,6 +137,8 @@ func appendConfigMaps(found []configMap, node *yaml.Node, mayBeList bool) ([]con
 				return found, err
 			}
 		}
+	case c.fields.decode("data", &c.data[0]) == nil && c.holdsRules():
+		return found, fmt.Errorf("line %d: rules need kind: ConfigMap, and this document has %s", node.Line, policy.Quote(kind))
 	}
 	return found, nil
 }

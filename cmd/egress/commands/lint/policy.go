@@ -27,6 +27,8 @@ func (r *Result) checkPolicy(data []byte, under *Result) {
 	case len(text) > maxPolicySize:
 		r.fail(file, 0, "a policy has at most %d MiB", maxPolicySize>>20)
 		return
+	case len(bytes.TrimSpace(text)) == 0:
+		r.warn(file, 0, "the file is empty, which denies everything")
 	case isUTF16(data):
 		r.warn(file, 0, "this is UTF-16, and the API takes only UTF-8; convert it before you send it")
 	}
@@ -87,16 +89,26 @@ func syntaxHint(text []byte) string {
 		return "; the file is UTF-16, so save it as UTF-8"
 	case !utf8.Valid(text):
 		return "; save the file as UTF-8"
-	case bytes.ContainsAny(text, "“”"):
-		return `; it has curly quotes where JSON needs "`
-	case bytes.ContainsRune(text, '\u00a0'):
-		return "; it has no-break spaces"
+	case pasteHint(text) != "":
+		return pasteHint(text)
 	case bytes.Contains(compact, []byte(",]")), bytes.Contains(compact, []byte(",}")):
 		return "; JSON allows no comma before a closing bracket"
 	case bytes.Contains(compact, []byte("{'")):
 		return "; JSON needs double quotes"
 	case bytes.Contains(bytes.ReplaceAll(text, []byte("://"), nil), []byte("//")), bytes.Contains(text, []byte("/*")):
 		return "; JSON has no comments"
+	}
+	return ""
+}
+
+func pasteHint(text []byte) string {
+	switch {
+	case bytes.Contains(text, []byte("```")):
+		return "; take the ``` lines away"
+	case bytes.ContainsAny(text, "“”"):
+		return "; the file has curly quotes"
+	case bytes.ContainsRune(text, '\u00a0'):
+		return "; the file has no-break spaces"
 	}
 	return ""
 }

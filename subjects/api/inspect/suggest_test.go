@@ -1,0 +1,57 @@
+package inspect
+
+import (
+	"encoding/json"
+	"fmt"
+	"net/netip"
+	"strings"
+	"testing"
+
+	"fastlet-egress/internal/events"
+	"fastlet-egress/internal/policy"
+)
+
+func TestSuggest(t *testing.T) {
+	dial := func(addr string, port uint16) events.Dial {
+		return events.Dial{Addr: netip.MustParseAddr(addr), Port: port}
+	}
+	s := Suggest(&policy.Pod{}, testOverlay(t), events.Usage{
+		Names: []policy.Name{"web.test", "open.test", "evil.test", "a.test", policy.NameFromDNS("*.test."), policy.NameFromDNS("10.0.0.1.")},
+		Dials: []events.Dial{
+			dial("2001:db8::1", 443), dial("203.0.113.2", 443), dial("203.0.113.2", 22), dial("203.0.113.3", 80), dial("203.0.113.3", 0),
+			dial("198.51.100.99", 443), dial("10.96.0.10", 443),
+		},
+	})
+	const want = `{"egress":[{"action":"allow","target":"a.test"},{"action":"allow","target":"web.test"},` +
+		`{"action":"allow","target":"203.0.113.2","ports":[22,443]},{"action":"allow","target":"203.0.113.3"},` +
+		`{"action":"allow","target":"2001:db8::1","ports":[443]}],"defaultAction":"deny"}`
+	if got, _ := json.Marshal(s.Policy); string(got) != want {
+		t.Errorf("got  %s\nwant %s", got, want)
+	}
+	hasNotes(t, s, "allow.always has them: 198.51.100.99, open.test", "10.96.0.10 (deny.always:2), evil.test (deny.always:1)", `no rule can spell them: "10.0.0.1"`)
+}
+
+func TestSuggestAtItsLimits(t *testing.T) {
+	hasNotes(t, Suggest(&policy.Pod{}, &policy.Overlay{}, events.Usage{}), "used nothing")
+
+	used := events.Usage{Overflowed: true}
+	for i := range uint16(maxSuggestedPorts + 1) {
+		used.Dials = append(used.Dials, events.Dial{Addr: netip.MustParseAddr("203.0.113.2"), Port: 1000 + i})
+		used.Names = append(used.Names, policy.Name(fmt.Sprint(strings.Repeat("label.", 40), "n", i)))
+	}
+	s := Suggest(&policy.Pod{}, &policy.Overlay{}, used)
+	hasNotes(t, s, "overflowed", "replace some names with wildcards")
+	text, _ := json.Marshal(s.Policy)
+	if _, err := policy.Parse(text); err != nil {
+		t.Error(err)
+	}
+}
+
+func hasNotes(t *testing.T, s Suggestion, texts ...string) {
+	t.Helper()
+	for _, text := range texts {
+		if !strings.Contains(strings.Join(s.Notes, "\n"), text) {
+			t.Errorf("%q is not in %q", text, s.Notes)
+		}
+	}
+}
