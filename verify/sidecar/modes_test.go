@@ -163,3 +163,28 @@ func TestABadSettingIsFatalAndLeavesThePodClosed(t *testing.T) {
 		delete(s.Egress.Settings, name)
 	}
 }
+
+// Docker gives a container no IPv6, no rules folder, and a resolver on loopback behind a DNAT rule.
+func TestInADockerContainer(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t, lab.LateBridge())
+	l.World.Zone.Add("good.test", lab.Web)
+	l.Pod.Sysctl("net/ipv6/conf/all/disable_ipv6", "1")
+	l.Nft(`add table ip docker; add chain ip docker out { type nat hook output priority -100; };
+		add rule ip docker out ip daddr 127.0.0.11 udp dport 53 dnat to 127.0.0.11:5353`)
+	embedded := &dns.Server{
+		PacketConn: l.Pod.ListenUDP("127.0.0.11:5353"),
+		Handler:    dns.HandlerFunc(func(w dns.ResponseWriter, query *dns.Msg) { _ = w.WriteMsg(l.World.Zone.Answer(query)) }),
+	}
+	go func() { _ = embedded.ActivateAndServe() }() // ends with its socket
+	l.World.Zone.Add("other.test", lab.Other)
+
+	l.Egress.Start(lab.Settings{"PROFILE": lab.Unset, "RULES": onlyGood, "DNS_UPSTREAM": "127.0.0.11", "RULES_DIR": l.Dir + "/absent"})
+	for name, want := range map[string]string{"good.test": "NOERROR", "other.test": "NXDOMAIN"} {
+		if got, err := l.Pod.Exchange("udp", "127.0.0.11", lab.Query(name, dns.TypeA), lab.Patience); err != nil || got.Code() != want {
+			t.Fatalf("%s: %v, %v; want %s", name, got.Msg, err, want)
+		}
+	}
+	l.Pod.Passes(lab.Web, 443)
+	l.Pod.Dropped(lab.Other, 443)
+}

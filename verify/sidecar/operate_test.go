@@ -4,6 +4,8 @@ import (
 	"encoding/json"
 	"maps"
 	"net/http"
+	"slices"
+	"strings"
 	"testing"
 	"time"
 
@@ -54,4 +56,42 @@ func TestTheWebhookPassesRulesThatDenyIt(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestCommands(t *testing.T) {
+	t.Parallel()
+	s := start(t, lab.DefaultDeny(lab.Allow("good.test"), lab.Allow(lab.Other6)), lab.Settings{"TOKEN": "secret"})
+	egress := func(status int, command string, mentions ...string) {
+		t.Helper()
+		got := s.Pod.Run("env", append([]string{"OPENSANDBOX_EGRESS_TOKEN=secret", "egress"}, strings.Fields(command)...)...)
+		if got.Status != status || slices.ContainsFunc(mentions, func(text string) bool { return !strings.Contains(got.String(), text) }) {
+			t.Errorf("egress %s: %vwant exit status %d and %q", command, got, status, mentions)
+		}
+	}
+	s.Pod.Get("https://good.test/").OK()
+	s.Pod.NXDomain("evil.test")
+	s.Pod.Dropped(lab.Web6, 8443)
+	s.Pod.Dropped(lab.Web2, 8443)
+	flow := s.Pod.Open("tcp", lab.Other6, 443)
+	s.Egress.WaitLog("egress denied", lab.Web2)
+
+	egress(0, "check "+s.ConfigMap.Dir)
+	egress(0, "explain pod good.test", "egress[0]")
+	egress(0, "explain "+lab.PodAddress+" ["+lab.Other6+"]:443", "egress[1]")
+	egress(0, "explain pod 127.0.0.1:8080")
+	egress(1, "explain pod evil.test", "default")
+	egress(2, "explain pod good.test --token wrong", "token")
+	egress(0, "events --denied", "evil.test", lab.Web6, lab.Web2)
+	egress(0, "subjects pod", "good.test", lab.Web)
+	egress(0, "suggest pod", "good.test", lab.Other6)
+
+	s.Pod.ServeEcho(7000)
+	egress(0, "quarantine pod")
+	flow.Ended()
+	s.Egress.Restart()
+	s.Pod.Dropped(lab.Other6, 443)
+	s.Pod.NXDomain("good.test")
+	s.World.Passes(lab.PodAddress, 7000)
+	egress(0, "release pod")
+	s.Pod.Passes(lab.Other6, 443)
 }
