@@ -76,7 +76,12 @@ func (r *Registry) Adopt(overlay *policy.Overlay, hadTable bool) error {
 	}
 	r.current.Store(v)
 	r.trusted.enforced.Store(true)
-	if err := r.sweep(nil); err != nil {
+	// Not every flow has a generation to be found by, and an address's next tenant must inherit none.
+	closed := map[netip.Addr]bool{}
+	for addr := range installed {
+		closed[addr] = !v.at(addr).isActive()
+	}
+	if err := r.sweep(closed); err != nil {
 		return err
 	}
 	for uid := range v.byUID {

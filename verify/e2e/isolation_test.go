@@ -231,6 +231,20 @@ func TestNobodyTakesOverASiblingsARPOrMAC(t *testing.T) {
 	})
 }
 
+// With no bridge, only its name tells a slot that has never been bound from the pod's uplink.
+func TestRoutedSlotsAreKnownByTheirPrefix(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t, lab.Routed())
+	l.Pod.ServeEcho(5758)
+	box := l.Sandbox("a")
+	toPod := []probe{tcpTo(box, lab.Gateway, 5758), udpTo(box, lab.PodAddress, 5758)}
+	wantPass(t, toPod...)
+	l.Egress.Start(lab.Settings{"SLOT_INTERFACE": "fh*"})
+	wantClosed(t, box)
+	wantDrop(t, toPod...)
+	box.Activate(lab.DefaultAllow()).Passes(lab.Web, 443)
+}
+
 func TestEachSandboxHasItsShareOfFlows(t *testing.T) {
 	t.Parallel()
 	const share = 20

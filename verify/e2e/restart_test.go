@@ -88,6 +88,37 @@ func TestReplayWindow(t *testing.T) {
 	missed.Passes(lab.Web, 443)
 }
 
+// UDP flows under allow_out carry no generation, so no sweep finds them by that.
+func TestSuccessorHearsNothingOfATenantThatLeftWhileWeWereDown(t *testing.T) {
+	t.Parallel()
+	l := started(t)
+	policy := `{"allow_out":["` + lab.Web + `"]}`
+	box := l.Sandbox("a").Activate(policy)
+	flows := openFlows(l, box, lab.Web)
+	l.Egress.Kill()
+	successor := box.Rebuild("b")
+	sameSocket := successor.ListenUDP(flows.udp.LocalAddr().String())
+	l.Egress.Start()
+	successor.Activate(policy).Passes(lab.Web, 443)
+	if l.World.Push(flows.back, "for the last tenant"); hears(t, sameSocket) {
+		t.Error("the successor got a datagram of the last tenant's")
+	}
+}
+
+func TestLeaseWithNoStoredNameGoesAtTheNextChange(t *testing.T) {
+	t.Parallel()
+	l := started(t)
+	policy := lab.DefaultDeny(lab.Allow("a.test"))
+	box := l.Sandbox("a").Activate(policy)
+	box.Resolves("a.test", lab.Web)
+	l.Egress.Kill()
+	noError(t, os.RemoveAll(filepath.Join(l.Egress.StateDir, "leases")))
+	l.Egress.Start()
+	box.Activate(policy).Passes(lab.Web, 443)
+	box.PutPolicy(policy).OK()
+	box.Dropped(lab.Web, 443)
+}
+
 func TestDamagedRecordsCloseTheirSubjectAlone(t *testing.T) {
 	t.Parallel()
 	l := started(t)
