@@ -32,12 +32,15 @@ type savedBook struct {
 	failed    bool
 }
 
-// keepHouse does what can wait: it stores lease books, and deletes the records
-// that could not be deleted or that nobody came for.
+// keepHouse does what can wait: it stores lease books and refused quarantines, and
+// deletes the records that could not be deleted or that nobody came for.
 func (r *Registry) keepHouse(ctx context.Context) {
 	saved := map[string]savedBook{}
 	var orphansChecked time.Time
 	every(ctx, housekeepingPeriod, func() {
+		for _, uid := range r.marks.listUnstored() {
+			_ = r.with(ctx, uid, func(*subject) error { return r.storeQuarantine(uid) }) // it stays listed if this fails
+		}
 		r.saveBooks(saved)
 		for _, uid := range r.Store.Undeleted() {
 			_ = r.with(ctx, uid, func(*subject) error { // it stays listed if this fails

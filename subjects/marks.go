@@ -11,6 +11,7 @@ import (
 type marks struct {
 	mu          sync.Mutex
 	quarantined map[string]bool
+	unstored    map[string]bool // quarantines that the disk has refused so far
 	unreadable  map[string]bool // records found so at start, until they are replaced
 }
 
@@ -26,6 +27,7 @@ func (m *marks) set(uids *map[string]bool, uid string, marked bool) {
 }
 
 func (m *marks) setQuarantined(uid string, marked bool) { m.set(&m.quarantined, uid, marked) }
+func (m *marks) setUnstored(uid string, marked bool)    { m.set(&m.unstored, uid, marked) }
 func (m *marks) setUnreadable(uid string, marked bool)  { m.set(&m.unreadable, uid, marked) }
 
 func (m *marks) isQuarantined(uid string) bool {
@@ -38,4 +40,10 @@ func (m *marks) listUnreadable() []string {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	return slices.Collect(maps.Keys(m.unreadable))
+}
+
+func (m *marks) listUnstored() []string {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return slices.Collect(maps.Keys(m.unstored))
 }

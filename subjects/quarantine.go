@@ -1,6 +1,7 @@
 package subjects
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,8 +12,12 @@ import (
 func (r *Registry) Quarantine(uid string) error {
 	ctx := context.Background() // like a removal, it must not depend on its caller
 	return r.with(ctx, uid, func(s *subject) error {
-		if _, waiting := r.Store.Load(uid); s == nil && waiting != nil && !r.marks.isQuarantined(uid) {
-			return refuse(ErrNotFound, "there is no subject %q", uid)
+		if s == nil && !r.marks.isQuarantined(uid) {
+			// The list counts an unreadable record too, and takes no text of the caller's for a path.
+			records, err := r.Store.Records()
+			if _, waiting := records[uid]; !waiting {
+				return cmp.Or(err, refuse(ErrNotFound, "there is no subject %q", uid))
+			}
 		}
 		r.marks.setQuarantined(uid, true)
 		var swept <-chan struct{}
@@ -20,15 +25,27 @@ func (r *Registry) Quarantine(uid string) error {
 		if s != nil {
 			next := s.registration
 			next.quarantined = true
-			swept, err = r.shut(s, &next)
+			if swept, err = r.shut(s, &next); err == nil {
+				err = r.health.enforcementFailure() // an earlier try may not hold yet
+			}
 		}
-		if stored := errors.Join(r.Store.SetQuarantined(uid, true), r.Store.DeleteBook(uid)); stored != nil {
+		if stored := r.storeQuarantine(uid); stored != nil {
+			r.marks.setUnstored(uid, true)
 			err = errors.Join(err, fmt.Errorf("the subject is closed, but a restart would reopen it: %w", stored))
 		}
 		r.awaitSweep(ctx, swept)
 		r.logf(uid, "quarantined")
 		return err
 	})
+}
+
+// storeQuarantine needs the subject's lock. What it cannot store, keepHouse tries again.
+func (r *Registry) storeQuarantine(uid string) (err error) {
+	if r.marks.isQuarantined(uid) {
+		err = errors.Join(r.Store.DeleteBook(uid), r.Store.SetQuarantined(uid, true))
+	}
+	r.marks.setUnstored(uid, err != nil)
+	return err
 }
 
 // Release ends a quarantine. The subject's current policy comes into force, with no leases.
@@ -47,7 +64,7 @@ func (r *Registry) Release(ctx context.Context, uid string) error {
 			next := s.registration
 			next.quarantined = false
 			if _, err := r.change(ctx, s, next); err != nil {
-				return errors.Join(err, r.Store.SetQuarantined(uid, true))
+				return errors.Join(err, r.storeQuarantine(uid))
 			}
 		}
 		r.marks.setQuarantined(uid, false)
