@@ -1,0 +1,791 @@
+openapi: 3.0.3
+info:
+  title: egress
+  version: "1"
+  description: |
+    The HTTP routes of the egress process. A route's tags name the listeners that serve it.
+
+    An error is one line of plain text. A wrong method gets 405 with `Allow`, and every GET also takes HEAD.
+    A body has at most 1 MiB and a request 10 s. A failure that a route does not list is 500.
+servers:
+  - url: http://127.0.0.1:18080
+tags:
+  - name: fast-sandbox
+    description: The API of the fast-sandbox profile. It has no authentication, so it listens on loopback. See api.md.
+  - name: sidecar
+    description: The API of the sidecar profile. See sidecar.md.
+  - name: metrics
+    description: The listener at METRICS_ADDR, for Prometheus and the kubelet.
+
+paths:
+  /_fastlet/v1/actions/status:
+    get:
+      operationId: getActionsStatus
+      tags: [fast-sandbox]
+      summary: Answer the Fastlet's probe
+      responses:
+        "200":
+          description: The process is up. Read `ready`.
+          content: {application/json: {schema: {$ref: "#/components/schemas/ActionsStatus"}}}
+        "403": {$ref: "#/components/responses/Relayed"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+  /_fastlet/v1/actions:
+    post:
+      operationId: act
+      tags: [fast-sandbox]
+      summary: Perform one call of Sandbox Actions v1
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/Envelope"}}}
+      responses:
+        "200":
+          description: Done, or already so.
+          content: {application/json: {schema: {$ref: "#/components/schemas/ActionReply"}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "403": {$ref: "#/components/responses/Relayed"}
+        "404": {description: "POLICY_IMPORT found no file.", content: {text/plain: {}}}
+        "409": {description: "The fence, the network or the state does not fit.", content: {text/plain: {}}}
+        "500": {$ref: "#/components/responses/Failed"}
+        "501": {description: "VAULT_IMPORT; there is no vault.", content: {text/plain: {}}}
+        "503": {$ref: "#/components/responses/Unavailable"}
+  /policy/{uid}:
+    parameters:
+      - $ref: "#/components/parameters/UID"
+      - $ref: "#/components/parameters/VerifiedUID"
+      - $ref: "#/components/parameters/Incarnation"
+    get:
+      operationId: getPolicy
+      tags: [fast-sandbox]
+      summary: Read a subject's policy
+      responses:
+        "200":
+          description: The policy, without the operator's rules.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Revision"}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "403": {description: "X-Sandbox-Uid names another subject.", content: {text/plain: {}}}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "409": {$ref: "#/components/responses/Sealed"}
+        "412": {$ref: "#/components/responses/Stale"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+    put:
+      operationId: replacePolicy
+      tags: [fast-sandbox]
+      summary: Replace a subject's policy
+      parameters:
+        - $ref: "#/components/parameters/DropEstablished"
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/Replacement"}}}
+      responses:
+        "200":
+          description: Stored and enforced, or held until the subject is active.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Revision"}}}
+        "201":
+          description: The same, and the subject had no policy.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Revision"}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "403": {description: "X-Sandbox-Uid names another subject.", content: {text/plain: {}}}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "409": {$ref: "#/components/responses/Sealed"}
+        "412": {$ref: "#/components/responses/Stale"}
+        "500": {$ref: "#/components/responses/Failed"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+    delete:
+      operationId: resetPolicy
+      tags: [fast-sandbox]
+      summary: Replace a subject's policy with default deny
+      parameters:
+        - $ref: "#/components/parameters/DropEstablished"
+      responses:
+        "204": {description: Done. An active subject stays active.}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "403": {description: "X-Sandbox-Uid names another subject.", content: {text/plain: {}}}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "409": {$ref: "#/components/responses/Sealed"}
+        "412": {$ref: "#/components/responses/Stale"}
+        "500": {$ref: "#/components/responses/Failed"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+  /sandbox-configs:
+    get:
+      operationId: listConfigs
+      tags: [fast-sandbox]
+      summary: List the tenant configs
+      responses:
+        "200":
+          description: All of them, by id.
+          content: {application/json: {schema: {$ref: "#/components/schemas/ConfigList"}}}
+        "403": {$ref: "#/components/responses/Relayed"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+  /sandbox-configs/{id}:
+    parameters:
+      - $ref: "#/components/parameters/ConfigID"
+    get:
+      operationId: getConfig
+      tags: [fast-sandbox]
+      summary: Read a tenant config
+      responses:
+        "200":
+          description: The config.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Config"}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "403": {$ref: "#/components/responses/Relayed"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+    put:
+      operationId: putConfig
+      tags: [fast-sandbox]
+      summary: Store a tenant config
+      description: >-
+        Running subjects keep the copy that they were bound with.
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/Config"}}}
+      responses:
+        "200":
+          description: Replaced.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Config"}}}
+        "201":
+          description: Created.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Config"}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "403": {$ref: "#/components/responses/Relayed"}
+        "409": {description: "The config comes from the operator's rules, or the pod holds its limit of configs.", content: {text/plain: {}}}
+        "500": {$ref: "#/components/responses/Failed"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+    delete:
+      operationId: deleteConfig
+      tags: [fast-sandbox]
+      summary: Delete a tenant config
+      responses:
+        "204": {description: Deleted.}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "403": {$ref: "#/components/responses/Relayed"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "409": {description: "The config comes from the operator's rules.", content: {text/plain: {}}}
+        "500": {$ref: "#/components/responses/Failed"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+  /policy:
+    description: The fast-sandbox profile answers every method here with 308 to `/policy/`.
+    get:
+      operationId: getPodPolicy
+      tags: [sidecar]
+      summary: Read the pod's policy
+      security: [{token: []}, {}]
+      responses:
+        "200":
+          description: The policy, without the operator's rules.
+          content: {application/json: {schema: {$ref: "#/components/schemas/SidecarReply"}}}
+        "401": {$ref: "#/components/responses/Unauthorized"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+    put:
+      operationId: replacePodPolicy
+      tags: [sidecar]
+      summary: Replace the pod's policy
+      description: >-
+        An empty body is default deny.
+      security: [{token: []}, {}]
+      parameters:
+        - $ref: "#/components/parameters/DropEstablished"
+      requestBody:
+        required: false
+        content: {application/json: {schema: {$ref: "#/components/schemas/Policy"}}}
+      responses:
+        "200":
+          description: The policy is in force.
+          content: {application/json: {schema: {$ref: "#/components/schemas/SidecarReply"}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/Unauthorized"}
+        "413": {$ref: "#/components/responses/TooManyRules"}
+        "500": {$ref: "#/components/responses/Failed"}
+        "501": {$ref: "#/components/responses/NamesOnly"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+    post:
+      operationId: postPodPolicy
+      tags: [sidecar]
+      summary: The same as PUT
+      security: [{token: []}, {}]
+      parameters:
+        - $ref: "#/components/parameters/DropEstablished"
+      requestBody:
+        required: false
+        content: {application/json: {schema: {$ref: "#/components/schemas/Policy"}}}
+      responses:
+        "200":
+          description: The policy is in force.
+          content: {application/json: {schema: {$ref: "#/components/schemas/SidecarReply"}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/Unauthorized"}
+        "413": {$ref: "#/components/responses/TooManyRules"}
+        "500": {$ref: "#/components/responses/Failed"}
+        "501": {$ref: "#/components/responses/NamesOnly"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+    patch:
+      operationId: prependRules
+      tags: [sidecar]
+      summary: Put rules ahead of the pod's
+      description: >-
+        Of rules with the same target and ports, the first is kept.
+      security: [{token: []}, {}]
+      parameters:
+        - $ref: "#/components/parameters/DropEstablished"
+      requestBody:
+        required: true
+        content: {application/json: {schema: {type: array, minItems: 1, items: {$ref: "#/components/schemas/Rule"}}}}
+      responses:
+        "200":
+          description: The policy is in force.
+          content: {application/json: {schema: {$ref: "#/components/schemas/SidecarReply"}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/Unauthorized"}
+        "413": {$ref: "#/components/responses/TooManyRules"}
+        "500": {$ref: "#/components/responses/Failed"}
+        "501": {$ref: "#/components/responses/NamesOnly"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+    delete:
+      operationId: removeTargets
+      tags: [sidecar]
+      summary: Remove the rules that have these targets
+      description: >-
+        The body is a JSON list of targets that is not empty. `""` stands for the rules with only ports.
+      security: [{token: []}, {}]
+      parameters:
+        - $ref: "#/components/parameters/DropEstablished"
+      responses:
+        "200":
+          description: The policy is in force.
+          content: {application/json: {schema: {$ref: "#/components/schemas/SidecarReply"}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/Unauthorized"}
+        "500": {$ref: "#/components/responses/Failed"}
+        "501": {$ref: "#/components/responses/NamesOnly"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+  /_egress/v1/subjects:
+    get:
+      operationId: listSubjects
+      tags: [fast-sandbox, sidecar]
+      summary: List the subjects
+      security: [{token: []}, {}]
+      responses:
+        "200":
+          description: All of them, by UID.
+          content: {application/json: {schema: {$ref: "#/components/schemas/SubjectList"}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/Unauthorized"}
+        "403": {$ref: "#/components/responses/Relayed"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+  /_egress/v1/subjects/{who}:
+    parameters:
+      - $ref: "#/components/parameters/Who"
+    get:
+      operationId: getSubject
+      tags: [fast-sandbox, sidecar]
+      summary: Show a subject with its policy and leases
+      security: [{token: []}, {}]
+      responses:
+        "200":
+          description: The subject.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Subject"}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/Unauthorized"}
+        "403": {$ref: "#/components/responses/Relayed"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "409": {$ref: "#/components/responses/Ambiguous"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+  /_egress/v1/subjects/{who}/quarantine:
+    parameters:
+      - $ref: "#/components/parameters/Who"
+    put:
+      operationId: quarantine
+      tags: [fast-sandbox, sidecar]
+      summary: Close a subject and end its flows, whatever its policy
+      security: [{token: []}, {}]
+      responses:
+        "200":
+          description: Closed until it is released.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Quarantine"}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/Unauthorized"}
+        "403": {$ref: "#/components/responses/Relayed"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "409": {$ref: "#/components/responses/Ambiguous"}
+        "500": {description: "The kernel or the disk refused. The process keeps trying.", content: {text/plain: {}}}
+        "503": {$ref: "#/components/responses/Unavailable"}
+    delete:
+      operationId: release
+      tags: [fast-sandbox, sidecar]
+      summary: End a quarantine
+      security: [{token: []}, {}]
+      responses:
+        "200":
+          description: Its policy holds again, with no leases.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Quarantine"}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/Unauthorized"}
+        "403": {$ref: "#/components/responses/Relayed"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "409": {$ref: "#/components/responses/Ambiguous"}
+        "500": {$ref: "#/components/responses/Failed"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+  /_egress/v1/explain:
+    get:
+      operationId: explain
+      tags: [fast-sandbox, sidecar]
+      summary: Say what would become of a new flow, and why
+      security: [{token: []}, {}]
+      parameters:
+        - $ref: "#/components/parameters/Subject"
+        - {name: target, in: query, required: true, description: "HOST, HOST:PORT or a URL. The port defaults to 443.", schema: {type: string}}
+        - {name: protocol, in: query, schema: {type: string, enum: [tcp, udp, icmp], default: tcp}}
+      responses:
+        "200":
+          description: The verdict of each layer.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Explanation"}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/Unauthorized"}
+        "403": {$ref: "#/components/responses/Relayed"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "409": {$ref: "#/components/responses/Ambiguous"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+  /_egress/v1/events:
+    get:
+      operationId: listEvents
+      tags: [fast-sandbox, sidecar]
+      summary: Read the latest decisions
+      security: [{token: []}, {}]
+      parameters:
+        - {name: subject, in: query, description: "Only this subject's.", schema: {type: string}}
+        - {name: denied, in: query, description: Only denials., schema: {type: boolean}}
+        - {name: after, in: query, description: The cursor of the last page., schema: {type: integer, minimum: 0}}
+        - {name: tail, in: query, description: Only the last so many., schema: {type: integer, minimum: 0}}
+      responses:
+        "200":
+          description: Those still kept, oldest first.
+          content: {application/json: {schema: {$ref: "#/components/schemas/EventPage"}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/Unauthorized"}
+        "403": {$ref: "#/components/responses/Relayed"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "409": {$ref: "#/components/responses/Ambiguous"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+  /_egress/v1/suggest:
+    get:
+      operationId: suggest
+      tags: [fast-sandbox, sidecar]
+      summary: Suggest the tightest policy that covers what a subject has used
+      security: [{token: []}, {}]
+      parameters:
+        - $ref: "#/components/parameters/Subject"
+      responses:
+        "200":
+          description: The suggestion.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Suggestion"}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/Unauthorized"}
+        "403": {$ref: "#/components/responses/Relayed"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "409": {$ref: "#/components/responses/Ambiguous"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+  /vault/{uid}:
+    parameters:
+      - $ref: "#/components/parameters/UID"
+    get:
+      operationId: vault
+      tags: [fast-sandbox, sidecar]
+      summary: Refuse a call to OpenSandbox's credential vault, with any method
+      security: [{token: []}, {}]
+      responses:
+        "401": {$ref: "#/components/responses/Unauthorized"}
+        "501": {description: "There is no vault.", content: {text/plain: {}}}
+        "503": {$ref: "#/components/responses/Unavailable"}
+  /credential-vault:
+    get:
+      operationId: credentialVault
+      tags: [fast-sandbox, sidecar]
+      summary: Refuse a call to OpenSandbox's credential vault, with any method
+      security: [{token: []}, {}]
+      responses:
+        "401": {$ref: "#/components/responses/Unauthorized"}
+        "501": {description: "There is no vault.", content: {text/plain: {}}}
+        "503": {$ref: "#/components/responses/Unavailable"}
+  /credential-vault/{rest}:
+    parameters:
+      - $ref: "#/components/parameters/Rest"
+    get:
+      operationId: credentialVaultPart
+      tags: [fast-sandbox, sidecar]
+      summary: Refuse a call to OpenSandbox's credential vault, with any method
+      security: [{token: []}, {}]
+      responses:
+        "401": {$ref: "#/components/responses/Unauthorized"}
+        "501": {description: "There is no vault.", content: {text/plain: {}}}
+        "503": {$ref: "#/components/responses/Unavailable"}
+  /healthz:
+    get:
+      operationId: getHealth
+      tags: [fast-sandbox, sidecar, metrics]
+      summary: Say whether the kernel enforces the current rules
+      description: >-
+        The sidecar's API answers in plain text, and wants no token here.
+      responses:
+        "200":
+          description: It does.
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/Health"}}
+            text/plain: {schema: {type: string}}
+        "503":
+          description: The process is starting, or the tables are being rebuilt.
+          content:
+            application/json: {schema: {$ref: "#/components/schemas/Health"}}
+            text/plain: {schema: {type: string}}
+  /readyz:
+    servers: [{url: "http://127.0.0.1:18081"}]
+    get:
+      operationId: getReadiness
+      tags: [metrics]
+      summary: The same as /healthz, and under SCOPE=node the slot interface must exist
+      responses:
+        "200":
+          description: Ready.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Health"}}}
+        "503":
+          description: Not ready.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Health"}}}
+  /metrics:
+    servers: [{url: "http://127.0.0.1:18081"}]
+    get:
+      operationId: getMetrics
+      tags: [metrics]
+      summary: Scrape the metrics
+      description: >-
+        At most 8 scrapes run at once, and a further one gets 503.
+      responses:
+        "200":
+          description: Prometheus's text format.
+          content: {text/plain: {schema: {type: string}}}
+
+components:
+  securitySchemes:
+    token: {type: apiKey, in: header, name: OPENSANDBOX-EGRESS-AUTH, description: "The sidecar's TOKEN, if one is set."}
+
+  parameters:
+    UID: {name: uid, in: path, required: true, schema: {$ref: "#/components/schemas/UID"}}
+    ConfigID: {name: id, in: path, required: true, schema: {$ref: "#/components/schemas/ConfigID"}}
+    Rest: {name: rest, in: path, required: true, schema: {type: string}}
+    Who: {name: who, in: path, required: true, description: "A UID, an address, a sandbox's name, or namespace/name.", schema: {type: string}}
+    Subject: {name: subject, in: query, required: true, description: "A UID, an address, a sandbox's name, or namespace/name.", schema: {type: string}}
+    VerifiedUID: {name: X-Sandbox-Uid, in: header, description: The UID that the Fastlet's relay has verified., schema: {type: string}}
+    Incarnation: {name: X-Fast-Sandbox-Incarnation, in: header, description: Must be the subject's runtimeInstanceId., schema: {type: string}}
+    DropEstablished: {name: dropEstablished, in: query, description: End the open flows that the new policy forbids., schema: {type: boolean}}
+
+  responses:
+    Invalid: {description: The request is malformed. The line names the field., content: {text/plain: {}}}
+    Unauthorized: {description: The sidecar's token is missing or wrong., content: {text/plain: {}}}
+    Relayed: {description: "The request has X-Sandbox-Uid, and a relayed request may only concern its policy.", content: {text/plain: {}}}
+    NotFound: {description: "There is no such subject, policy or config.", content: {text/plain: {}}}
+    Sealed: {description: The policy is sealed for a snapshot., content: {text/plain: {}}}
+    Ambiguous: {description: Several subjects have that name., content: {text/plain: {}}}
+    Stale: {description: The incarnation or the expected revision is not the current one., content: {text/plain: {}}}
+    TooManyRules: {description: The policy would have more rules than MAX_RULES., content: {text/plain: {}}}
+    Failed: {description: The kernel or the disk refused. The request may be sent again., content: {text/plain: {}}}
+    NamesOnly: {description: dropEstablished needs MODE=dns+nft., content: {text/plain: {}}}
+    Unavailable: {description: The process is starting or stopping., content: {text/plain: {}}}
+
+  schemas:
+    UID: {type: string, minLength: 1, maxLength: 128, description: "At most 128 bytes with no slash, backslash or control character; not . or .."}
+    ConfigID: {type: string, pattern: "^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"}
+    Action: {type: string, description: "allow or deny, in any case. Missing or empty is deny."}
+    Warnings: {type: array, items: {type: string}, description: Rules that have no effect. Left out when there are none.}
+    Policy:
+      description: In one dialect; see policies.md.
+      anyOf:
+        - $ref: "#/components/schemas/OpenSandboxPolicy"
+        - $ref: "#/components/schemas/ListPolicy"
+        - $ref: "#/components/schemas/TenantPolicy"
+        - $ref: "#/components/schemas/NamedPolicy"
+    OpenSandboxPolicy:
+      type: object
+      additionalProperties: false
+      properties:
+        defaultAction: {$ref: "#/components/schemas/Action"}
+        egress: {type: array, nullable: true, items: {$ref: "#/components/schemas/Rule"}}
+    Rule:
+      type: object
+      additionalProperties: false
+      properties:
+        action: {$ref: "#/components/schemas/Action"}
+        target: {type: string, description: "An address, CIDR, name or *.name. Empty with ports is every address."}
+        ports: {type: array, maxItems: 256, uniqueItems: true, items: {type: integer, minimum: 1, maximum: 65535}}
+    ListPolicy:
+      type: object
+      additionalProperties: false
+      properties:
+        allow_out: {type: array, items: {type: string}}
+        deny_out: {type: array, items: {type: string}}
+        allow_internet_access: {type: boolean}
+    TenantPolicy:
+      type: object
+      additionalProperties: false
+      properties:
+        dns: {type: array, items: {type: string}}
+        egress_ip: {type: array, items: {type: string}}
+    NamedPolicy:
+      type: object
+      additionalProperties: false
+      required: [sandbox_config_id]
+      properties:
+        sandbox_config_id: {$ref: "#/components/schemas/ConfigID"}
+    Replacement:
+      description: The policy has at most 64 KiB.
+      type: object
+      additionalProperties: false
+      required: [policy]
+      properties:
+        policy: {$ref: "#/components/schemas/Policy"}
+        expectedRevision: {type: integer, minimum: 0}
+        revision: {type: integer, minimum: 0, description: "Unless it is 0, the same as expectedRevision."}
+    Revision:
+      type: object
+      additionalProperties: false
+      required: [revision, policy]
+      properties:
+        revision: {type: integer, minimum: 1}
+        policy: {$ref: "#/components/schemas/Policy"}
+        warnings: {$ref: "#/components/schemas/Warnings"}
+    Envelope:
+      description: Other fields are ignored, except `owner`, which is an error.
+      type: object
+      required: [apiVersion, operation, sandbox, revision]
+      properties:
+        apiVersion: {type: string, enum: [sandbox.fast.io/actions/v1]}
+        operation: {type: string, enum: [SET_BINDING, LIFECYCLE_HOOK, REMOVE_BINDING, POLICY_EXPORT, POLICY_IMPORT, VAULT_EXPORT, VAULT_IMPORT]}
+        sandbox:
+          type: object
+          required: [uid]
+          properties:
+            uid: {$ref: "#/components/schemas/UID"}
+            name: {type: string, maxLength: 1024}
+            namespace: {type: string, maxLength: 1024}
+        revision:
+          description: The fence.
+          type: object
+          required: [runtimeInstanceId, attachmentId]
+          properties:
+            runtimeInstanceId: {type: string, minLength: 1, maxLength: 1024}
+            attachmentId: {type: string, minLength: 1, maxLength: 1024}
+        attachment:
+          type: object
+          properties:
+            network:
+              description: SET_BINDING needs ip and hostVeth, unless its input is null and its fence is the one bound.
+              type: object
+              properties:
+                ip: {type: string, format: ipv4}
+                gateway: {type: string, format: ipv4}
+                privateCidr: {type: string}
+                hostVeth: {type: string, maxLength: 15}
+        binding:
+          description: For SET_BINDING.
+          type: object
+          required: [input]
+          properties:
+            input: {type: string, nullable: true, maxLength: 65536, description: "A Policy as JSON text, or null to take the policy away."}
+        hook:
+          description: For LIFECYCLE_HOOK.
+          type: object
+          required: [name]
+          properties:
+            name: {type: string, enum: [sandbox.runtime-ready, sandbox.data-plane-ready]}
+        snapshot:
+          description: For exports and imports.
+          type: object
+          required: [path]
+          properties:
+            path: {type: string, description: "Absolute, outside the state folder, and missing or a regular file."}
+            seal: {type: boolean, default: true}
+    ActionReply:
+      type: object
+      additionalProperties: false
+      properties:
+        warnings: {$ref: "#/components/schemas/Warnings"}
+    ActionsStatus:
+      type: object
+      additionalProperties: false
+      required: [apiVersion, ready, instanceId, policyTransfer, templateStateExport]
+      properties:
+        apiVersion: {type: string, enum: [sandbox.fast.io/actions/v1]}
+        ready: {type: boolean, description: False while the tables cannot be rebuilt.}
+        instanceId: {type: string, minLength: 1, description: New at every start.}
+        message: {type: string, description: Why it is not ready.}
+        policyTransfer: {type: boolean}
+        templateStateExport: {type: boolean}
+        degradedPolicies: {type: array, maxItems: 100, items: {type: string}, description: UIDs whose stored policy could not be read.}
+    Health:
+      type: object
+      additionalProperties: false
+      required: [status]
+      properties:
+        status: {type: string, enum: [ok, policy-unhealthy]}
+        message: {type: string}
+    Config:
+      description: At most 256 KiB.
+      type: object
+      additionalProperties: false
+      required: [config]
+      properties:
+        id: {$ref: "#/components/schemas/ConfigID"}
+        name: {type: string}
+        description: {type: string}
+        readOnly: {type: boolean, description: It comes from the operator's rules. Ignored in a request.}
+        config:
+          description: Other fields are kept as they are.
+          type: object
+          required: [network_policy]
+          properties:
+            network_policy: {$ref: "#/components/schemas/Policy"}
+    ConfigList:
+      type: object
+      additionalProperties: false
+      required: [configs]
+      properties:
+        configs: {type: array, items: {$ref: "#/components/schemas/Config"}}
+    SidecarReply:
+      type: object
+      additionalProperties: false
+      required: [status, mode]
+      properties:
+        status: {type: string, enum: [ok]}
+        mode: {type: string, enum: [deny_all, allow_all, enforcing]}
+        enforcementMode: {type: string, enum: [dns, dns+nft, dns+nft+proxy]}
+        reason: {type: string}
+        policy: {$ref: "#/components/schemas/Policy"}
+        droppedEstablished: {type: integer, description: About how many TCP flows ended. Only with dropEstablished.}
+        warnings: {$ref: "#/components/schemas/Warnings"}
+    SubjectList:
+      type: object
+      additionalProperties: false
+      required: [subjects]
+      properties:
+        subjects: {type: array, items: {$ref: "#/components/schemas/Subject"}}
+    Subject:
+      description: A list leaves out policy, warnings and leases.
+      type: object
+      additionalProperties: false
+      required: [uid, state, address, revision, sealed, degraded, proxied, leaseCount, counters]
+      properties:
+        uid: {type: string}
+        name: {type: string}
+        namespace: {type: string}
+        state: {type: string, enum: [denying, active, quarantined]}
+        address: {type: string}
+        device: {type: string}
+        revision: {type: integer}
+        sealed: {type: boolean}
+        degraded: {type: boolean, description: Its stored policy could not be read.}
+        proxied: {type: boolean}
+        leaseCount: {type: integer}
+        counters: {$ref: "#/components/schemas/Counters"}
+        policy: {$ref: "#/components/schemas/Policy"}
+        warnings: {$ref: "#/components/schemas/Warnings"}
+        leases: {type: array, items: {$ref: "#/components/schemas/Lease"}}
+    Counters:
+      type: object
+      additionalProperties: false
+      properties:
+        lookups: {type: integer}
+        deniedLookups: {type: integer}
+        connections: {type: integer, description: Through the proxy.}
+        deniedConnections: {type: integer}
+        dropsSeen: {type: integer, description: "Samples, so fewer than the kernel dropped."}
+    Lease:
+      type: object
+      additionalProperties: false
+      required: [address, opens, expires, secondsLeft]
+      properties:
+        address: {type: string}
+        names: {type: array, items: {type: string}}
+        opens: {type: string, enum: [always, all, ports, nothing, blocked]}
+        ports: {type: string, example: "80, 8000-8010"}
+        expires: {type: string, format: date-time}
+        secondsLeft: {type: integer}
+    Quarantine:
+      type: object
+      additionalProperties: false
+      required: [uid, state]
+      properties:
+        uid: {type: string}
+        state: {type: string, enum: [denying, active, quarantined, absent]}
+    Explanation:
+      type: object
+      additionalProperties: false
+      required: [host, protocol, allowed, rule, layers, paths]
+      properties:
+        subject: {type: string}
+        host: {type: string}
+        port: {type: integer}
+        protocol: {type: string, enum: [tcp, udp, icmp]}
+        allowed: {type: boolean}
+        rule: {type: string, description: "A place such as deny.always:12 or egress[3], or a reason."}
+        change: {type: string, description: What would give the opposite verdict.}
+        layers: {type: array, items: {$ref: "#/components/schemas/Layer"}}
+        paths: {type: array, items: {$ref: "#/components/schemas/Path"}}
+        notes: {type: array, items: {type: string}}
+        error: {type: string, description: Why an allowed name could not be looked up.}
+    Path:
+      description: Those of the host's addresses that fare alike.
+      type: object
+      additionalProperties: false
+      required: [addresses, allowed, rule, layers]
+      properties:
+        addresses: {type: array, items: {type: string}}
+        allowed: {type: boolean}
+        rule: {type: string}
+        change: {type: string}
+        layers: {type: array, items: {$ref: "#/components/schemas/Layer"}}
+    Layer:
+      type: object
+      additionalProperties: false
+      required: [layer, verdict, detail]
+      properties:
+        layer: {type: string, enum: [subject, name, address, port, lease, proxy]}
+        verdict: {type: string, enum: [allow, deny, none]}
+        rule: {type: string}
+        detail: {type: string}
+    EventPage:
+      type: object
+      additionalProperties: false
+      required: [events, cursor]
+      properties:
+        subject: {type: string}
+        events: {type: array, items: {$ref: "#/components/schemas/Event"}}
+        cursor: {type: integer, description: The next request's `after`.}
+        missed: {type: array, items: {type: string}, description: Subjects that had more events than are shown.}
+    Event:
+      type: object
+      additionalProperties: false
+      required: [sequence, time, kind, allowed, rule]
+      properties:
+        sequence: {type: integer}
+        time: {type: string, format: date-time}
+        kind: {type: string, enum: [lookup, connection, packet]}
+        subject: {type: string, description: Left out for an unknown source.}
+        source: {type: string}
+        allowed: {type: boolean}
+        rule: {type: string}
+        name: {type: string}
+        type: {type: string, example: A}
+        addresses: {type: array, items: {type: string}}
+        moreAddresses: {type: integer}
+        cached: {type: boolean}
+        searchList: {type: boolean, description: The name lies under one of the pod's search domains.}
+        protocol: {type: string}
+        destination: {type: string, example: "203.0.113.10:443"}
+        error: {type: string}
+    Suggestion:
+      type: object
+      additionalProperties: false
+      required: [subject, policy, overflowed]
+      properties:
+        subject: {type: string}
+        policy: {$ref: "#/components/schemas/OpenSandboxPolicy"}
+        overflowed: {type: boolean, description: It used more than could be remembered.}
+        notes: {type: array, items: {type: string}}
