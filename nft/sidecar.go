@@ -20,6 +20,9 @@ const OwnMark = 0x1
 // OwnGeneration stamps the flows that a sidecar opens itself. No subject may have it.
 const OwnGeneration Generation = 0xffff
 
+// ownZone can be any zone that the pod does not use otherwise.
+const ownZone = 0xe653
+
 // From RFC 4443's registry: multicast listeners, then neighbour discovery.
 const icmpv6ListenerQuery, icmpv6Redirect, icmpv6ListenerReport = 130, 137, 143
 
@@ -83,7 +86,8 @@ func (p *sidecar) place(topology Topology) (elements []element, write func(*batc
 func (p *sidecar) chains() []fixedChain {
 	nat := baseChain(p.inet, "capture", nftables.ChainHookOutput, priorityCapture, p.fillCapture)
 	nat.Type = nftables.ChainTypeNAT
-	chains := []fixedChain{nat, regularChain(p.inet, chainAdmit, func(w chainWriter) { w.add("", accept) })}
+	zone := baseChain(p.inet, "own_queries", nftables.ChainHookOutput, *nftables.ChainPriorityRaw, fillOwnQueries)
+	chains := []fixedChain{zone, nat, regularChain(p.inet, chainAdmit, func(w chainWriter) { w.add("", accept) })}
 	if p.NamesOnly {
 		return chains
 	}
@@ -105,6 +109,13 @@ func (p *sidecar) toExemptResolver() (ways []clause) {
 func sentTo(addr netip.Addr) clause {
 	f := familyOf(addr)
 	return slices.Concat(f.is, f.packetDestination.is(addr.AsSlice()...))
+}
+
+// fillOwnQueries keeps our queries apart from the workload's, which go from the
+// same address to the same resolver. A conntrack entry outlives its socket, and
+// whoever had the source port next would inherit its redirect, or the lack of one.
+func fillOwnQueries(w chainWriter) {
+	w.add("a conntrack zone of our own", isOurs, isUDP, packetPort.is(be16(policy.PortDNS)...), intoZone(ownZone))
 }
 
 func (p *sidecar) fillCapture(w chainWriter) {

@@ -36,6 +36,15 @@ func tupleField(key uint32, datatype nftables.SetDatatype) field {
 	}}
 }
 
+// intoZone puts a new flow's original direction in a conntrack zone, so that
+// replies find it without a rule. It has to come before conntrack does.
+func intoZone(zone uint16) clause {
+	return clause{
+		&expr.Immediate{Register: scratch, Data: binary.NativeEndian.AppendUint16(nil, zone)},
+		&expr.Ct{Key: expr.CtKeyDST, Register: scratch, SourceRegister: true, Direction: unix.NFT_CT_ZONE},
+	}
+}
+
 // finishTupleLoads rewrites the stand-ins of an encoded rule in place.
 func finishTupleLoads(rule attributes) {
 	for _, expression := range rule.get(unix.NFTA_RULE_EXPRESSIONS).each {
