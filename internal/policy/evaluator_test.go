@@ -36,6 +36,7 @@ func TestLookups(t *testing.T) {
 		{`{"allow_internet_access":false}`, "a.test", "denied by no_dns, refused"},
 		{`{"allow_internet_access":false}`, "always.test", "allowed by allow.always:1"},
 		{`{"allow_internet_access":false,"allow_out":["a.test"]}`, "a.test", "denied by no_dns, refused"},
+		{`{"allow_internet_access":false,"allow_out":["a.test","::/0"]}`, "a.test", "denied by no_dns, refused"},
 		{`{"allow_internet_access":false,"allow_out":["a.test","192.0.2.53"]}`, "a.test", "allowed by allow_out[0]"},
 		{`{"allow_internet_access":false,"allow_out":["a.test","10.0.0.9"]}`, "a.test", "allowed by allow_out[0]"},
 		{`{"allow_internet_access":false,"allow_out":["a.test","192.0.2.53"],"deny_out":["192.0.2.0/24"]}`, "a.test", "denied by no_dns, refused"},

@@ -58,10 +58,11 @@ func (e Evaluator) Lookup(name Name) Lookup {
 
 // listsResolver reports whether the policy allows the address of one of our
 // resolvers, or of the pod, which is the resolver that sandboxes are given.
+// The pod's loopback addresses are nothing that a sandbox could ask.
 func (e Evaluator) listsResolver() bool {
 	return slices.ContainsFunc(slices.Concat(e.Pod.Resolvers, e.Pod.Addrs), func(addr netip.Addr) bool {
 		r, found := decideAddress(e.Policy.addrRules, Flow{Addr: addr})
-		return found && r.allow
+		return found && r.allow && (!addr.IsLoopback() || slices.Contains(e.Pod.Resolvers, addr))
 	})
 }
 

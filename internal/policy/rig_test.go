@@ -59,7 +59,7 @@ func evaluatorOf(text string) policy.Evaluator {
 	return policy.Evaluator{
 		Pod: &policy.Pod{
 			SlotNets:  []netip.Prefix{netip.MustParsePrefix("198.18.0.0/24")},
-			Addrs:     []netip.Addr{addr("10.0.0.9")},
+			Addrs:     []netip.Addr{addr("10.0.0.9"), addr("::1")},
 			Resolvers: []netip.Addr{addr("192.0.2.53")},
 		},
 		Overlay: &policy.Overlay{
