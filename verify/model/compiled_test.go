@@ -1,0 +1,134 @@
+package model
+
+import (
+	"fmt"
+	"math"
+	"net/netip"
+	"slices"
+	"testing"
+
+	"fastlet-egress/internal/policy"
+	"fastlet-egress/verify/lab"
+)
+
+// compile builds the product's evaluator from the text that the daemon gets.
+func compile(r reference) policy.Evaluator {
+	list := func(from targets) policy.List {
+		var builder policy.ListBuilder
+		for i, text := range from {
+			parsed, err := policy.ParseTarget(string(text))
+			if err != nil {
+				panic(err)
+			}
+			builder.Add(parsed, "list", i+1)
+		}
+		return builder.List()
+	}
+	e := policy.Evaluator{
+		Pod: &policy.Pod{
+			Sidecar: r.sidecar, Proxy: r.proxy, BlockDoH: len(r.doh) > 0, DoHServers: list(r.doh),
+			Resolvers: addresses(lab.Resolver1), Addrs: r.ownAddresses(), SlotNets: []netip.Prefix{netip.MustParsePrefix(slotRange)},
+		},
+		Overlay: &policy.Overlay{Deny: list(r.overlay.deny), Allow: list(r.overlay.allow), Leasable: list(r.overlay.leasable)},
+		Policy:  policy.MustParse(r.policy.text),
+	}
+	for _, ports := range r.overlay.portCap {
+		e.Overlay.PortCap = policy.MergePorts(append(e.Overlay.PortCap, policy.PortRange{Low: ports[0], High: ports[1]})...)
+	}
+	return e
+}
+
+func asNames(via []string) (names []policy.Name) {
+	for _, name := range via {
+		names = append(names, policy.Name(name))
+	}
+	return names
+}
+
+// compiledVerdict asks the evaluator what the kernel and the proxy would.
+func compiledVerdict(e policy.Evaluator, z zone, f flow, held policy.Lease) verdict {
+	kernel := func(held policy.Lease) policy.Verdict {
+		return e.Flow(policy.Flow{Addr: f.to.Addr(), TCP: f.tcp, Port: f.to.Port()}, held)
+	}
+	direct := verdict{outcome: lab.Passes, peers: []netip.Addr{f.to.Addr()}}
+	if !f.tcp || !e.Proxied() {
+		if v := kernel(held); !v.Allowed {
+			return verdict{outcome: lab.Dropped, by: v.Rule()}
+		}
+		return direct
+	}
+	if v := kernel(policy.Lease{Always: held.Always}); !v.Allowed && v.Reason != policy.ReasonDefault {
+		return verdict{outcome: lab.Dropped, by: v.Rule()}
+	}
+	route := e.Connection(f.to, policy.Name(f.name), held)
+	if !route.Allowed {
+		return reset(route.Rule())
+	} else if !route.ByName {
+		return direct
+	}
+	via, answers := z.resolve(f.name, f.to.Addr().Is6())
+	relay := policy.Relay{Destination: f.to, Name: policy.Name(f.name), Via: asNames(via), ByName: true}
+	if !f.web() && e.Connection(f.to, "", held).Allowed {
+		relay.ByName, relay.ByAddress, answers = slices.Contains(answers, f.to.Addr()), true, direct.peers
+	}
+	answers = slices.DeleteFunc(answers, func(answer netip.Addr) bool {
+		relay.Peer = answer
+		return !e.Relay(relay, held).Allowed
+	})
+	if len(answers) == 0 {
+		return reset("no answer left")
+	}
+	return verdict{outcome: lab.Passes, peers: answers}
+}
+
+// checkCompiled compares the evaluator with the reference, on every name and on the flows.
+func checkCompiled(r reference, b book, flows []flow) error {
+	e := compile(r)
+	for _, name := range hostNames {
+		via, _ := r.zone.resolve(name, false)
+		if got, want := e.Chain(policy.Name(name), asNames(via)), r.through(r.question(name), via); got.Allowed != want.allowed {
+			return fmt.Errorf("%s via %v: the evaluator says %s, want %+v", name, via, got, want)
+		}
+		if got := e.Blocks(policy.Name(name)); got != slices.Contains(r.blockedNames(), name) {
+			return fmt.Errorf("%s: the evaluator says that its addresses are closed: %t", name, got)
+		}
+	}
+	for _, f := range flows {
+		held := b.lease(r, f, math.MaxInt)
+		for _, name := range r.blockedNames() {
+			_, closed := r.zone.resolve(name, f.to.Addr().Is6())
+			held.blocked = held.blocked || slices.Contains(closed, f.to.Addr())
+		}
+		earned := policy.Lease{Blocked: held.blocked}
+		for _, c := range b {
+			if c.live() && c.addr == f.to.Addr() {
+				earned = earned.Join(e.Earns(e.Chain(policy.Name(c.name), asNames(c.via)), c.addr))
+			}
+		}
+		if got, want := compiledVerdict(e, r.zone, f, earned), r.newFlow(f, held); !got.agrees(want) {
+			return fmt.Errorf("%s with %+v: the evaluator says %s, want %s", f, held, got, want)
+		}
+	}
+	return nil
+}
+
+// With no packets to wait for, this covers far more policies than TestModel can.
+func TestEvaluator(t *testing.T) {
+	t.Parallel()
+	for _, seed := range seeds(t, 200, 100_000) {
+		d := newDice(seed, 0)
+		r := reference{d.pod(true, d.oneIn(2)), d.overlay(), d.policy()}
+		var b book
+		for range 6 {
+			_, earned := b.lookUp(r, d.name(), d.oneIn(4))
+			b = b.with(earned)
+		}
+		flows := make([]flow, 40)
+		for i := range flows {
+			flows[i] = d.flow(slices.Concat(hosts4, hosts6))
+		}
+		if err := checkCompiled(r, b, flows); err != nil {
+			t.Fatalf("MODEL_SEED=%d: %v\npolicy %s\noverlay %s\n%s\nbook %v", seed, err, r.policy.text, r.overlay, r.pod, b)
+		}
+	}
+}
