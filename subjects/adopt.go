@@ -77,9 +77,9 @@ func (r *Registry) Adopt(overlay *policy.Overlay, hadTable bool) error {
 	r.current.Store(v)
 	r.trusted.enforced.Store(true)
 	// Not every flow has a generation to be found by, and an address's next tenant must inherit none.
-	closed := map[netip.Addr]bool{}
-	for addr := range installed {
-		closed[addr] = !v.at(addr).isActive()
+	closed := func(source netip.Addr) bool {
+		// A process that died between a removal and its purge has left no subject in the kernel.
+		return !v.at(source).isActive() && (installed[source] != nil || v.inSlots(source) && !slices.Contains(v.pod.Addrs, source))
 	}
 	if err := r.sweep(closed); err != nil {
 		return err

@@ -74,6 +74,7 @@ func (r *Registry) save(prev *subject, next registration) (undo func() error, er
 		}
 		// A refused policy must not come into force at the next start. With no
 		// record, the subject then stays closed until it is replayed.
+		r.marks.setUnstored(next.uid, true)
 		return errors.Join(errors.New("the previous record could not be put back, and was deleted"), r.Store.Delete(next.uid))
 	}, r.Store.Save(next.uid, next.Record)
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"net/netip"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -110,7 +109,7 @@ func (r *Registry) sweepFlows(ctx context.Context) {
 func (r *Registry) sweepUntilDone(ctx context.Context) {
 	sources, succeeded := r.sweeps.begin()
 	for attempt := 0; ctx.Err() == nil; attempt++ {
-		err := r.sweep(sources)
+		err := r.sweep(func(source netip.Addr) bool { return sources[source] })
 		if err == nil {
 			succeeded()
 			return
@@ -129,11 +128,11 @@ func (r *Registry) sweepUntilDone(ctx context.Context) {
 // sweep ends the flows from the given sources, those of closed subjects, and the
 // stale ones that their subject's rules forbid. It stamps the other stale ones
 // anew, or an idle one would be judged at its next packet, by whatever holds then.
-func (r *Registry) sweep(purge map[netip.Addr]bool) error {
+func (r *Registry) sweep(purge func(source netip.Addr) bool) error {
 	v, now := r.view(), time.Now()
 	return r.Conntrack.Sweep(func(flow nft.Flow) nft.Fate {
 		fate := r.fateOf(v, flow, now)
-		if !fate.End && !purge[flow.Source] {
+		if !fate.End && !purge(flow.Source) {
 			return fate
 		}
 		r.metrics.flowsEnded.Inc()
@@ -158,8 +157,7 @@ func (r *Registry) fateOf(v *view, flow nft.Flow, now time.Time) nft.Fate {
 	switch {
 	case !s.isActive():
 		// On a node, other software may use the same bits of the mark.
-		ours := r.cfg.Scope != nft.ScopeNode || slices.ContainsFunc(v.pod.SlotNets, func(net netip.Prefix) bool { return net.Contains(flow.Source) })
-		return nft.Fate{End: ours}
+		return nft.Fate{End: r.cfg.Scope != nft.ScopeNode || v.inSlots(flow.Source)}
 	case flow.Generation == s.generation:
 		return nft.Fate{}
 	case flow.To.TCP && flow.RedirectPort == r.cfg.ProxyPort:

@@ -32,14 +32,14 @@ type savedBook struct {
 	failed    bool
 }
 
-// keepHouse does what can wait: it stores lease books and refused quarantines, and
+// keepHouse does what can wait: it stores lease books and what the disk has refused, and
 // deletes the records that could not be deleted or that nobody came for.
 func (r *Registry) keepHouse(ctx context.Context) {
 	saved := map[string]savedBook{}
 	var orphansChecked time.Time
 	every(ctx, housekeepingPeriod, func() {
 		for _, uid := range r.marks.listUnstored() {
-			_ = r.with(ctx, uid, func(*subject) error { return r.storeQuarantine(uid) }) // it stays listed if this fails
+			_ = r.with(ctx, uid, func(s *subject) error { return r.storeAgain(uid, s) }) // it stays listed if this fails
 		}
 		r.saveBooks(saved)
 		for _, uid := range r.Store.Undeleted() {
@@ -55,6 +55,17 @@ func (r *Registry) keepHouse(ctx context.Context) {
 			r.report("cannot delete old records", r.deleteOrphans(ctx))
 		}
 	})
+}
+
+// storeAgain keeps a later restart from lifting a quarantine, or from falling
+// back on a binding's input that a change had replaced.
+func (r *Registry) storeAgain(uid string, s *subject) error {
+	err := r.storeQuarantine(uid)
+	if s != nil && s.Policy != nil {
+		err = errors.Join(err, r.Store.Save(uid, s.Record))
+	}
+	r.marks.setUnstored(uid, err != nil)
+	return err
 }
 
 func (r *Registry) saveBooks(saved map[string]savedBook) {

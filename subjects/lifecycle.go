@@ -252,7 +252,7 @@ func (r *Registry) Remove(uid string, fence store.Fence) error {
 	return r.with(context.Background(), uid, func(s *subject) (err error) {
 		switch {
 		case s == nil:
-			err = r.deleteRecord(uid)
+			err = errors.Join(r.deleteRecord(uid), r.health.enforcementFailure()) // an earlier try may not hold yet
 		case s.Fence == fence:
 			err = r.remove(s)
 		default:

@@ -11,7 +11,7 @@ import (
 type marks struct {
 	mu          sync.Mutex
 	quarantined map[string]bool
-	unstored    map[string]bool // quarantines that the disk has refused so far
+	unstored    map[string]bool // quarantines and records in force that the disk has refused so far
 	unreadable  map[string]bool // records found so at start, until they are replaced
 }
 

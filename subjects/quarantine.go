@@ -30,7 +30,6 @@ func (r *Registry) Quarantine(uid string) error {
 			}
 		}
 		if stored := r.storeQuarantine(uid); stored != nil {
-			r.marks.setUnstored(uid, true)
 			err = errors.Join(err, fmt.Errorf("the subject is closed, but a restart would reopen it: %w", stored))
 		}
 		r.awaitSweep(ctx, swept)
@@ -44,7 +43,9 @@ func (r *Registry) storeQuarantine(uid string) (err error) {
 	if r.marks.isQuarantined(uid) {
 		err = errors.Join(r.Store.DeleteBook(uid), r.Store.SetQuarantined(uid, true))
 	}
-	r.marks.setUnstored(uid, err != nil)
+	if err != nil {
+		r.marks.setUnstored(uid, true)
+	}
 	return err
 }
 

@@ -4,10 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"sync/atomic"
 	"time"
 
 	"go.uber.org/zap"
+
+	"fastlet-egress/nft"
 )
 
 const (
@@ -22,7 +25,18 @@ type health struct {
 	stale     atomic.Bool           // a rebuild is due
 	repairing atomic.Bool           // one is under way
 	failure   atomic.Pointer[error] // why the last one failed
-	notBefore time.Time             // of the writer
+
+	// Of the writer.
+	notBefore time.Time
+	doubted   map[string]bool // subjects to whom the kernel may allow more than the view does
+	unpurged  []netip.Addr    // of those that were to close, and may have opened flows since
+}
+
+func (h *health) doubt(uid string) {
+	if h.doubted == nil {
+		h.doubted = map[string]bool{}
+	}
+	h.doubted[uid] = true
 }
 
 func (h *health) markStale() { h.stale.Store(true) }
@@ -74,6 +88,7 @@ func (r *Registry) repairIfDue() <-chan time.Time {
 			r.Log.Error("enforcement is in doubt; trying again", zap.String("opensandbox.event", "egress.update_failed"), zap.Error(err))
 		}
 		r.metrics.failures.WithLabelValues(string(opReset)).Inc()
+		r.closeDoubted()
 		h.markStale()
 		h.notBefore = time.Now().Add(repairPause)
 		return time.After(repairPause)
@@ -81,8 +96,22 @@ func (r *Registry) repairIfDue() <-chan time.Time {
 	h.failure.Store(nil)
 	r.metrics.rebuilds.Inc()
 	r.Log.Info("nftables rules rebuilt", zap.Int("subjects", len(v.byUID)), zap.Duration("took", time.Since(start)))
-	r.sweeps.request() // for flows that a late removal let begin
+	for _, source := range h.unpurged {
+		r.sweeps.purge(source)
+	}
+	h.doubted, h.unpurged = nil, nil
+	r.sweeps.request()
 	return nil
+}
+
+// closeDoubted takes subjects out of the kernel until a rebuild succeeds. What
+// makes rebuilds fail, such as their size, need not stop so small a transaction.
+func (r *Registry) closeDoubted() {
+	for uid := range r.health.doubted {
+		if r.Kernel.Commit(nft.Change{Remove: []string{uid}}) == nil {
+			delete(r.health.doubted, uid)
+		}
+	}
 }
 
 // watchDrift has the tables rebuilt whenever somebody else changes them.

@@ -3,6 +3,7 @@ package subjects
 import (
 	"maps"
 	"net/netip"
+	"slices"
 
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/nft"
@@ -119,6 +120,10 @@ func (s *subject) leases(openings []leases.Timed) []nft.Lease {
 
 func (s *subject) leaseChange(edit leases.Edit) nft.Change {
 	return nft.Change{Grant: s.leases(edit.Grant), Revoke: s.leases(edit.Revoke)}
+}
+
+func (v *view) inSlots(addr netip.Addr) bool {
+	return slices.ContainsFunc(v.pod.SlotNets, func(net netip.Prefix) bool { return net.Contains(addr) })
 }
 
 // at returns the subject that sends from an address.

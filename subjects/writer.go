@@ -155,6 +155,11 @@ func (r *Registry) commit(round []*job, mayRetry bool) {
 	}
 
 	err := r.send(changes)
+	for _, p := range planned {
+		if errors.Is(err, nft.ErrUnknownOutcome) && p.uid != "" && len(p.change.Put) > 0 {
+			r.health.doubt(p.uid)
+		}
+	}
 	if err != nil && mayRetry {
 		r.repairIfDue()
 		for _, p := range planned {
@@ -167,9 +172,14 @@ func (r *Registry) commit(round []*job, mayRetry bool) {
 		r.metrics.failures.WithLabelValues(string(failed.operation)).Inc()
 		r.logFailure(failed.job, err)
 		if !failed.closes {
+			r.repairIfDue() // the kernel may have taken what the caller is told it has not
 			failed.finish(err)
 			return
 		}
+		if s := r.view().byUID[failed.uid]; s.isActive() {
+			r.health.unpurged = append(r.health.unpurged, s.Network.Addr)
+		}
+		r.health.doubt(failed.uid)
 		r.health.markStale()
 	}
 	r.publish(planned)

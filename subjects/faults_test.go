@@ -1,0 +1,132 @@
+package subjects_test
+
+import (
+	"slices"
+	"sync"
+
+	"fastlet-egress/internal/policy"
+	"fastlet-egress/nft"
+	"fastlet-egress/subjects"
+	"fastlet-egress/subjects/store"
+)
+
+// call is a kind of call to the kernel or the disk.
+type call string
+
+const (
+	commit  call = "commit"
+	stage   call = "stage" // and fill
+	rebuild call = "rebuild"
+	sweep   call = "sweep"
+	write   call = "write"
+	unlink  call = "unlink"
+)
+
+// fault makes calls fail.
+type fault struct {
+	calls   []call
+	err     error
+	skip    int  // calls that succeed first
+	once    bool // or else until the faults are cleared
+	applied bool // the call does its work, and fails all the same
+
+	// If set, only the transactions for which it returns true count. It may block.
+	when func([]nft.Change) bool
+}
+
+type faults struct {
+	mu     sync.Mutex
+	active []*fault
+	hits   int
+}
+
+func (f *faults) inject(faults ...fault) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, one := range faults {
+		f.active = append(f.active, &one)
+	}
+}
+
+// clear returns how many calls have failed since it was last called.
+func (f *faults) clear() (hits int) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	hits, f.active, f.hits = f.hits, nil, 0
+	return hits
+}
+
+func (f *faults) around(kind call, changes []nft.Change, do func() error) error {
+	f.mu.Lock()
+	active := slices.Clone(f.active)
+	f.mu.Unlock()
+	for _, one := range active {
+		if !slices.Contains(one.calls, kind) || one.when != nil && !one.when(changes) || !f.strikes(one) {
+			continue
+		}
+		if one.applied {
+			if err := do(); err != nil {
+				return err
+			}
+		}
+		return one.err
+	}
+	return do()
+}
+
+func (f *faults) strikes(one *fault) bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if one.skip--; one.skip >= 0 || one.once && one.skip < -1 {
+		return false
+	}
+	f.hits++
+	return true
+}
+
+type faultyKernel struct {
+	subjects.Kernel
+	*faults
+}
+
+func (k faultyKernel) Commit(changes ...nft.Change) error {
+	return k.around(commit, changes, func() error { return k.Kernel.Commit(changes...) })
+}
+
+func (k faultyKernel) Rebuild(overlay *policy.Overlay, state nft.Change) error {
+	return k.around(rebuild, nil, func() error { return k.Kernel.Rebuild(overlay, state) })
+}
+
+func (k faultyKernel) Stage(overlay *policy.Overlay) (staged *nft.StagedOverlay, err error) {
+	err = k.around(stage, nil, func() (err error) {
+		staged, err = k.Kernel.Stage(overlay)
+		return err
+	})
+	return staged, err
+}
+
+func (k faultyKernel) Fill(staged *nft.StagedOverlay) error {
+	return k.around(stage, nil, func() error { return k.Kernel.Fill(staged) })
+}
+
+type faultyConntrack struct {
+	subjects.Conntrack
+	*faults
+}
+
+func (c faultyConntrack) Sweep(judge func(nft.Flow) nft.Fate) error {
+	return c.around(sweep, nil, func() error { return c.Conntrack.Sweep(judge) })
+}
+
+type faultyFiles struct {
+	store.Files
+	*faults
+}
+
+func (f faultyFiles) Write(name string, data []byte, durability store.Durability) error {
+	return f.around(write, nil, func() error { return f.Files.Write(name, data, durability) })
+}
+
+func (f faultyFiles) Remove(name string) error {
+	return f.around(unlink, nil, func() error { return f.Files.Remove(name) })
+}

@@ -1,0 +1,247 @@
+package subjects_test
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"os"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"go.uber.org/goleak"
+	"go.uber.org/zap"
+
+	"fastlet-egress/internal/policy"
+	"fastlet-egress/nft"
+	"fastlet-egress/subjects"
+	"fastlet-egress/subjects/store"
+	"fastlet-egress/verify/isolate"
+	"fastlet-egress/verify/lab"
+)
+
+func TestMain(m *testing.M) {
+	if err := isolate.Enter(); err != nil {
+		isolate.RunTests(m, err)
+	}
+	goleak.VerifyTestMain(m)
+}
+
+// rig is a registry over the real kernel of a lab's pod, with faults in between.
+// Its goroutines are not in the pod, so to the registry no slot has a device yet.
+type rig struct {
+	*lab.Lab
+	*subjects.Registry
+	t *testing.T
+
+	faults faults
+	disk   store.Files // without the faults
+	table  *nft.Table
+	stop   func()
+}
+
+func newRig(t *testing.T) *rig {
+	t.Helper()
+	t.Parallel()
+	r := &rig{Lab: lab.New(t), t: t}
+	var err error
+	r.disk, err = store.OpenDisk(r.Egress.StateDir)
+	r.must(err)
+	r.start()
+	return r
+}
+
+func (r *rig) start() {
+	r.t.Helper()
+	var conntrack *nft.Conntrack
+	var monitor *nft.Monitor
+	r.must(r.Pod.Do(func() (err error) {
+		if r.table, err = nft.Open(nft.Config{SlotInterface: lab.Bridge, DNSPort: 15353, ProxyPort: 15354, MaxFlows: 4096}); err != nil {
+			return err
+		}
+		if conntrack, err = nft.OpenConntrack(); err != nil {
+			return err
+		}
+		monitor, err = r.table.Monitor()
+		return err
+	}))
+	table := r.table
+	hadTable, err := table.EnsureClosed()
+	r.must(err)
+	r.Registry = subjects.New(subjects.Config{SlotInterface: lab.Bridge, ProxyPort: 15354, LeaseGrace: time.Minute, ReplayWindow: time.Hour}, subjects.Parts{
+		Kernel: faultyKernel{table, &r.faults}, Conntrack: faultyConntrack{conntrack, &r.faults}, Store: store.New(faultyFiles{r.disk, &r.faults}),
+		Resolver: outside{}, Configs: outside{}, Metrics: prometheus.NewRegistry(), Log: zap.NewNop(),
+	})
+	r.must(r.Adopt(&policy.Overlay{}, hadTable))
+
+	ctx, cancel := context.WithCancel(context.Background())
+	var running sync.WaitGroup
+	registry := r.Registry
+	running.Go(func() { registry.Run(ctx, monitor, outside{}) })
+	r.stop = sync.OnceFunc(func() {
+		cancel()
+		running.Wait()
+		conntrack.Close()
+		table.Close()
+	})
+	r.t.Cleanup(r.stop)
+}
+
+// restart takes the faults away only once the registry has stopped, so what it
+// could not do before is not done on the way out either.
+func (r *rig) restart() {
+	r.t.Helper()
+	r.stop()
+	r.faults.clear()
+	r.start()
+}
+
+// outside stands for the parts that these tests have no use for.
+type outside struct{}
+
+func (outside) Rejudge(netip.Addr) int               { return 0 }
+func (outside) Policy(string) (*policy.Policy, bool) { return nil, false }
+func (outside) Addresses(context.Context, policy.Name, bool) (policy.Resolution, error) {
+	return policy.Resolution{}, os.ErrNotExist
+}
+
+func (r *rig) must(err error) {
+	r.t.Helper()
+	if err != nil {
+		r.t.Fatal(err)
+	}
+}
+
+func (r *rig) awaitHealthy() {
+	r.t.Helper()
+	r.Eventually("the registry is healthy", func() bool { return r.Healthy() == nil })
+}
+
+func only(targets ...string) string {
+	var rules []lab.Rule
+	for _, target := range targets {
+		rules = append(rules, lab.Allow(target))
+	}
+	return lab.DefaultDeny(rules...)
+}
+
+func fence(box *lab.Sandbox) store.Fence {
+	return store.Fence{Incarnation: box.Fence.RuntimeInstanceID, Attachment: box.Fence.AttachmentID}
+}
+
+func binding(box *lab.Sandbox, input *string) subjects.Binding {
+	return subjects.Binding{UID: box.UID, Fence: fence(box), Input: input, Network: store.Network{
+		Addr: netip.MustParseAddr(box.IP), Gateway: netip.MustParseAddr(lab.Gateway), Net: netip.MustParsePrefix("172.30.0.0/24"), Port: box.Veth,
+	}}
+}
+
+func (r *rig) bind(box *lab.Sandbox, input string) error {
+	_, err := r.Bind(r.t.Context(), binding(box, &input))
+	return err
+}
+
+func (r *rig) activate(box *lab.Sandbox) error { return r.Activate(r.t.Context(), box.UID, fence(box)) }
+
+func (r *rig) create(box *lab.Sandbox, input string) *lab.Sandbox {
+	r.t.Helper()
+	r.must(r.bind(box, input))
+	r.must(r.activate(box))
+	return box
+}
+
+func (r *rig) replace(box *lab.Sandbox, text string, dropEstablished bool) error {
+	_, _, err := r.Replace(r.t.Context(), subjects.Target{UID: box.UID}, subjects.Replacement{Policy: policy.MustParse(text), DropEstablished: dropEstablished})
+	return err
+}
+
+func (r *rig) remove(box *lab.Sandbox) error { return r.Remove(box.UID, fence(box)) }
+
+var overlaysMade atomic.Int64
+
+// overlay denies one target and allows another, where they are not empty.
+func overlay(deny, allow string) *policy.Overlay {
+	list := func(text string) policy.List {
+		var builder policy.ListBuilder
+		if target, err := policy.ParseTarget(text); err == nil {
+			builder.Add(target, "test", 1)
+		}
+		return builder.List()
+	}
+	return &policy.Overlay{Deny: list(deny), Allow: list(allow), Digest: fmt.Sprint(overlaysMade.Add(1))}
+}
+
+func answer(name policy.Name, address string) policy.Resolution {
+	return policy.Resolution{Name: name, Addrs: []policy.TimedAddr{{Addr: netip.MustParseAddr(address), Expires: time.Now().Add(policy.MaxTTL)}}}
+}
+
+func (r *rig) ask(box *lab.Sandbox, name policy.Name) (policy.Subject, policy.Lookup) {
+	return r.Ask(netip.MustParseAddr(box.IP), name, true)
+}
+
+// resolve does what the DNS proxy does for an allowed name.
+func (r *rig) resolve(box *lab.Sandbox, name policy.Name, address string) error {
+	asker, lookup := r.ask(box, name)
+	var err error
+	if lookup.Allowed {
+		lookup, err = r.Admit(r.t.Context(), asker, answer(name, address))
+	}
+	if err == nil && !lookup.Allowed {
+		err = fmt.Errorf("%s is denied", name)
+	}
+	return err
+}
+
+func (r *rig) denials() uint64 {
+	r.t.Helper()
+	drops, err := r.table.Drops()
+	r.must(err)
+	return drops[nft.DropInactive] + drops[nft.DropDenyAlways] + drops[nft.DropDenySet] + drops[nft.DropDefault]
+}
+
+// reaches reports whether a new flow gets through.
+func (r *rig) reaches(box *lab.Sandbox, address string) bool {
+	r.t.Helper()
+	return r.passed(box.CountedUDP(address, r.denials))
+}
+
+func (r *rig) carries(flow *lab.Flow) bool {
+	r.t.Helper()
+	return r.passed(flow.Counted(r.denials))
+}
+
+func (r *rig) passed(outcome lab.Outcome) bool {
+	r.t.Helper()
+	if outcome != lab.Passes && outcome != lab.Dropped {
+		r.t.Fatalf("a probe neither passed nor was dropped: %s", outcome)
+	}
+	return outcome == lab.Passes
+}
+
+func (r *rig) expect(holds bool, what string) {
+	r.t.Helper()
+	if !holds {
+		r.t.Fatalf("not so: %s", what)
+	}
+}
+
+// flowsOf returns the generation of each conntrack entry of a sandbox, by destination.
+func (r *rig) flowsOf(box *lab.Sandbox) map[string]nft.Generation {
+	r.t.Helper()
+	flows := map[string]nft.Generation{}
+	r.must(r.Pod.Do(func() error {
+		conntrack, err := nft.OpenConntrack()
+		if err != nil {
+			return err
+		}
+		defer conntrack.Close()
+		return conntrack.Sweep(func(flow nft.Flow) nft.Fate {
+			if flow.Source.String() == box.IP {
+				flows[flow.To.Addr.String()] = flow.Generation
+			}
+			return nft.Fate{}
+		})
+	}))
+	return flows
+}
