@@ -81,7 +81,7 @@ func (r *eventReader) keepReading(out *output, query url.Values, cursor uint64) 
 		page, err := call[inspect.EventPage](ctx, r.daemon, http.MethodGet, "events", query)
 		switch {
 		case ctx.Err() != nil:
-			return nil
+			return nil //nolint:nilerr // an interrupt is how --follow is meant to end
 		case errors.Is(err, errUnavailable):
 			if !away {
 				out.notef("egress does not answer; waiting for it")

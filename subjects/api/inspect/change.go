@@ -75,9 +75,10 @@ func (q *inquiry) change(addr netip.Addr, verdict policy.Verdict, lease standing
 	case policy.ReasonDoH:
 		return "turn BLOCK_DOH_443 off, or list only the DoH servers in DOH_BLOCKLIST"
 	case policy.ReasonPortCap:
-		return fmt.Sprintf("add %d to reachable.ports.cap", q.Port)
+		return fmt.Sprintf("add %d to reachable.ports.cap", q.Port) + q.then(addr, func(o *policy.Overlay) { o.PortCap = nil })
 	case policy.ReasonDenyAlways:
-		return fmt.Sprintf("narrow %s so that it leaves out %s; no allow outranks deny.always", verdict.Place, address)
+		return fmt.Sprintf("narrow %s so that it leaves out %s, as no allow outranks it", verdict.Place, address) +
+			q.then(addr, func(o *policy.Overlay) { o.Deny = policy.List{} })
 	case policy.ReasonRule:
 		if verdict.Place.File == "" {
 			return "take the name that has this address out of deny_out"
@@ -85,6 +86,17 @@ func (q *inquiry) change(addr netip.Addr, verdict policy.Verdict, lease standing
 		return q.toOverrule(verdict.Place, address)
 	}
 	return q.toLiftDefault(addr, address, lease)
+}
+
+// then names the obstacle behind one of the operator's, so that one edit will do.
+func (q *inquiry) then(addr netip.Addr, remove func(*policy.Overlay)) string {
+	without, overlay := *q, *q.rules.Overlay
+	remove(&overlay)
+	without.rules.Overlay = &overlay
+	if path := without.path(addr); !path.Allowed {
+		return "; then " + path.Change
+	}
+	return ""
 }
 
 func (q *inquiry) toLiftDefault(addr netip.Addr, address string, lease standing) string {

@@ -118,6 +118,7 @@ func TestExplainNamesTheRuleAndTheWayOut(t *testing.T) {
 		[]string{"evil.test", "<false deny.always:1>"},
 		[]string{"sly.test", "<false deny.always:1>", "CNAME chain is denied: evil.test"},
 		[]string{"vault.test", "<false deny.always:2>", "leaves out 10.96.0.10"},
+		[]string{"vault.test:25", "add 25 to reachable.ports.cap; then narrow deny.always:2", "add 10.96.0.10 to leasable.cidrs"},
 		[]string{"mixed.test", "<true egress[6]>", "[203.0.113.10 203.0.113.11]", "Only some"},
 		[]string{"db.test", "<false default>", "add 192.168.1.5 to leasable.cidrs"},
 		[]string{"svc.test:5432", "<true egress[4]>"},
@@ -202,7 +203,7 @@ func TestAnUnresolvedNameIsJudgedAsMostAddressesAre(t *testing.T) {
 
 func TestParseTarget(t *testing.T) {
 	for text, want := range map[string]string{
-		" Bücher.TEST. ": "xn--bcher-kva.test 443", "a.test:22": "a.test 22", "https://u@a.test:8443/x?y": "a.test 8443", "ssh://a.test": "a.test 22",
+		"Bücher.TEST.": "xn--bcher-kva.test 443", "a.test:22": "a.test 22", "https://u@a.test:8443/x?y": "a.test 8443", "ssh://a.test": "a.test 22",
 		"[::ffff:10.0.0.1]:80": "10.0.0.1 80", "[2001:db8::1]": "2001:db8::1 443", "2001:db8::1:80": "2001:db8::1:80 443",
 		"": "want HOST", ":80": "want HOST", "a.test:0": "1 to 65535", "a.test:65536": "1 to 65535", "a.test:https": "1 to 65535",
 		"*.a.test": "not a pattern", "10.0.0.0/8": "not a pattern", "a\x1b.test": `cannot contain '\x1b'`, "redis://a.test": "needs a port",

@@ -179,30 +179,26 @@ func (r *Result) checkFile(data []byte, opts Options) error {
 }
 
 var (
-	yamlField = regexp.MustCompile(`(?m)^\s*["']?(apiVersion|kind)["']?\s*:`)
-	jsonField = regexp.MustCompile(`(?i)"(?:(apiVersion|kind)|(network_policy))"\s*:`)
+	manifestField = regexp.MustCompile(`(?m)(^|[{,])\s*["']?(apiVersion|kind)["']?\s*:`)
+	configField   = regexp.MustCompile(`(?i)"network_policy"\s*:`)
 )
 
-// guess goes by a key's name, then by the content, then by the extension.
+// guess goes by a key's name, then by the content and the extension.
 func guess(name string, data []byte) string {
-	if overlay.IsKey(name) {
-		return name
-	}
-	text, _ := overlay.DecodeText(data) // whoever reads the file says what is wrong with it
+	const enough = 256 << 10
+	head, _ := overlay.DecodeText(data[:min(len(data), enough)]) // whoever reads the file says what is wrong with it
 	extension := strings.ToLower(filepath.Ext(name))
-	if bytes.HasPrefix(bytes.TrimSpace(text), []byte("{")) || extension == ".json" {
-		switch found := jsonField.FindSubmatch(text); {
-		case found == nil:
-			return string(Policy)
-		case found[1] != nil:
-			return string(Manifest)
-		}
+	isJSON := bytes.HasPrefix(bytes.TrimSpace(head), []byte("{")) || extension == ".json"
+	switch {
+	case overlay.IsKey(name):
+		return name
+	case isJSON && configField.Match(head):
 		return string(Config)
-	}
-	if extension == ".yaml" || extension == ".yml" || yamlField.Match(text) {
+	case manifestField.Match(head), extension == ".yaml", extension == ".yml":
 		return string(Manifest)
-	}
-	if name == stdinName {
+	case isJSON:
+		return string(Policy)
+	case name == stdinName:
 		return overlay.KeyDeny
 	}
 	return anyFeed
