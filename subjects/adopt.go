@@ -23,22 +23,29 @@ import (
 // stamp is kept in the kernel with each subject. A record is written before or
 // after the kernel changes, never with it, so after a crash only the stamp can
 // say what the kernel was really enforcing.
-type stamp struct{ binding, policy, overlay string }
+type stamp struct {
+	binding, policy, overlay string
+	mac                      nft.MAC
+}
 
-const stampFormat = "binding %s policy %s overlay %s"
+const stampFormat = "binding %s policy %s overlay %s mac %x"
 
 func stampOf(s *registration, overlay *policy.Overlay) stamp {
 	digest := func(format string, args ...any) string {
 		sum := sha256.Sum256(fmt.Appendf(nil, format, args...))
 		return fmt.Sprintf("%x", sum[:8])
 	}
-	return stamp{digest("%q %q %q", s.uid, s.Incarnation, s.Attachment), digest("%d %v", s.Revision, s.Policy), digest("%s", overlay.Digest)}
+	return stamp{digest("%q %q %q", s.uid, s.Incarnation, s.Attachment), digest("%d %v", s.Revision, s.Policy), digest("%s", overlay.Digest), s.mac}
 }
 
-func (s stamp) String() string { return fmt.Sprintf(stampFormat, s.binding, s.policy, s.overlay) }
+func (s stamp) String() string {
+	return fmt.Sprintf(stampFormat, s.binding, s.policy, s.overlay, s.mac[:])
+}
 
 func parseStamp(text string) (s stamp) {
-	_, _ = fmt.Sscanf(text, stampFormat, &s.binding, &s.policy, &s.overlay) // what is missing matches nothing
+	var mac []byte
+	_, _ = fmt.Sscanf(text, stampFormat, &s.binding, &s.policy, &s.overlay, &mac) // what is missing matches nothing
+	copy(s.mac[:], mac)
 	return s
 }
 
@@ -138,6 +145,9 @@ func (r *Registry) loadRecords() (recorded []registration, err error) {
 
 // adopt carries on with a subject. left is what the kernel has of it, or nil if the table was gone.
 func (r *Registry) adopt(v *view, recorded registration, left *nft.Installed) *subject {
+	if left != nil {
+		recorded.mac = parseStamp(left.Revision).mac // the sandbox may have given its end a sibling's since
+	}
 	s := &subject{registration: recorded}
 	if left != nil && left.Generation == 0 && !s.quarantined {
 		s.Ready = false // the kernel had closed it; the replay decides

@@ -231,6 +231,25 @@ func TestNobodyTakesOverASiblingsARPOrMAC(t *testing.T) {
 	})
 }
 
+func TestARestartGivesNobodyASiblingsMAC(t *testing.T) {
+	t.Parallel()
+	l := started(t)
+	older, victim, newer := l.Sandbox("older"), l.Sandbox("victim"), l.Sandbox("newer")
+	activateAll := func() {
+		for _, box := range []*lab.Sandbox{older, victim, newer} {
+			box.Activate(lab.DefaultAllow())
+		}
+	}
+	activateAll()
+	for _, thief := range []*lab.Sandbox{older, newer} {
+		thief.MustRun("ip", "link", "set", "eth0", "address", deviceOf(t, victim).HardwareAddr.String())
+	}
+	victim.Passes(lab.Web, 443)
+	l.Egress.Restart()
+	activateAll()
+	victim.Passes(lab.Web, 443)
+}
+
 // With no bridge, only its name tells a slot that has never been bound from the pod's uplink.
 func TestRoutedSlotsAreKnownByTheirPrefix(t *testing.T) {
 	t.Parallel()
