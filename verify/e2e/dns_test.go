@@ -3,6 +3,7 @@ package e2e
 import (
 	"fmt"
 	"net"
+	"regexp"
 	"slices"
 	"sync"
 	"testing"
@@ -39,6 +40,11 @@ func TestNamesAreJudgedInOrder(t *testing.T) {
 	}
 	if answer := box.Ask("udp", lab.Query("exact.test", dns.TypeAAAA)); answer.Code() != "NOERROR" || len(answer.Answer) > 0 {
 		t.Errorf("want an empty NOERROR for AAAA, got\n%v", answer)
+	}
+
+	open := l.Sandbox("open").Activate(lab.DefaultAllow(lab.Deny("*.evil.test")))
+	for _, name := range []string{`\000.evil.test`, `a\ b.EVIL.test`, `\255\..evil.test`, "*.evil.test", "-.evil.test", `x.\101vil.test`} {
+		open.NXDomain(name) // the zone has them all
 	}
 
 	// The cache is shared, and its verdicts and leases are not.
@@ -79,6 +85,9 @@ func TestChainsAndAliases(t *testing.T) {
 		t.Errorf("want the chain's address alone, for at most 300 s, got\n%v", answer)
 	}
 	box.Passes(lab.Web, 443)
+	if listing := l.Nft("list", "set", "inet", lab.Table, "leases_v4"); !regexp.MustCompile(`timeout (5m[3-5]\d|6m )`).MatchString(listing) {
+		t.Errorf("want a lease of 300 s and the grace:\n%s", listing)
+	}
 	box.Resolves("edge.cdn.test", lab.Web)
 	sibling.NXDomain("edge.cdn.test")
 	if answer := box.Ask("udp", lab.Query("node.cdn.test", dns.TypeTXT)); answer.Code() != "NXDOMAIN" {

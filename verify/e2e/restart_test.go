@@ -86,6 +86,9 @@ func TestReplayWindow(t *testing.T) {
 	missed.Activate("{}")
 	wantPolicy(t, l, missed, 2, "deny", lab.Web)
 	missed.Passes(lab.Web, 443)
+	if l.Metric("egress_nftables_drift_total") > 0 {
+		t.Error("the periodic check took our own work for drift")
+	}
 }
 
 // UDP flows under allow_out carry no generation, so no sweep finds them by that.
