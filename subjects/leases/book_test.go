@@ -130,6 +130,14 @@ func TestChanges(t *testing.T) {
 	}
 }
 
+func TestATenantPolicyDropsNamesEvenIfItsServersAreForbidden(t *testing.T) {
+	r := newRig(t, allowA)
+	r.lookUp("a.test", time.Minute, web)
+	r.change(`{"dns":["10.0.0.53"]}`, Keep)
+	r.change(allowA, Keep)
+	r.holds(web, "")
+}
+
 func TestAChangeLeavesAKeptLeaseAlone(t *testing.T) {
 	r := newRig(t, allowA)
 	r.lookUp("a.test", time.Minute, web)

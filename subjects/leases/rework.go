@@ -78,7 +78,7 @@ func (b *Book) Rework(rules policy.Evaluator, mode Mode, now time.Time) (*Book, 
 // mayLead reports whether a lookup along this path would be allowed, and be ours to make.
 func mayLead(rules policy.Evaluator, c claim) bool {
 	lookup := rules.Lookup(c.name)
-	return len(lookup.Servers) == 0 && rules.Through(lookup.Verdict, c.via).Allowed
+	return len(lookup.Servers) == 0 && lookup.Fault == nil && rules.Through(lookup.Verdict, c.via).Allowed
 }
 
 func (b *Book) reworkClaims(rules policy.Evaluator, mode Mode, addr netip.Addr, old *entry, now time.Time) ([]claim, map[policy.Opening]time.Time) {
