@@ -86,7 +86,7 @@ func (p *sidecar) place(topology Topology) (elements []element, write func(*batc
 func (p *sidecar) chains() []fixedChain {
 	nat := baseChain(p.inet, "capture", nftables.ChainHookOutput, priorityCapture, p.fillCapture)
 	nat.Type = nftables.ChainTypeNAT
-	zone := baseChain(p.inet, "own_queries", nftables.ChainHookOutput, *nftables.ChainPriorityRaw, fillOwnQueries)
+	zone := baseChain(p.inet, "own_queries", nftables.ChainHookOutput, *nftables.ChainPriorityRaw, fillOwnFlows)
 	chains := []fixedChain{zone, nat, regularChain(p.inet, chainAdmit, func(w chainWriter) { w.add("", accept) })}
 	if p.NamesOnly {
 		return chains
@@ -111,11 +111,11 @@ func sentTo(addr netip.Addr) clause {
 	return slices.Concat(f.is, f.packetDestination.is(addr.AsSlice()...))
 }
 
-// fillOwnQueries keeps our queries apart from the workload's, which go from the
-// same address to the same resolver. A conntrack entry outlives its socket, and
+// fillOwnFlows keeps our queries and relays apart from the workload's flows, which go from
+// the same address to the same servers. A conntrack entry outlives its socket, and
 // whoever had the source port next would inherit its redirect, or the lack of one.
-func fillOwnQueries(w chainWriter) {
-	w.add("a conntrack zone of our own", isOurs, isUDP, packetPort.is(be16(policy.PortDNS)...), intoZone(ownZone))
+func fillOwnFlows(w chainWriter) {
+	w.add("a conntrack zone of our own", isOurs, intoZone(ownZone))
 }
 
 func (p *sidecar) fillCapture(w chainWriter) {

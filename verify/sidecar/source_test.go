@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"syscall"
 	"testing"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -44,4 +45,29 @@ func TestThePodSendsOnlyFromItsOwnAddresses(t *testing.T) {
 	s.Pod.MustRun("ip", "address", "add", "fe80::2/64", "dev", "eth0", "nodad")
 	s.World.MustRun("ip", "address", "add", "fe80::1/64", "dev", "eth0", "nodad")
 	s.Eventually("a link-local source counts as the pod's", func() bool { return s.Pod.Pings("fe80::1%eth0") && s.Pod.Pings("fe80::2%eth0") })
+}
+
+// Conntrack takes a SYN on the ports of a connection that the server has just
+// reset for more of that connection.
+func TestAReusedPortDoesNotGetPastTheProxy(t *testing.T) {
+	t.Parallel()
+	const port = 7000
+	s := start(t, onlyGood, lab.Settings{"MODE": modeProxy})
+	peers := make(chan net.Addr, 2)
+	s.World.Serve(port, func(conn net.Conn) {
+		peers <- conn.RemoteAddr()
+		_, _ = conn.Read(make([]byte, 1))
+		_ = conn.(*net.TCPConn).SetLinger(0)
+	})
+	s.Pod.Rejected("good.test", lab.Web, port)
+
+	conn, err := s.Pod.DialWith(t.Context(), &net.Dialer{LocalAddr: <-peers, Timeout: lab.Patience}, "tcp", lab.HostPort(lab.Web, port))
+	must(t, err)
+	defer conn.Close()
+	_, err = conn.Write([]byte("GET / HTTP/1.1\r\nHost: evil.test\r\n\r\n"))
+	must(t, err)
+	must(t, conn.SetDeadline(time.Now().Add(lab.Patience)))
+	if _, err := conn.Read(make([]byte, 1)); !lab.IsReset(err) || len(peers) > 0 {
+		t.Errorf("got %v, and the server has %d new connections; want a reset by the proxy", err, len(peers))
+	}
 }
