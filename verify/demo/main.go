@@ -1,4 +1,4 @@
-// Demo shows the real binary policing two sandboxes in the lab. It fails if
+// Demo shows the real binary policing sandboxes in the lab. It fails if
 // anything turns out other than it tells.
 package main
 
@@ -37,6 +37,8 @@ func play(t lab.T, out io.Writer) {
 		{"The operator's rules outrank every policy", d.operatorRules},
 		{"A ConfigMap edit takes effect at once", d.goodEdit},
 		{"A bad edit is refused, and the old rules stay", d.badEdit},
+		{"One running sandbox is locked down in three phases", d.threePhases},
+		{"Why was that blocked?", d.whyBlocked},
 	} {
 		fmt.Fprintf(out, "\n%d. %s\n\n", i+1, scene.title)
 		scene.play()
@@ -44,36 +46,43 @@ func play(t lab.T, out io.Writer) {
 	fmt.Fprintln(out, "\nAll of that was real packets in throwaway namespaces. Try it yourself: make shell")
 }
 
-func (d *demo) say(format string, args ...any) { fmt.Fprintf(d.out, "   "+format+"\n", args...) }
+func (d *demo) say(format string, args ...any) {
+	fmt.Fprintln(d.out, strings.TrimRight(fmt.Sprintf("   "+format, args...), " \n"))
+}
 
 // The outcomes of an attempt, as they are told.
 const (
 	answers    = "allowed"
 	unresolved = "NXDOMAIN"
+	refused    = "REFUSED"
 	dropped    = "dropped"
 )
 
 // try has a sandbox fetch a page from a name or address, and tells what happened.
 func (d *demo) try(box *lab.Sandbox, host string, port int, want, why string) {
-	got := attempt(box, host, port)
-	d.say("%-8s -> %-19s %-9s %s", box.UID, lab.HostPort(host, port), got, why)
-	if got != want {
-		d.t.Fatalf("that should have been %q", want)
-	}
-}
-
-func attempt(box *lab.Sandbox, host string, port int) string {
 	address := host
 	if strings.Trim(host, "0123456789.") != "" {
 		answer := box.Lookup(host)
 		if len(answer.Addresses()) == 0 {
-			return answer.Code()
+			if answer.Code() != want {
+				d.t.Fatalf("%s: %s got %s, and should have been %s", box.UID, host, answer.Code(), want)
+			}
+			d.tell(box, lab.HostPort(host, port), want, why)
+			return
 		}
 		address = answer.Addresses()[0]
 	}
-	if outcome := box.TCP(address, port); outcome != lab.Passes {
-		return string(outcome)
+	switch want {
+	case answers:
+		box.Served(host, address, port)
+	case dropped:
+		box.Dropped(address, port)
+	default:
+		d.t.Fatalf("%s: %s resolved, and should have got %s", box.UID, host, want)
 	}
-	box.Get("https://" + lab.HostPort(host, port)).OK(host)
-	return answers
+	d.tell(box, lab.HostPort(host, port), want, why)
+}
+
+func (d *demo) tell(box *lab.Sandbox, target, outcome, why string) {
+	d.say("%-8s -> %-19s %-9s %s", box.UID, target, outcome, why)
 }

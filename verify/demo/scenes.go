@@ -34,7 +34,7 @@ func (d *demo) twoPolicies() {
 	d.try(d.builder, lab.Web, 443, dropped, "pypi.test's address, not looked up yet")
 	d.try(d.builder, "pypi.test", 443, answers, "the lookup opens the address")
 	d.try(d.builder, "paste.test", 443, unresolved, "not in its policy")
-	d.try(d.builder, lab.Other, 443, dropped, "nor does paste.test's address get round that")
+	d.try(d.builder, lab.Other, 443, dropped, "paste.test's address does not get round that")
 	d.try(d.browser, "paste.test", 443, answers, "its default")
 	d.try(d.browser, "pypi.test", 443, unresolved, "its deny rule")
 }
@@ -58,7 +58,8 @@ func (d *demo) goodEdit() {
 	d.rules[lab.DenyAlways] += "paste.test\n" + lab.Other + "\n"
 	began := time.Now()
 	d.ConfigMap.Apply(d.rules)
-	d.say("in force %d ms after the mounted files changed\n", time.Since(began).Milliseconds())
+	d.say("in force %d ms after the mounted files changed", time.Since(began).Milliseconds())
+	d.say("")
 	d.try(d.browser, "paste.test", 443, unresolved, "allowed a moment ago")
 	d.try(d.browser, lab.Other, 443, dropped, "and so was its address")
 	d.try(d.builder, "pypi.test", 443, answers, "as before")
@@ -71,7 +72,8 @@ func (d *demo) badEdit() {
 	bad[lab.DenyAlways] = typo + "\n"
 	refusal := lab.ParseLog(d.ConfigMap.Refuse(bad))
 	d.say("egress: %s", refusal.Message)
-	d.say("        %s\n", refusal.Error)
+	d.say("        %s", refusal.Error)
+	d.say("")
 	if !strings.Contains(refusal.Error, "deny.always:1") {
 		d.t.Fatalf("the refusal should have named the line")
 	}

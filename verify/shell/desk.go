@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"io"
 	"maps"
+	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
@@ -53,11 +54,18 @@ func (d *desk) passOnEdits(out io.Writer) {
 		policy := string(text)
 		if policy == d.policySeen && policy != d.policy {
 			d.policy = policy
-			fmt.Fprintf(out, "\r\n[egress] %s: %v\r\n", policyFile, d.box.SetBinding(policy))
+			fmt.Fprintf(out, "\r\n[egress] %s: %v\r\n", policyFile, verdictOn(d.box.SetBinding(policy)))
 		}
 		d.policySeen = policy
 	}
 	d.showRuleNews(out)
+}
+
+func verdictOn(reply lab.Reply) string {
+	if reply.Status == http.StatusOK {
+		return "applied"
+	}
+	return "refused, and the last policy stays: " + reply.String()
 }
 
 func (d *desk) readRules() lab.Rules {

@@ -2,7 +2,7 @@
 # The start-up file of the sandbox's shell.
 PS1='sandbox$ '
 
-pod() { $LAB_POD "$@"; }
+pod() { $LAB_POD --wd="$PWD" "$@"; }
 egress() { pod egress "$@"; }
 logs() { tail -n "${1:-20}" "$LAB_LOG"; }
 
@@ -16,14 +16,23 @@ a lab: example.com and every name under .test exist, and nothing leaves it.
   dig paste.test                      NXDOMAIN: the default is deny
   curl -m 2 https://198.51.100.20     times out: no lookup opened that address
 
+Ask why, as an operator would:
+
+  egress explain you paste.test       the rule that decides, and what would change it
+  egress events --denied              what was blocked
+  egress check rules                  mistakes in the rule files
+  egress suggest you                  a policy for what you have used
+
 rules/ is the ConfigMap and policy.json your policy. Saving a file applies it.
 
   echo paste.test >> rules/allow.always
   echo 10.0.0.0/33 >> rules/deny.always          refused, with the line
   echo '{"defaultAction":"allow"}' > policy.json
+  echo '{"allow_out":["a.test"]}' > policy.json  every connection's name is checked:
+  curl https://b.test --connect-to ::a.test:     reset, though both share an address
 
   pod nft list ruleset                runs a command in the pod
-  egress --help                       the operator's commands
+  egress --help                       the other commands
   logs                                the end of the daemon's log
 
 Ctrl-D ends it all. Your other files are the real ones: only the network is fenced.

@@ -33,16 +33,23 @@ func TestSession(t *testing.T) {
 retry() { for _ in {1..200}; do "$@" && return; sleep 0.1; done; }
 curl -s https://pypi.test
 dig paste.test
+egress explain you paste.test
+egress events --denied
+egress check rules
 echo paste.test >> rules/allow.always
 retry curl -s https://paste.test
 echo '{"defaultAction":"allow"}' > policy.json
 retry curl -s https://any.test
+echo '{"allow_out":["a.test"]}' > policy.json
+is_reset() { curl -sS https://b.test --connect-to ::a.test: 2>&1 | grep 'reset by peer'; }
+retry is_reset
 pod nft list tables
 `)
 	run(t, shell)
 	for _, want := range []string{
 		"You are in a sandbox", "hello from pypi.test", "status: NXDOMAIN", "hello from paste.test",
 		"[egress] " + lab.RulesLoaded, "hello from any.test", "table inet " + lab.Table,
+		"denied: paste.test:443", "paste.test A", "digest", "policy.json: applied", "Connection reset by peer",
 	} {
 		if !strings.Contains(out.text.String(), want) {
 			t.Fatalf("no %q in:\n%s", want, &out.text)
