@@ -116,3 +116,20 @@ func TestManyLeasesArriveAndGoWhole(t *testing.T) {
 		t.Errorf("%d leases are left", left)
 	}
 }
+
+// These edits follow their rules in a second transaction. verify/endurance shows why.
+func TestLeaseEditsUnderADenyArriveToo(t *testing.T) {
+	r, box := leaseRig(t)
+	block := lease(box, lab.Other, time.Hour)
+	block.Kind = policy.Block
+	r.commit(grant(block))
+
+	change := put(subject(box, lab.DefaultDeny(lab.Deny(lab.Web, 80), lab.Deny(lab.Web2)), 1))
+	change.Grant, change.Revoke = []nft.Lease{lease(box, lab.Web, time.Hour), lease(box, lab.Web2, time.Hour)}, []nft.Lease{block}
+	r.commit(change)
+	r.passes(box, lab.Web)
+	r.dropped(box, lab.Web2)
+	if got := r.read()[addr(box.IP)].Leases; len(got) != 2 || got[0].Kind != policy.OpenAll || got[1].Kind != policy.OpenAll {
+		t.Errorf("want the two new leases alone, got %v", got)
+	}
+}

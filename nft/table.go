@@ -70,10 +70,18 @@ func (t *Table) send(b *batch) error {
 
 // Commit applies the changes as one transaction: all of them or, with an error
 // other than ErrUnknownOutcome, none. No two may concern the same subject or lease.
+// The few lease edits that holdBack picks follow in a second one.
 func (t *Table) Commit(changes ...Change) error {
 	tx := t.begin()
+	var later Change
 	for _, change := range changes {
-		tx.apply(change)
+		tx.apply(t.holdBack(change, &later))
 	}
-	return tx.commit()
+	if err := tx.commit(); err != nil || later.Empty() {
+		return err
+	}
+	if err := t.Commit(later); err != nil {
+		return errors.Join(ErrUnknownOutcome, err) // half is in, so the caller has to rebuild
+	}
+	return nil
 }
