@@ -61,7 +61,7 @@ func (l *layout) dropChains() (chains []fixedChain) {
 		}
 		chains = append(chains, regularChain(counter.Table, name, func(w chainWriter) {
 			if counter.Table == l.inet && l.SampleRate.Count > 0 && reason != DropIPv6 {
-				w.add("", l.sample(reason))
+				l.addSampling(w, reason)
 			}
 			count := clause{&expr.Objref{Type: int(nftables.ObjTypeCounter), Name: counter.Name}}
 			if reason == DropDoH {

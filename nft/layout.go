@@ -40,6 +40,7 @@ type layout struct {
 	leases        map[leaseSetKey]*set
 	leaseSetNames map[policy.OpeningKind]string
 	doh           map[*family]*set
+	redirects     map[*family]*set
 	samples       *set // a rate limit for each subject, where there are several
 }
 
@@ -77,7 +78,7 @@ func newLayout(cfg Config) *layout {
 			policy.Block:      "blocked",
 			policy.Reprieve:   "reprieved",
 		},
-		doh: map[*family]*set{},
+		doh: map[*family]*set{}, redirects: map[*family]*set{},
 	}
 	if cfg.Scope == ScopeSidecar {
 		l.profile = newSidecar(l)
@@ -105,6 +106,7 @@ func (l *layout) declareVerdictSets(chainKey field) {
 			s.HasTimeout = true
 			l.leases[leaseSetKey{kind, f}] = s
 		}
+		l.redirects[f] = l.declareRedirects(f)
 		if l.BlockDoH && l.DoHServers.Len() > 0 {
 			l.doh[f] = l.declare(newRangeSet(l.inet, "doh_block"+f.suffix, f.destination), "")
 		}

@@ -23,6 +23,8 @@ type Sample struct {
 	Protocol    uint8
 	Source      netip.Addr
 	Destination netip.AddrPort // the port is zero unless the protocol is TCP or UDP
+
+	sourcePort uint16 // of TCP
 }
 
 // Sampler receives the dropped packets that Config.SampleRate lets through.
@@ -71,6 +73,9 @@ func parseSample(packet []byte) (sample Sample, ok bool) {
 	var port uint16
 	if (sample.Protocol == unix.IPPROTO_TCP || sample.Protocol == unix.IPPROTO_UDP) && len(packet) >= 4 {
 		port = binary.BigEndian.Uint16(packet[2:])
+		if sample.Protocol == unix.IPPROTO_TCP {
+			sample.sourcePort = binary.BigEndian.Uint16(packet)
+		}
 	}
 	sample.Destination = netip.AddrPortFrom(destination, port)
 	return sample, true

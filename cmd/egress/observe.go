@@ -60,7 +60,7 @@ func (d *daemon) sampleDrops(ctx context.Context) {
 	with := promauto.With(d.metrics)
 	up := with.NewGauge(prometheus.GaugeOpts{Name: "egress_drop_telemetry_sampler_up", Help: "1 while samples of dropped packets are being read."})
 	samples := with.NewCounterVec(prometheus.CounterOpts{Name: "egress_blocked_samples_total", Help: "Dropped packets that became events."}, []string{"reason"})
-	warn := rate.Sometimes{Interval: time.Hour}
+	warn, redirects := rate.Sometimes{Interval: time.Hour}, d.table.Redirects()
 	for wait := time.Duration(0); pause(ctx, wait); wait = samplerRetry {
 		sampler, err := nft.OpenSampler()
 		if err == nil {
@@ -70,7 +70,7 @@ func (d *daemon) sampleDrops(ctx context.Context) {
 				if counter, err := samples.GetMetricWithLabelValues(string(sample.Reason)); err == nil {
 					counter.Inc()
 				}
-				d.events.Record(d.registry.DropEvent(sample))
+				d.events.Record(d.registry.DropEvent(redirects.Undo(sample)))
 			})
 			up.Set(0)
 		}

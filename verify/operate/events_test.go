@@ -45,7 +45,7 @@ func TestEventsSayWhy(t *testing.T) {
 
 func TestDroppedPacketsShowTheirRuleAndName(t *testing.T) {
 	t.Parallel()
-	for _, mode := range []string{modeNFT} {
+	for _, mode := range []string{modeNFT, modeProxy} {
 		t.Run(mode, func(t *testing.T) {
 			d := newDesk(t)
 			d.ConfigMap.Publish(lab.Rules{lab.DenyAlways: "# the cluster\n10.96.0.0/12\n", lab.PortCap: "80\n443\n"})
@@ -67,6 +67,16 @@ func TestDroppedPacketsShowTheirRuleAndName(t *testing.T) {
 				t.Error("the samples are not in the metrics")
 			}
 		})
+	}
+}
+
+func TestDroppedPacketsOfAProxiedSidecar(t *testing.T) {
+	d := newDesk(t, lab.IPv6(), lab.LateBridge())
+	d.Egress.Start(lab.Settings{"PROFILE": "sidecar", "MODE": modeProxy, "RULES": lab.DefaultAllow(lab.Deny("other.test"), lab.Deny("", 25))})
+	for _, address := range []string{lab.Web, lab.Web6} {
+		d.Pod.Passes(address, 8080)
+		d.Pod.Dropped(address, 25)
+		d.soonSays("events", "pod packet denied egress[1] "+lab.HostPort(address, 25)+" tcp")
 	}
 }
 
