@@ -9,7 +9,8 @@ SCRIPTS = .ci/run $(shell find verify -name '*.sh')
 # verify/need-tools.sh puts here what the distribution does not have.
 export TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/fastlet-egress
 export PATH := $(if $(KUBEBUILDER_ASSETS),$(KUBEBUILDER_ASSETS):)$(PATH):$(TOOLS)/bin
-TEST_TOOLS = cc conntrack curl dig git ip nft nsenter openssl ping
+BENCH_TOOLS = dnsmasq dnsperf haproxy ip iperf3 nft
+TEST_TOOLS = $(sort cc conntrack curl dig git nsenter openssl ping $(BENCH_TOOLS))
 KUBE_TOOLS = cc curl etcd ip kube-apiserver kubectl nft nsenter promtool
 IMAGE_TOOLS = buildah curl nft nsenter setpriv
 LINT_TOOLS = golangci-lint shellcheck
@@ -69,11 +70,12 @@ soak: ## Run the model and endurance tests at full length
 	SOAK=1 go test -count=1 -timeout 60m $(TESTFLAGS) ./verify/model/... ./verify/endurance/...
 
 bench: ## Measure the daemon beside references (BENCHFLAGS=-h lists options)
-	@verify/need-tools.sh dnsmasq dnsperf haproxy iperf3 nft
+	@verify/need-tools.sh $(BENCH_TOOLS)
 	@go run ./verify/bench $(BENCHFLAGS)
 
-lint: ## Run golangci-lint, which includes go vet, and shellcheck
+lint: ## Run go vet, golangci-lint and shellcheck
 	@verify/need-tools.sh $(LINT_TOOLS)
+	go vet -tags kube,image ./...
 	golangci-lint run --build-tags kube,image ./...
 	shellcheck $(SCRIPTS)
 
