@@ -24,8 +24,9 @@ func (r *Registry) adoptPod(v *view, installed map[netip.Addr]*nft.Installed) er
 	if err := r.survey(v); err != nil {
 		return err
 	}
+	// A tenant's server that a reload has since forbidden gives SERVFAIL, and must not stop a restart.
 	initial, err := r.resolve(v, r.cfg.PodPolicy)
-	if err != nil {
+	if err != nil && (initial == nil || len(installed) == 0) {
 		return fmt.Errorf("the policy in OPENSANDBOX_EGRESS_RULES or POLICY_FILE: %w", err)
 	}
 	s := registration{uid: PodUID, quarantined: r.marks.isQuarantined(PodUID)}

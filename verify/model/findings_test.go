@@ -11,7 +11,7 @@ import (
 	"fastlet-egress/verify/lab"
 )
 
-// What long runs have found by chance is made certain here.
+// Cases that random runs meet too seldom.
 
 // A sidecar's queries and the workload's go from one address to one resolver, and
 // conntrack remembers a source port long after its socket has closed.
@@ -37,6 +37,7 @@ func TestSidecarAndWorkloadShareSourcePorts(t *testing.T) {
 		}
 		daemonUses := func(port int) { l.Pod.Sysctl("net/ipv4/ip_local_port_range", fmt.Sprint(port, port)) }
 
+		l.Eventually("the first health probe has had its port", func() bool { return len(l.World.Resolver.Questions()) > 0 })
 		daemonUses(21000)
 		ask(20000, "a.allowed.test", dns.RcodeSuccess)
 		ask(21000, "denied.test", dns.RcodeNameError)
@@ -48,5 +49,18 @@ func TestSidecarAndWorkloadShareSourcePorts(t *testing.T) {
 		if chain := l.Nft("list", "chain", "inet", "opensandbox", "own_queries"); !strings.Contains(chain, "ct original zone set") {
 			t.Errorf("%s: listed as %s", mode, chain)
 		}
+	}
+}
+
+func TestSidecarRestartsAfterItsServerWasDenied(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t)
+	l.World.Zone.Add("a.test", lab.Web)
+	l.Egress.Start(lab.Settings{"PROFILE": "sidecar", "RULES": `{"dns":["` + lab.Resolver2 + `"]}`})
+	l.Pod.Resolves("a.test", lab.Web)
+	l.ConfigMap.Apply(lab.Rules{lab.DenyAlways: lab.Resolver2})
+	l.Egress.Restart()
+	if answer := l.Pod.Lookup("a.test"); answer.Rcode != dns.RcodeServerFailure {
+		t.Errorf("got %s, want SERVFAIL", answer.Code())
 	}
 }
