@@ -20,6 +20,14 @@ func (c claim) String() string { return fmt.Sprint(c.name, c.via, c.addr) }
 
 func (c claim) live() bool { return c.droppedAt == 0 }
 
+// aliasOf is the name that a live alias lets its subject ask for.
+func (c claim) aliasOf() string {
+	if !c.live() || c.addr.IsValid() {
+		return ""
+	}
+	return c.via[len(c.via)-1]
+}
+
 // book is the reference's lease book. Nothing in it expires, as runs are short.
 type book []claim
 
@@ -60,7 +68,7 @@ func (b book) lookUp(r reference, name string, ipv6 bool) (reply, book) {
 	asked := r.question(name)
 	var roots book // the names on whose behalf the answer earns leases
 	for _, c := range b {
-		if asked.by == byDefault && c.live() && !c.addr.IsValid() && c.via[len(c.via)-1] == name {
+		if asked.by == byDefault && c.aliasOf() == name {
 			roots = append(roots, c)
 		}
 	}
@@ -104,6 +112,16 @@ func (b book) with(earned book) book {
 		b = append(slices.DeleteFunc(b, c.sameAs), c)
 	}
 	return b
+}
+
+// uncrowded leaves out the aliases that have had too many names behind them to keep all.
+func (b book) uncrowded(all book) book {
+	const namesPerAlias = 8
+	names := map[string]int{}
+	for _, c := range all {
+		names[c.aliasOf()]++
+	}
+	return slices.DeleteFunc(b, func(c claim) bool { return c.aliasOf() != "" && names[c.aliasOf()] > namesPerAlias })
 }
 
 func (c claim) sameAs(other claim) bool {

@@ -78,7 +78,8 @@ func (s *subject) lookUp(name string) {
 		var sure, maybe book
 		least, sure = s.sure.lookUp(s.reference(), name, ipv6)
 		most, maybe = s.maybe.lookUp(s.reference(), name, ipv6)
-		s.sure, s.maybe = s.sure.with(sure), s.maybe.with(maybe)
+		s.maybe = s.maybe.with(maybe)
+		s.sure = s.sure.with(sure).uncrowded(s.maybe)
 	}
 	is := func(want reply) bool {
 		return answer.Code() == want.code && slices.Equal(slices.Sorted(slices.Values(answer.Addresses())), slices.Sorted(slices.Values(texts(want.addrs))))
