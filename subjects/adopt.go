@@ -86,7 +86,8 @@ func (r *Registry) Adopt(overlay *policy.Overlay, hadTable bool) error {
 	// Not every flow has a generation to be found by, and an address's next tenant must inherit none.
 	closed := func(source netip.Addr) bool {
 		// A process that died between a removal and its purge has left no subject in the kernel.
-		return !v.at(source).isActive() && (installed[source] != nil || v.inSlots(source) && !slices.Contains(v.pod.Addrs, source))
+		// Flows from before our table, as under OpenSandbox's egress, are left for their subject to judge.
+		return hadTable && !v.at(source).isActive() && (installed[source] != nil || v.inSlots(source) && !slices.Contains(v.pod.Addrs, source))
 	}
 	if err := r.sweep(closed); err != nil {
 		return err
