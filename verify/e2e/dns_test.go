@@ -181,7 +181,7 @@ func TestLargeAnswersAndMalformedQueries(t *testing.T) {
 
 func TestResolversFailOver(t *testing.T) {
 	t.Parallel()
-	l := started(t, lab.Settings{"DNS_UPSTREAM": lab.Resolver1 + "," + lab.Resolver2, "DNS_UPSTREAM_TIMEOUT": "1", "DNS_UPSTREAM_PROBE_INTERVAL_SEC": "1"})
+	l := started(t, lab.Settings{"DNS_UPSTREAM": lab.Resolver1 + "," + lab.Resolver2, "DNS_UPSTREAM_PROBE_INTERVAL_SEC": "1"})
 	first, second := l.World.Resolver, l.World.Resolver2
 	l.World.Zone.Add("*.many.test", lab.Web)
 	box := l.Sandbox("a").Activate(lab.DefaultAllow())

@@ -69,9 +69,7 @@ func TestDriftIsRepaired(t *testing.T) {
 	} {
 		before := l.Metric("egress_nftables_drift_total")
 		l.Egress.LogAfter(func() { l.Nft(names.Replace(change)) }, "rules rebuilt")
-		if got := normalised(l); got != want {
-			t.Fatalf("after %q the tables are\n%s\n\nwant\n%s", change, got, want)
-		}
+		l.Eventually("the tables are as they were before "+change, func() bool { return normalised(l) == want })
 		if l.Metric("egress_nftables_drift_total") == before {
 			t.Errorf("%q is not counted", change)
 		}

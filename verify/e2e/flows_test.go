@@ -35,10 +35,10 @@ func openFlows(l *lab.Lab, box *lab.Sandbox, address string) flowPair {
 func wantOpen(t *testing.T, l *lab.Lab, pairs ...flowPair) {
 	t.Helper()
 	for _, pair := range pairs {
-		l.World.Push(pair.back, "pushed")
-		if !pair.udp.Receives("pushed") {
-			t.Errorf("nothing comes back from %v", pair.back.To)
-		}
+		l.Eventually("a datagram comes back from "+pair.back.To.String(), func() bool {
+			l.World.Push(pair.back, "while open")
+			return pair.udp.Receives("while open")
+		})
 		pair.tcp.Continues()
 		pair.udp.Continues()
 	}

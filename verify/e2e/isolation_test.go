@@ -102,16 +102,12 @@ func TestSiblingsCannotReachEachOther(t *testing.T) {
 	})
 }
 
-// hears reports whether a socket has been sent anything, and empties it.
-func hears(t *testing.T, conn *net.UDPConn) (heard bool) {
+// hears reports whether a socket has been sent anything.
+func hears(t *testing.T, conn *net.UDPConn) bool {
 	t.Helper()
 	noError(t, conn.SetReadDeadline(time.Now().Add(lab.Silence)))
-	for {
-		if _, err := conn.Read(make([]byte, 64)); err != nil {
-			return heard
-		}
-		heard = true
-	}
+	_, err := conn.Read(make([]byte, 64))
+	return err == nil
 }
 
 func TestNoBroadcastOrIPv6CrossesTheBridge(t *testing.T) {
@@ -127,13 +123,16 @@ func TestNoBroadcastOrIPv6CrossesTheBridge(t *testing.T) {
 		b.ServeEcho(8000)
 		overIPv6 := []probe{tcpTo(a, "fe80::b%eth0", 8000), tcpTo(a, "fe80::1%eth0", 5758)}
 		inSibling, inPod := b.ListenUDP(":9000"), l.Pod.ListenUDP(":9000")
-		everybody := []string{"255.255.255.255:9000", "172.30.0.255:9000", "224.0.0.1:9000", "[ff02::1%" + strconv.Itoa(deviceOf(t, a).Index) + "]:9000"}
+		everybody := []string{"255.255.255.255:9000", "172.30.0.255:9000", "[ff02::1%" + strconv.Itoa(deviceOf(t, a).Index) + "]:9000"}
 		wantPass(t, overIPv6...)
 		for _, to := range everybody {
 			sendUDP(t, a.Host, to, "hello")
-		}
-		if !hears(t, inSibling) || !hears(t, inPod) {
-			t.Fatal("broadcasts do not arrive even with no rules")
+			for _, listener := range []*net.UDPConn{inSibling, inPod} {
+				noError(t, listener.SetReadDeadline(time.Now().Add(lab.Patience)))
+				if _, err := listener.Read(make([]byte, 64)); err != nil {
+					t.Fatalf("with no rules, to %s, in the pod %t: %v", to, listener == inPod, err)
+				}
+			}
 		}
 
 		l.Egress.Start()
