@@ -56,10 +56,10 @@ func put(t *testing.T, s *Set, id, policy string) error {
 	return err
 }
 
-func wantPolicy(t *testing.T, s *Set, id, want string) {
+func teamHas(t *testing.T, s *Set, want string) {
 	t.Helper()
-	if got, found := s.Policy(id); !found || got.String() != want {
-		t.Fatalf("%s: found %t, with %v; want %s", id, found, got, want)
+	if got, found := s.Policy("team"); !found || got.String() != want {
+		t.Fatalf("found %t, with %v; want %s", found, got, want)
 	}
 }
 
@@ -70,7 +70,7 @@ func TestStoredFormat(t *testing.T) {
 	old := &disk{}
 	must(t, old.Write("configs/team.json", fixture, store.PowerLoss))
 	s := open(t, old)
-	wantPolicy(t, s, "team", `{"dns":["198.51.100.53"],"egress_ip":["203.0.113.0/24"]}`)
+	teamHas(t, s, `{"dns":["198.51.100.53"],"egress_ip":["203.0.113.0/24"]}`)
 
 	c, _ := s.Get("team")
 	fresh := &disk{}
@@ -110,7 +110,7 @@ func TestAFailedChangeKeepsTheConfig(t *testing.T) {
 			t.Errorf("got %v, want the disk's error", err)
 		}
 	}
-	wantPolicy(t, s, "team", first)
+	teamHas(t, s, first)
 	if got := s.List(); len(got) != 1 {
 		t.Errorf("listed %v", got)
 	}
@@ -122,7 +122,7 @@ func TestTheFleetHidesAStoredConfig(t *testing.T) {
 	fleet, err := ParseFleet(map[string][]byte{"team": []byte(document(second))})
 	must(t, err)
 	s.SetFleet(fleet)
-	wantPolicy(t, s, "team", second)
+	teamHas(t, s, second)
 	if got := s.List(); len(got) != 1 || !got[0].ReadOnly {
 		t.Errorf("listed %v", got)
 	}
@@ -132,7 +132,7 @@ func TestTheFleetHidesAStoredConfig(t *testing.T) {
 		}
 	}
 	s.SetFleet(Fleet{})
-	wantPolicy(t, s, "team", first)
+	teamHas(t, s, first)
 }
 
 func TestLimits(t *testing.T) {

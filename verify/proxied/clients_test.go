@@ -69,6 +69,8 @@ func TestGitOverHTTPS(t *testing.T) {
 	box := p.Sandbox("a").Activate(`{"allow_out":["good.test"]}`)
 	// Loading the system's CAs would keep git silent for long on a busy machine.
 	box.MustRun("git", "config", "--global", "http.sslCAPath", t.TempDir())
+	// Over HTTP/2, a push to this CGI fails now and then, with no proxy too.
+	box.MustRun("git", "config", "--global", "http.version", "HTTP/1.1")
 	served, first, second := filepath.Join(p.Dir, "repo.git"), filepath.Join(p.Dir, "first"), filepath.Join(p.Dir, "second")
 	p.World.MustRun("git", "init", "--bare", "--initial-branch=main", served)
 	git, err := exec.LookPath("git")

@@ -22,9 +22,9 @@ type pod struct {
 	t *testing.T
 }
 
-func newPod(t *testing.T, options ...lab.Option) pod {
+func newPod(t *testing.T) pod {
 	t.Helper()
-	return stage(t, lab.New(t, options...))
+	return stage(t, lab.New(t))
 }
 
 func stage(t *testing.T, l *lab.Lab) pod {

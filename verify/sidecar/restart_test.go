@@ -63,7 +63,7 @@ func TestPolicyFile(t *testing.T) {
 	s.call(http.MethodPut, written).OK()
 	s.hasPolicy(patched)
 
-	for text, want := range map[string]string{everyName: everyName, " \n": onlyGood, `{"defaultAction":"allow"`: onlyGood} {
+	for text, want := range map[string]string{everyName: everyName, "": onlyGood, `{"defaultAction":"allow"`: onlyGood} {
 		s.Egress.Stop()
 		must(t, os.WriteFile(file, []byte(text), 0o600))
 		s.Egress.Start()

@@ -28,7 +28,7 @@ func TestRoutes(t *testing.T) {
 		"":                           "empty",
 		`{"name":"x"}`:               "config",
 		`{"name":7,"config":{}}`:     "name",
-		`{"nmae":"x"}`:               "nmae",
+		`{"title":"x"}`:              "title",
 		`{"config":{"network":{}}}`:  "config.network_policy",
 		document(tenant("a.test")):   "config.network_policy: egress_ip[0]",
 		document(naming("another")):  "sandbox_config_id",
