@@ -30,7 +30,7 @@ func (s *Server) report(l *lookup) {
 		SearchList: s.onSearchList(l.name),
 	}
 	if l.answer != nil {
-		event.Addrs = l.answer.Addrs
+		event.Addrs, event.Records = l.answer.Addrs, l.answer.Records()
 	}
 	if l.err != nil {
 		event.Error = l.err.Error()

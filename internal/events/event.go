@@ -41,6 +41,7 @@ type Event struct {
 	Addrs      []netip.Addr `json:"addresses,omitempty"`     // the answer; shared, so read-only
 	MoreAddrs  int          `json:"moreAddresses,omitempty"` // how many the stream left out
 	Cached     bool         `json:"cached,omitempty"`        // no upstream was asked
+	Records    int          `json:"-"`                       // how many the answer has, of any type
 	SearchList bool         `json:"searchList,omitempty"`    // the name lies under one of the pod's search domains
 
 	// Of a connection or packet.

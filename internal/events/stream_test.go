@@ -182,8 +182,8 @@ func TestUsageHoldsWhatLedSomewhere(t *testing.T) {
 	lookup("a.test.cluster.local", "A", true)
 	lookup("db.cluster.local", "A", true, web)
 	lookup("missing.test", "A", false)
-	lookup("_db._tcp.test", "SRV", false)
-	lookup("_db._tcp.test.cluster.local", "SRV", true)
+	s.Record(Event{Kind: Lookup, Subject: "a", Allowed: true, Name: "_db._tcp.test", Type: "SRV", Records: 1})
+	lookup("_missing._tcp.test", "SRV", false)
 	s.Record(denied("a", "denied.test"))
 	connection := Event{Kind: Connection, Subject: "a", Allowed: true, Destination: netip.AddrPortFrom(web, 22)}
 	s.Record(connection)

@@ -52,7 +52,7 @@ func (e *Event) usedName() bool {
 		return true
 	}
 	// These answers hold no address, and a client that asks cannot do without them.
-	return !e.SearchList && (e.Type == "SRV" || e.Type == "TXT" || e.Type == "MX")
+	return e.Records > 0 && (e.Type == "SRV" || e.Type == "TXT" || e.Type == "MX")
 }
 
 func remember[K comparable](u *uses, set *map[K]struct{}, key K, room *budget) {

@@ -172,6 +172,9 @@ func (a *Answer) size() int {
 	return size
 }
 
+// Records counts those of the answer section.
+func (a *Answer) Records() int { return int(binary.BigEndian.Uint16(a.wire[answerCount:])) }
+
 // WithoutECH returns the answer with no ech parameter in its HTTPS and SVCB records.
 func (a *Answer) WithoutECH() *Answer {
 	if a.withoutECH != nil {
