@@ -6,6 +6,7 @@ import (
 
 	"go.uber.org/zap/zapcore"
 
+	"fastlet-egress/internal/events"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/internal/resolver"
 	"fastlet-egress/nft"
@@ -132,7 +133,7 @@ func (s *settings) table() []setting {
 		{"METRICS_EXTRA_ATTRS", "", "key=value,...: added to every log line and metric", "", into(&s.Attributes, parseAttributes)},
 		{"DROP_TELEMETRY", "sample", "dropped packets: off, counter, or sample to see some in events too", "", into(&s.DropTelemetry, oneOf(telemetryOff, telemetryCounter, telemetrySample))},
 		{"DROP_LOG_RATE", "20/second", "dropped packets that are sampled, for each sandbox", "", into(&s.DropLogRate, parseRate)},
-		{"DENY_WEBHOOK", "", "a URL that gets a POST for each denied lookup", "", into(&s.DenyWebhook, anyText)},
+		{"DENY_WEBHOOK", "", "a URL that gets a POST for each denied lookup", "", into(&s.DenyWebhook, events.CheckWebhook)},
 	}
 }
 

@@ -80,7 +80,7 @@ func TestBadSettingsAreNamed(t *testing.T) {
 		"DNS_UPSTREAM=resolver.test", "DNS_UPSTREAM_TIMEOUT=121", "DNS_UPSTREAM_PROBE=a..test", "LEASE_GRACE=-1s", "LEASE_GRACE=soon",
 		"SCOPE=cluster", "SLOT_INTERFACE=*", "SLOT_INTERFACE=sixteen-letters-", "POD_PORTS=0", "POD_PORTS=18000-19000", "POD_PORTS=15354",
 		"MAX_FLOWS=0", "BLOCK_DOH_443=ture", "DOH_BLOCKLIST=192.0.2.1,dns.test", "MAX_RELAYS=-1", "LOG_LEVEL=loud", "METRICS_EXTRA_ATTRS=a",
-		"DROP_TELEMETRY=on", "DROP_LOG_RATE=20", "DROP_LOG_RATE=0/second",
+		"DENY_WEBHOOK=hook.test", "DROP_TELEMETRY=on", "DROP_LOG_RATE=20", "DROP_LOG_RATE=0/second",
 		"UPSTREAM_PROXY=http://proxy.test", "MITMPROXY_SCRIPT=/a.py", "ACTIONS_API_VERSION=sandbox.fast.io/actions/v2",
 		"PROFILE=sidecar RULES={", "PROFILE=sidecar MAX_RULES=many", "PROFILE=sidecar NAMESERVER_EXEMPT=192.0.2.1:53",
 	} {

@@ -49,6 +49,14 @@ type webhook struct {
 	delivered, failed, dropped prometheus.Counter
 }
 
+// CheckWebhook returns a URL that will do. Its error does not quote it, as it often holds a secret.
+func CheckWebhook(text string) (string, error) {
+	if u, err := url.Parse(text); err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "" {
+		return "", errors.New("the webhook is not an http:// or https:// URL with a host")
+	}
+	return text, nil
+}
+
 func newWebhook(cfg Config, reg prometheus.Registerer, log *zap.Logger) (*webhook, error) {
 	outcomes := promauto.With(reg).NewCounterVec(prometheus.CounterOpts{
 		Name: "egress_webhook_alerts_total", Help: "Alerts for the denied-host webhook, by how they ended.",
@@ -60,9 +68,8 @@ func newWebhook(cfg Config, reg prometheus.Registerer, log *zap.Logger) (*webhoo
 	if cfg.Webhook == "" {
 		return nil, nil
 	}
-	// The URL often holds a secret, so no message quotes it.
-	if u, err := url.Parse(cfg.Webhook); err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "" {
-		return nil, errors.New("the webhook is not an http:// or https:// URL with a host")
+	if _, err := CheckWebhook(cfg.Webhook); err != nil {
+		return nil, err
 	}
 	if cfg.Dial == nil {
 		return nil, errors.New("the webhook has no dialer")
