@@ -86,7 +86,7 @@ func (p *sidecar) place(topology Topology) (elements []element, write func(*batc
 func (p *sidecar) chains() []fixedChain {
 	nat := baseChain(p.inet, "capture", nftables.ChainHookOutput, priorityCapture, p.fillCapture)
 	nat.Type = nftables.ChainTypeNAT
-	zone := baseChain(p.inet, "own_queries", nftables.ChainHookOutput, *nftables.ChainPriorityRaw, fillOwnFlows)
+	zone := baseChain(p.inet, "own_flows", nftables.ChainHookOutput, *nftables.ChainPriorityRaw, fillOwnFlows)
 	chains := []fixedChain{zone, nat, regularChain(p.inet, chainAdmit, func(w chainWriter) { w.add("", accept) })}
 	if p.NamesOnly {
 		return chains

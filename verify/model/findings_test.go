@@ -46,7 +46,7 @@ func TestSidecarAndWorkloadShareSourcePorts(t *testing.T) {
 		if l.World.Resolver.Asked("denied.test") > 0 {
 			t.Errorf("%s: a denied name has reached the resolver", mode)
 		}
-		if chain := l.Nft("list", "chain", "inet", "opensandbox", "own_queries"); !strings.Contains(chain, "ct original zone set") {
+		if chain := l.Nft("list", "chain", "inet", "opensandbox", "own_flows"); !strings.Contains(chain, "ct original zone set") {
 			t.Errorf("%s: listed as %s", mode, chain)
 		}
 	}
