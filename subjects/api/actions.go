@@ -93,11 +93,14 @@ func (s *shared) action(w http.ResponseWriter, r *http.Request) error {
 	}
 	// The Fastlet ignores the body, so the log is the one place where a person sees why.
 	if s.refusals.Allow() {
-		s.log.Warn("a call of the Fastlet failed", zap.String("operation", policy.Quote(string(e.Operation))),
-			zap.String("subject", e.Sandbox.UID[:min(len(e.Sandbox.UID), maxUIDSize)]), zap.Int("status", statusOf(err)), zap.Error(err))
+		s.log.Warn("a call of the Fastlet failed", zap.String("operation", clip(string(e.Operation))),
+			zap.String("subject", clip(e.Sandbox.UID)), zap.Int("status", statusOf(err)), zap.Error(err))
 	}
 	return err
 }
+
+// clip bounds text that has not been checked.
+func clip(text string) string { return text[:min(len(text), maxUIDSize)] }
 
 func (s *shared) perform(ctx context.Context, e *envelope) (warnings []string, err error) {
 	if err := e.check(); err != nil {
