@@ -118,6 +118,7 @@ func (r *Registry) rework(v *view, s *subject, rejudge bool, otherwise leases.Mo
 	}
 	var edit leases.Edit
 	s.book, edit = s.book.Rework(v.rules(s.Policy), mode, time.Now())
+	r.metrics.evictions.WithLabelValues("lease").Add(float64(edit.EvictedLeases))
 	return s.leaseChange(edit)
 }
 
