@@ -8,4 +8,8 @@
 // Where the manual leaves room, as for names that a kill may have lost, the
 // reference judges twice: by what is sure and by what may be. Only where those
 // differ is a probe left out.
+//
+// SOAK=1 runs 200 seeds in place of 4, and MODEL_SEED=N only that one. Even
+// seeds run with MODE=dns+nft+proxy. A failure prints the seed and the
+// operations, and -v prints how often each verdict was compared.
 package model

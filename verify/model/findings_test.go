@@ -15,8 +15,9 @@ import (
 
 // A sidecar's queries and the workload's go from one address to one resolver, and
 // conntrack remembers a source port long after its socket has closed.
+//
+// It is not parallel: a process that another test forks would hold our ports for a moment.
 func TestSidecarAndWorkloadShareSourcePorts(t *testing.T) {
-	t.Parallel()
 	for _, mode := range []string{"dns", "dns+nft"} {
 		l := lab.New(t)
 		l.World.Zone.Add("*.test", lab.Web)

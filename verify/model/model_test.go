@@ -253,7 +253,7 @@ func (r *run) settle(t *trial) {
 			s.forgetFlows(func(f *openFlow) bool { return f == t.open })
 		}
 	case t.probe == nil:
-	case !passed || t.spokeLate() || t.name != "" && !t.probe.web() || s.hasFlowLike(t):
+	case !passed || t.spokeLate() || t.name != "" && !t.web() || s.hasFlowLike(t):
 		t.Close()
 	default:
 		s.flows = append(s.flows, &openFlow{probe: t.probe, openedAt: r.step, relay: t.tcp && s.reference().proxied(), was: t.want})
@@ -262,7 +262,9 @@ func (r *run) settle(t *trial) {
 
 // hasFlowLike keeps the open flows varied, by how they came to be allowed.
 func (s *subject) hasFlowLike(t *trial) bool {
-	return slices.ContainsFunc(s.flows, func(f *openFlow) bool { return f.was.by == t.want.by && f.tcp == t.tcp && (f.openedAt > s.run.step-3 || !f.tcp) })
+	return slices.ContainsFunc(s.flows, func(f *openFlow) bool {
+		return f.was.by == t.want.by && f.tcp == t.tcp && (f.openedAt > s.run.step-3 || !f.tcp)
+	})
 }
 
 // tally counts what was compared, to show what a run has covered.

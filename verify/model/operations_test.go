@@ -66,10 +66,7 @@ func (s *subject) lookUp(name string) {
 	network := pick(r.dice, []string{"udp", "udp", "udp", "tcp"})
 	// Port 53 is ours at any address.
 	server := pick(r.dice, []string{lab.Resolver1, lab.Resolver2, lab.Web})
-	answer, err := s.host.Exchange(network, server, lab.Query(r.dice.spell(target(name)), kind), lab.Patience)
-	if err != nil {
-		r.t.Fatalf("%s: %s over %s at %s: %v", s.uid, name, network, server, err)
-	}
+	answer := s.ask(network, server, lab.Query(r.dice.spell(target(name)), kind))
 	r.note("%s: look up %s %s: %s %v", s.uid, name, dns.TypeToString[kind], answer.Code(), answer.Addresses())
 
 	least := reply{code: "NXDOMAIN", by: "inactive", secret: true}
@@ -237,13 +234,18 @@ func (r *run) killAndRestart() {
 		if stored && s.active() {
 			r.lab.Eventually("the book of "+s.uid+" is stored", s.bookIsStored)
 		}
-		s.killed(stored)
 	}
 	r.lab.Egress.Kill()
-	if r.dice.oneIn(3) {
+	reloads := r.dice.oneIn(3)
+	if reloads {
 		r.overlay = r.dice.overlay()
 		r.note("meanwhile: %s", r.overlay)
 		r.lab.ConfigMap.Publish(r.overlay.files())
+	}
+	for _, s := range r.subjects {
+		s.killed(stored)
+	}
+	if reloads {
 		r.reloaded()
 	}
 	r.lab.Egress.Start()

@@ -107,6 +107,23 @@ func (p *probe) exchange() lab.Outcome {
 	return lab.Passes
 }
 
+// ask gives an active subject's query one try. That of a subject which has just
+// been closed can be lost to the sweep that ends its flows, and is sent again.
+func (s *subject) ask(network, server string, query *dns.Msg) (answer lab.Answer) {
+	wait := lab.Patience
+	if !s.active() {
+		wait = time.Second
+	}
+	var err error
+	for range lab.Patience / wait {
+		if answer, err = s.host.Exchange(network, server, query, wait); err == nil {
+			return answer
+		}
+	}
+	s.run.t.Fatalf("step %d: %s: %s over %s at %s: %v", s.run.step, s.uid, query.Question[0].Name, network, server, err)
+	return answer
+}
+
 // trial is a probe, and what the reference expects of it.
 type trial struct {
 	*probe
@@ -161,7 +178,7 @@ func (r *run) runTrials(trials []*trial) {
 		for _, s := range r.subjects {
 			query := lab.Query("sentinel.invalid", dns.TypeTXT)
 			query.Opcode = dns.OpcodeStatus // answered under any policy, and with no upstream
-			s.host.Ask("udp", query)
+			s.ask("udp", lab.Resolver1, query)
 		}
 	}
 	sentinels()
