@@ -124,8 +124,8 @@ func (r *rig) listing() []string {
 	r.t.Helper()
 	var objects []string
 	for _, family := range []string{"inet", "bridge"} {
-		text := r.Nft("--stateless", "list", "table", family, lab.Table)
-		for object := range strings.SplitSeq(text[strings.Index(text, "\n"):], "\n\t}") {
+		_, body, _ := strings.Cut(r.Nft("--stateless", "list", "table", family, lab.Table), "\n")
+		for object := range strings.SplitSeq(body, "\n\t}") {
 			// The overlay's sets alternate between two names.
 			objects = append(objects, bank.ReplaceAllString(strings.TrimSpace(object), ""))
 		}

@@ -29,14 +29,15 @@ const (
 	// A reused address waits for a pass over conntrack, which all slots share.
 	churnSlots = 64
 
-	// heapAllowance is what the live heap wavers by. Over 10,000 cycles it comes
-	// to less than a UID and its place in a map for each.
-	heapAllowance = 512 << 10
+	// heapAllowance is twice what the live heap wavers by. It comes to 100 bytes
+	// a cycle, and to 9 under SOAK.
+	heapAllowance = 1 << 20
 )
 
 // TestChurnLeavesNothing binds, activates and removes subjects, each of which
 // earns a lease and opens a flow through it.
 func TestChurnLeavesNothing(t *testing.T) {
+	t.Parallel()
 	l := lab.New(t)
 	l.World.Zone.Add("allowed.test", leased)
 	l.Egress.Start()

@@ -32,11 +32,13 @@ func TestKillDuringChanges(t *testing.T) {
 	for round := range scaled(40) {
 		var callers sync.WaitGroup
 		callers.Go(func() {
-			for n := round; putPolicy(l, box, rulePolicies[n%len(rulePolicies)], n%8 == 0).Err == nil; n++ {
+			for n, alive := round, true; alive; n++ {
+				alive = putPolicy(l, box, rulePolicies[n%len(rulePolicies)], n%8 == 0).Err == nil
 			}
 		})
 		callers.Go(func() {
-			for slot.step() {
+			for alive := true; alive; {
+				alive = slot.step()
 			}
 		})
 		l.ConfigMap.Publish(overlays[round%len(overlays)])

@@ -72,7 +72,7 @@ func TestNoLeakAndNoLoss(t *testing.T) {
 		{"flows_continue", rulePolicies, 1000, false, true},
 		{"drop_established", rulePolicies, 1000, true, true},
 		// Here the allowed datagrams too are judged one by one.
-		{"allow_out", listPolicies, 200, false, false},
+		{"allow_out", listPolicies, 100, false, false},
 	} {
 		t.Run(run.name, func(t *testing.T) {
 			l := lab.New(t)

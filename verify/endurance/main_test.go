@@ -9,43 +9,43 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
+	"runtime/debug"
+	"slices"
 	"strconv"
+	"syscall"
 	"testing"
 
-	"fastlet-egress/verify/isolate"
 	"fastlet-egress/verify/lab"
 )
 
-// TestMain runs a plain daemon even under -race: the detector would make these
-// counts take minutes, and would hide the heap. EGRESS_BIN may name any other.
+// TestMain leaves the race detector behind. It would double the time that these
+// counts take, slow the flood and blur the heap; the other packages look for
+// races. So under -race the tests, and with them the daemon, are built again.
 func TestMain(m *testing.M) {
-	if isolate.Inside() || os.Getenv("EGRESS_BIN") != "" {
+	build, _ := debug.ReadBuildInfo()
+	if build == nil || !slices.Contains(build.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) || testing.CoverMode() != "" {
 		lab.Main(m)
-		return
+	} else if err := runPlain(); err != nil {
+		fmt.Fprintln(os.Stderr, "FAIL: without the race detector:", err)
+		os.Exit(1)
 	}
-	binary, err := buildPlain()
-	if err == nil {
-		defer binary.Close()
-		err = os.Setenv("EGRESS_BIN", fmt.Sprint("/proc/self/fd/", binary.Fd()))
-	}
-	if err == nil {
-		err = lab.Enter()
-	}
-	isolate.RunTests(m, err)
 }
 
-// buildPlain returns a file that is already unlinked, so no kill leaves it behind.
-func buildPlain() (*os.File, error) {
-	dir, err := os.MkdirTemp("", "egress-plain")
+func runPlain() error {
+	dir, err := os.MkdirTemp("", "endurance")
 	if err != nil {
-		return nil, err
+		return err
 	}
 	defer os.RemoveAll(dir)
-	path := filepath.Join(dir, "egress")
-	if out, err := exec.Command("go", "build", "-race=false", "-buildvcs=false", "-o", path, "fastlet-egress/cmd/egress").CombinedOutput(); err != nil {
-		return nil, fmt.Errorf("build ./cmd/egress: %w\n%s", err, out)
+	path := filepath.Join(dir, "endurance.test")
+	if out, err := exec.Command("go", "test", "-c", "-race=false", "-vet=off", "-o", path, ".").CombinedOutput(); err != nil {
+		return fmt.Errorf("%w\n%s", err, out)
 	}
-	return os.Open(path)
+	runtime.LockOSThread() // the parent-death signal is tied to the thread that forks
+	plain := exec.Command(path, os.Args[1:]...)
+	plain.Stdout, plain.Stderr, plain.SysProcAttr = os.Stdout, os.Stderr, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	return plain.Run()
 }
 
 // scaled is count, or many times that under SOAK.

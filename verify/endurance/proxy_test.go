@@ -41,6 +41,7 @@ var (
 )
 
 func TestProxyNoLeakAndNoLoss(t *testing.T) {
+	t.Parallel()
 	l := lab.New(t)
 	l.World.Zone.Add(allowedName, lab.Web)
 	l.World.Zone.Add(deniedName, lab.Web)
@@ -51,7 +52,7 @@ func TestProxyNoLeakAndNoLoss(t *testing.T) {
 	l.Egress.Start(lab.Settings{"MODE": "dns+nft+proxy"})
 	input := lab.DefaultDeny(lab.Allow("*.cdn.test"))
 	box := l.Sandbox("box").Activate(input)
-	for n := range len(attempts) {
+	for n := range attempts {
 		before := leaks()
 		must(t, attemptDenied(box, n))
 		l.Eventually("the origin sees the name while it is allowed", func() bool { return leaks() == before+1 })
@@ -73,7 +74,7 @@ func TestProxyNoLeakAndNoLoss(t *testing.T) {
 		return err
 	})
 	between := func() {
-		if c.dropEstablished = c.random.IntN(4) == 0; c.random.IntN(4) == 0 {
+		if c.dropEstablished = c.random.IntN(8) == 0; c.random.IntN(4) == 0 {
 			box.Lookup(allowedName)
 		}
 	}
