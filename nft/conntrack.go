@@ -41,6 +41,9 @@ type Flow struct {
 
 	// Live is true of a TCP flow that is past its handshake and can still carry data.
 	Live bool
+
+	// Unanswered is true until a packet has come back.
+	Unanswered bool
 }
 
 // Fate is what a sweep does to a flow. The zero value leaves it alone.
@@ -97,6 +100,7 @@ func parseFlow(entry attributes) Flow {
 	flow := Flow{
 		Source:     address(ctaSourceV4, ctaSourceV6),
 		To:         policy.Flow{Addr: address(ctaDestinationV4, ctaDestinationV6)},
+		Unanswered: entry.get(ctaStatus).number()&statusSeenReply == 0,
 		Generation: Generation(entry.get(ctaMark).number() >> generationShift),
 	}
 	switch ports.get(ctaProtocol).number() {

@@ -67,6 +67,7 @@ func (f field) hasNone(bits uint32) clause { return f.masked(native32(bits)).is(
 const (
 	metaIIFKind = 26 // NFT_META_IIFKIND
 
+	statusSeenReply = 1 << 1 // IPS_SEEN_REPLY
 	statusConfirmed = 1 << 3 // IPS_CONFIRMED: the flow's first packet has passed
 	statusRedirect  = 1 << 5 // IPS_DST_NAT
 

@@ -132,7 +132,9 @@ func (r *Registry) sweep(purge func(source netip.Addr) bool) error {
 	v, now := r.view(), time.Now()
 	return r.Conntrack.Sweep(func(flow nft.Flow) nft.Fate {
 		fate := r.fateOf(v, flow, now)
-		if !fate.End && !purge(flow.Source) {
+		// A query that we are about to answer would lose its answer, and gains nothing by staying.
+		asking := flow.To.Port == policy.PortDNS && !flow.To.TCP && flow.RedirectPort != 0 && flow.Unanswered
+		if !fate.End && (!purge(flow.Source) || asking) {
 			return fate
 		}
 		r.metrics.flowsEnded.Inc()
