@@ -45,13 +45,14 @@ func (l *slots) bridgeChains() []fixedChain {
 		}),
 		hook("output", nftables.ChainHookOutput, func(w chainWriter) {
 			w.add("flooded, or misled by a forged MAC", carriesIPv4,
-				l.bridged.addresses.by(packetDestination).has(), l.bridged.owners.by(outInterface, packetDestination).lacks(), drop)
+				l.bridged.owners.by(outInterface, packetDestination).lacks(), l.bridged.addresses.by(packetDestination).has(), drop)
 		}),
 	}
 }
 
 func (l *slots) fillBridgePrerouting(w chainWriter) {
 	own := l.bridged
+	w.add("all is as bound; the rest of this chain is for when it is not", carriesIPv4, l.senders.has(), accept)
 	w.add("would take over a sibling's forwarding entry", l.macs.has(), l.macOwners.lacks(), dropFor(DropSpoof))
 	w.add("", carriesIPv4, own.owners.has(), accept)
 	w.add("", carriesARP, own.owners.by(inInterface, arpSender).has(), accept)

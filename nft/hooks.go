@@ -4,6 +4,7 @@ import (
 	"slices"
 
 	"github.com/google/nftables"
+	"github.com/google/nftables/expr"
 
 	"fastlet-egress/internal/policy"
 )
@@ -78,6 +79,10 @@ func (l *slots) fillCapture(w chainWriter) {
 }
 
 func (l *slots) fillInput(w chainWriter) {
+	// Short cuts for the busiest flows, whose first packets have been through to_pod.
+	open := slices.Concat(flowState.hasAny(expr.CtStateBitESTABLISHED), isRedirected)
+	w.add("", isUDP, packetPort.is(be16(l.DNSPort)...), open, accept)
+	w.add("", isTCP, packetPort.is(be16(l.ProxyPort)...), open, l.active.has(), accept)
 	w.add("", fromLoopback, accept)
 	for _, fromSlot := range l.fromSlot() {
 		w.add("", fromSlot, goTo("to_pod"))

@@ -19,7 +19,7 @@ type slots struct {
 	slotNets                  *set
 	flows, dnsFlows           flowShare
 	routed, bridged           ownership
-	macs, macOwners           *set
+	macs, macOwners, senders  *set
 	bridgePortsInScope        *set
 }
 
@@ -51,6 +51,7 @@ func newSlots(shared *layout) *slots {
 	l.routed, l.bridged = ownershipIn(l.inet), ownershipIn(l.bridge)
 	l.macs = l.declare(newSet(l.bridge, "bound_macs", frameSource), "")
 	l.macOwners = l.declare(newSet(l.bridge, "mac_owners", inInterface, frameSource), "")
+	l.senders = l.declare(newSet(l.bridge, "senders", inInterface, frameSource, packetSource), "")
 	l.bridgePortsInScope = l.declare(newSet(l.bridge, "slot_ports", inInterface), "")
 	return l
 }
@@ -81,7 +82,7 @@ func (l *slots) memberships(s Subject, chain string) []element {
 		elements = append(elements, member(l.bridgePortsInScope, port))
 	}
 	if s.MAC != (MAC{}) {
-		elements = append(elements, member(l.macs, s.MAC[:]), member(l.macOwners, port, s.MAC[:]))
+		elements = append(elements, member(l.macs, s.MAC[:]), member(l.macOwners, port, s.MAC[:]), member(l.senders, port, s.MAC[:], addr))
 	}
 	if s.Policy == nil {
 		return elements
