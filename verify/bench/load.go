@@ -1,8 +1,8 @@
 package main
 
 import (
-	"context"
 	"crypto/tls"
+	"errors"
 	"fmt"
 	"io"
 	"net"
@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
 
 	"fastlet-egress/verify/lab"
 )
@@ -62,19 +63,31 @@ func clientHello(name string) []byte {
 	return hello[:n]
 }
 
-// open must be called inside the sandbox.
-func (ld *load) open(to netip.AddrPort) (*net.TCPConn, error) {
-	conn, err := (&net.Dialer{Timeout: lab.Patience, KeepAlive: -1}).DialTCP(context.Background(), "tcp", netip.AddrPort{}, to)
+// open must be called inside the sandbox. That ties the goroutine to its thread,
+// where blocking calls cost far less than Go's poller.
+func (ld *load) open(to netip.AddrPort) (fd int, err error) {
+	if fd, err = unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0); err != nil {
+		return 0, err
+	}
+	patience := unix.NsecToTimeval(int64(lab.Patience))
+	err = unix.SetsockoptTimeval(fd, unix.SOL_SOCKET, unix.SO_RCVTIMEO, &patience)
+	if err == nil {
+		err = unix.Connect(fd, &unix.SockaddrInet4{Addr: to.Addr().As4(), Port: int(to.Port())})
+	}
+	if err == nil {
+		_, err = unix.Write(fd, ld.hello)
+	}
 	if err != nil {
-		return nil, err
+		unix.Close(fd)
 	}
-	if err = conn.SetDeadline(time.Now().Add(ld.duration + lab.Patience)); err == nil {
-		_, err = conn.Write(ld.hello)
+	return fd, err
+}
+
+func read(fd int, into []byte) (n int, err error) {
+	for err = unix.EINTR; errors.Is(err, unix.EINTR); {
+		n, err = unix.Read(fd, into)
 	}
-	if err != nil {
-		conn.Close()
-	}
-	return conn, err
+	return n, err
 }
 
 // connectionsPerSecond counts whole exchanges: connect, hello, reply, and an orderly close.
@@ -98,29 +111,34 @@ func (ld *load) connectionsPerSecond(to netip.Addr) float64 {
 }
 
 func (ld *load) exchange(to netip.AddrPort) error {
-	conn, err := ld.open(to)
+	fd, err := ld.open(to)
 	if err != nil {
 		return err
 	}
-	defer conn.Close()
-	if reply, err := io.ReadAll(conn); err != nil || len(reply) != 1 {
-		return fmt.Errorf("a connection got %d bytes, want 1: %w", len(reply), err)
+	defer unix.Close(fd)
+	var reply [2]byte
+	for _, want := range []int{1, 0} {
+		if n, err := read(fd, reply[:]); n != want {
+			return errors.Join(fmt.Errorf("a connection read %d bytes, want %d", n, want), err)
+		}
 	}
 	return nil
 }
 
 // bitsPerSecond is one download.
 func (ld *load) bitsPerSecond(to netip.Addr) float64 {
-	var conn *net.TCPConn
+	var fd int
 	ld.must(ld.box.Do(func() (err error) {
-		conn, err = ld.open(netip.AddrPortFrom(to, streamPort))
+		fd, err = ld.open(netip.AddrPortFrom(to, streamPort))
 		return err
 	}))
-	defer conn.Close()
+	defer unix.Close(fd)
 	total, chunk, began := 0, make([]byte, chunkSize), time.Now()
 	for total == 0 || time.Since(began) < ld.duration {
-		n, err := conn.Read(chunk)
-		ld.must(err)
+		n, err := read(fd, chunk)
+		if n <= 0 {
+			ld.t.Fatalf("the download ended: %v", err)
+		}
 		total += n
 	}
 	return 8 * float64(total) / time.Since(began).Seconds()
