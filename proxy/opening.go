@@ -149,7 +149,7 @@ func (c *conn) forward(first *opening, name policy.Name) error {
 	first.forwarded = len(first.data)
 	c.download.claim.CompareAndSwap(unused, used)
 	c.upstream.writing.Store(true)
-	if _, err := c.upstream.Write(held); err != nil {
+	if err := c.upstream.write(held); err != nil {
 		return err
 	}
 	c.upstream.writing.Store(false)

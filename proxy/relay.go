@@ -33,6 +33,9 @@ type pump struct {
 	pipe          *pipe
 	size, written int
 	err           error
+
+	// end is what the read after the chunk gave, if that was the end of the stream.
+	end error
 }
 
 func newPump(c *conn, from, to *socket, bytes prometheus.Counter) *pump {
@@ -59,7 +62,10 @@ func (p *pump) run() {
 			p.writeFailed()
 			return
 		}
-		p.to.writing.Store(false)
+		if p.to.writing.Store(false); p.end != nil {
+			p.readEnded(p.end)
+			return
+		}
 	}
 }
 
@@ -79,9 +85,22 @@ func (p *pump) fill(fd uintptr) bool {
 			p.release()
 			return !wouldBlock(p.err)
 		}
+		p.lookAhead(fd)
 	}
 	p.bulk = p.size >= len(buffer{})
 	return true
+}
+
+// lookAhead finds out whether a chunk is the last, so that the FIN can go with it
+// and the peer is woken once.
+func (p *pump) lookAhead(fd uintptr) {
+	if p.size == len(p.buf) {
+		return
+	}
+	more, err := receive(fd, p.buf[p.size:])
+	if p.size += more; err != nil && !wouldBlock(err) {
+		p.end = err
+	}
 }
 
 // fillPipe leaves it to a plain read to say why there is nothing: splice also
@@ -104,7 +123,7 @@ func (p *pump) drain(fd uintptr) bool {
 		if p.pipe != nil {
 			n, p.err = splice(p.pipe.out, fd, p.size-p.written)
 		} else {
-			n, p.err = send(fd, p.buf[p.written:p.size])
+			n, p.err = send(fd, p.buf[p.written:p.size], errors.Is(p.end, io.EOF))
 		}
 		if p.err != nil {
 			return !wouldBlock(p.err)
@@ -132,11 +151,11 @@ func (p *pump) readEnded(err error) {
 		p.conn.passReset(p.to)
 		return
 	}
+	p.to.closeWrite()
 	if p.conn.halvesDone.Add(1) == 2 {
 		p.conn.close()
 		return
 	}
-	_ = p.to.CloseWrite() // if p.to has failed, its reader finds out
 	p.watchHalfClosed()
 }
 

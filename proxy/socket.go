@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"errors"
@@ -40,6 +41,21 @@ func (s *socket) reset() {
 	_ = s.SetLinger(0)
 	_ = s.Close()
 }
+
+func (s *socket) write(data []byte) (err error) {
+	waitErr := s.raw.Write(func(fd uintptr) bool {
+		for err = nil; len(data) > 0 && err == nil; {
+			var n int
+			n, err = send(fd, data, false)
+			data = data[n:]
+		}
+		return !wouldBlock(err)
+	})
+	return cmp.Or(waitErr, err)
+}
+
+// closeWrite sends a FIN. If the socket has failed, its reader finds out.
+func (s *socket) closeWrite() { _ = s.raw.Control(shutDownWriting) }
 
 // dead reports whether the kernel has given up the connection.
 func (s *socket) dead() bool {
@@ -132,8 +148,8 @@ func newDialer(mark uint32) *dialer {
 	// The handshake's last ACK then travels with the first bytes, which saves a packet.
 	delayAck := socketOption{unix.SOL_TCP, unix.TCP_QUICKACK, 0}
 	return &dialer{
-		listening: net.Dialer{KeepAlive: -1, Control: keepAliveAnd(options...)},
-		speaking:  net.Dialer{KeepAlive: -1, Control: keepAliveAnd(append(options, delayAck)...)},
+		listening: net.Dialer{KeepAlive: -1, Control: connectAfter(keepAliveAnd(options...))},
+		speaking:  net.Dialer{KeepAlive: -1, Control: connectAfter(keepAliveAnd(append(options, delayAck)...))},
 	}
 }
 
@@ -165,9 +181,26 @@ func (d *dialer) dialElsewhere(ctx context.Context, to netip.AddrPort, speaking 
 	return conn, err
 }
 
+type control = func(network, address string, raw syscall.RawConn) error
+
+// connectAfter starts the handshake by a raw call. The dialer's own connect then
+// finds it under way or done, and reports how it went.
+func connectAfter(prepare control) control {
+	return func(network, address string, raw syscall.RawConn) error {
+		to, err := netip.ParseAddrPort(address)
+		if err == nil {
+			err = prepare(network, address, raw)
+		}
+		if err != nil || !to.Addr().Is4() {
+			return err
+		}
+		return raw.Control(func(fd uintptr) { startConnecting(fd, to) })
+	}
+}
+
 type socketOption struct{ level, name, value int }
 
-func keepAliveAnd(more ...socketOption) func(network, address string, raw syscall.RawConn) error {
+func keepAliveAnd(more ...socketOption) control {
 	options := append([]socketOption{
 		{unix.SOL_SOCKET, unix.SO_KEEPALIVE, 1},
 		{unix.SOL_TCP, unix.TCP_KEEPIDLE, keepAliveIdle},
@@ -178,7 +211,7 @@ func keepAliveAnd(more ...socketOption) func(network, address string, raw syscal
 		closed := raw.Control(func(fd uintptr) {
 			for _, o := range options {
 				if err == nil {
-					err = unix.SetsockoptInt(int(fd), o.level, o.name, o.value)
+					err = o.set(fd)
 				}
 			}
 		})

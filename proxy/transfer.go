@@ -1,8 +1,6 @@
 package proxy
 
 import (
-	"errors"
-	"io"
 	"sync"
 
 	"golang.org/x/sys/unix"
@@ -74,25 +72,3 @@ func (pool *pipePool) close() {
 	}
 	pool.idle = nil
 }
-
-// None of the calls below blocks, so none is interrupted. They return 0 with an error.
-
-func receive(fd uintptr, into []byte) (int, error) {
-	n, err := unix.Read(int(fd), into)
-	if n == 0 && err == nil {
-		return 0, io.EOF
-	}
-	return max(n, 0), err
-}
-
-func send(fd uintptr, data []byte) (int, error) {
-	n, err := unix.Write(int(fd), data)
-	return max(n, 0), err
-}
-
-func splice(from, to uintptr, limit int) (int, error) {
-	n, err := unix.Splice(int(from), nil, int(to), nil, limit, unix.SPLICE_F_MOVE|unix.SPLICE_F_NONBLOCK)
-	return max(int(n), 0), err
-}
-
-func wouldBlock(err error) bool { return errors.Is(err, unix.EAGAIN) }
