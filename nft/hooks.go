@@ -79,10 +79,15 @@ func (l *slots) fillCapture(w chainWriter) {
 }
 
 func (l *slots) fillInput(w chainWriter) {
-	// Short cuts for the busiest flows, whose first packets have been through to_pod.
-	open := slices.Concat(flowState.hasAny(expr.CtStateBitESTABLISHED), isRedirected)
-	w.add("", isUDP, packetPort.is(be16(l.DNSPort)...), open, accept)
-	w.add("", isTCP, packetPort.is(be16(l.ProxyPort)...), open, l.active.has(), accept)
+	// Short cuts for the busiest flows, all of which to_pod would accept too.
+	open := flowState.hasAny(expr.CtStateBitESTABLISHED)
+	highest := max(l.DNSPort, l.ProxyPort)
+	for _, ports := range l.PodPorts {
+		highest = max(highest, ports.High)
+	}
+	w.add("", isUDP, packetPort.is(be16(l.DNSPort)...), open, isRedirected, accept)
+	w.add("", isTCP, packetPort.is(be16(l.ProxyPort)...), open, isRedirected, l.active.has(), accept)
+	w.add("a connection that the pod opened", isIPv4, isTCP, packetPort.compare(expr.CmpOpGt, be16(highest)), isReply, open, accept)
 	w.add("", fromLoopback, accept)
 	for _, fromSlot := range l.fromSlot() {
 		w.add("", fromSlot, goTo("to_pod"))
