@@ -34,17 +34,19 @@ func (k lookupKind) fromEgress(t lab.T, p plan) sampler {
 	return k.sampler(l, l.crowd(1)[0], l.Egress.PID())
 }
 
-// dnsmasqRules give dnsmasq what the daemon has: a redirect, and a timed set that gates forwarding.
+// dnsmasqRules give dnsmasq a timed set that gates forwarding, as our leases do.
 const dnsmasqRules = `table inet reference {
 	set leases { type ipv4_addr; flags timeout; timeout 360s; }
-	chain capture { type nat hook prerouting priority -110; iifname "fsb0" udp dport 53 redirect to :15353; }
 	chain forward { type filter hook forward priority 0; policy drop; ct state established accept; ip daddr @leases accept; }
 }
 `
 
+// fromDnsmasq puts it in the daemon's place, behind the table that the daemon
+// leaves, so that packets take the same path to both.
 func (k lookupKind) fromDnsmasq(t lab.T, p plan) sampler {
-	l := newPod(t, p)
-	box := l.crowd(1)[0]
+	l := startPod(t, p)
+	box := l.next().Activate(lab.DefaultAllow())
+	l.Egress.Stop()
 	l.Nft("-f", l.write("reference.nft", dnsmasqRules))
 	pid := l.background(l.Pod, "dnsmasq", "--no-daemon", "--conf-file=/dev/null", "--no-hosts", "--no-resolv", "--port=15353",
 		"--cache-size=10000", "--dns-forward-max=1000", "--address=/#/",

@@ -71,11 +71,6 @@ func relayedByEgress(t lab.T, p plan) sampler {
 	return l.relayed(l.crowd(1)[0])
 }
 
-const haproxyRules = `table inet reference {
-	chain capture { type nat hook prerouting priority -110; iifname "fsb0" meta l4proto tcp redirect to :15354; }
-}
-`
-
 // The server 0.0.0.0 is the connection's original destination.
 const haproxyConfig = `global
 	maxconn 400
@@ -94,10 +89,11 @@ listen egress
 	server original 0.0.0.0
 `
 
+// relayedByHAProxy puts it in the daemon's place, behind the table that the daemon leaves.
 func relayedByHAProxy(t lab.T, p plan) sampler {
-	l := newPod(t, p)
+	l := startPod(t, p, lab.Settings{"MODE": "dns+nft+proxy"})
 	box := l.crowd(1)[0]
-	l.Nft("-f", l.write("reference.nft", haproxyRules))
+	l.Egress.Stop()
 	l.background(l.Pod, "haproxy", "-db", "-f", l.write("haproxy.cfg", fmt.Sprintf(haproxyConfig, allowedZone)))
 	l.Eventually("HAProxy listens", func() bool { return l.Pod.MustRun("ss", "-Hltn", "sport", "15354") != "" })
 	return l.relayed(box)
