@@ -175,8 +175,8 @@ func TestEventsAndMetrics(t *testing.T) {
 	r := start(t, setup{Config: Config{SearchDomains: []policy.Name{"cluster.local"}}})
 	addrs := []netip.Addr{netip.MustParseAddr("192.0.2.1")}
 	for _, want := range []events.Event{
-		{Source: picky, Name: "a.test", Allowed: true, Rule: "egress[1]", Addrs: addrs},
-		{Source: picky, Name: "a.test", Allowed: true, Rule: "egress[1]", Addrs: addrs, Cached: true},
+		{Source: picky, Name: "a.test", Allowed: true, Rule: "egress[1]", Addrs: addrs, Records: 1},
+		{Source: picky, Name: "a.test", Allowed: true, Rule: "egress[1]", Addrs: addrs, Records: 1, Cached: true},
 		{Source: picky, Name: "cloaked.test", Rule: "egress[0]"},
 		{Source: picky, Name: "a.cluster.local", Rule: "default", SearchList: true},
 		{Source: picky, Name: "broken.test", Allowed: true, Rule: "egress[1]", Error: fmt.Sprintf("resolver %s: replied REFUSED", r.upstream.Addr)},
