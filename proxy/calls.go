@@ -14,7 +14,7 @@ import (
 // that sends a packet runs the receiver's side too, which takes long enough for
 // the scheduler to hand the processor to another thread and take it back.
 
-func outcome(n, _ uintptr, errno unix.Errno) (int, error) {
+func result(n, _ uintptr, errno unix.Errno) (int, error) {
 	if errno != 0 {
 		return 0, errno
 	}
@@ -24,7 +24,7 @@ func outcome(n, _ uintptr, errno unix.Errno) (int, error) {
 func wouldBlock(err error) bool { return errors.Is(err, unix.EAGAIN) }
 
 func receive(fd uintptr, into []byte) (int, error) {
-	n, err := outcome(unix.RawSyscall6(unix.SYS_RECVFROM, fd, uintptr(unsafe.Pointer(unsafe.SliceData(into))), uintptr(len(into)), 0, 0, 0))
+	n, err := result(unix.RawSyscall6(unix.SYS_RECVFROM, fd, uintptr(unsafe.Pointer(unsafe.SliceData(into))), uintptr(len(into)), 0, 0, 0))
 	if n == 0 && err == nil {
 		return 0, io.EOF
 	}
@@ -37,11 +37,11 @@ func send(fd uintptr, data []byte, finFollows bool) (int, error) {
 	if finFollows {
 		flags |= unix.MSG_MORE
 	}
-	return outcome(unix.RawSyscall6(unix.SYS_SENDTO, fd, uintptr(unsafe.Pointer(unsafe.SliceData(data))), uintptr(len(data)), flags, 0, 0))
+	return result(unix.RawSyscall6(unix.SYS_SENDTO, fd, uintptr(unsafe.Pointer(unsafe.SliceData(data))), uintptr(len(data)), flags, 0, 0))
 }
 
 func splice(from, to uintptr, limit int) (int, error) {
-	return outcome(unix.RawSyscall6(unix.SYS_SPLICE, from, 0, to, 0, uintptr(limit), unix.SPLICE_F_MOVE|unix.SPLICE_F_NONBLOCK))
+	return result(unix.RawSyscall6(unix.SYS_SPLICE, from, 0, to, 0, uintptr(limit), unix.SPLICE_F_MOVE|unix.SPLICE_F_NONBLOCK))
 }
 
 func shutDownWriting(fd uintptr) { _, _, _ = unix.RawSyscall(unix.SYS_SHUTDOWN, fd, unix.SHUT_WR, 0) }
@@ -55,6 +55,6 @@ func startConnecting(fd uintptr, to netip.AddrPort) {
 
 func (o socketOption) set(fd uintptr) error {
 	value := int32(o.value)
-	_, err := outcome(unix.RawSyscall6(unix.SYS_SETSOCKOPT, fd, uintptr(o.level), uintptr(o.name), uintptr(unsafe.Pointer(&value)), unsafe.Sizeof(value), 0))
+	_, err := result(unix.RawSyscall6(unix.SYS_SETSOCKOPT, fd, uintptr(o.level), uintptr(o.name), uintptr(unsafe.Pointer(&value)), unsafe.Sizeof(value), 0))
 	return err
 }
