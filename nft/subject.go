@@ -129,7 +129,10 @@ func (l *layout) renderPolicy(r *rendering, s Subject, overlay *StagedOverlay) {
 	l.renderPorts(r, plan.PortAllows, admit)
 	for _, f := range l.families {
 		admitWhileItLasts("", leased(policy.OpenAll, f))
-		r.rule("", isTCP, leased(policy.OpenPort, f), admit)
+		// Each commit of rules makes the kernel check every subject's, so none is there for nothing.
+		if s.Policy.NamesHavePorts() {
+			r.rule("", isTCP, leased(policy.OpenPort, f), admit)
+		}
 	}
 	r.rule("", dropFor(DropDefault))
 }

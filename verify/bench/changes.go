@@ -23,7 +23,8 @@ func (c cycle) sample(count int) sample {
 		bind, replace, remove = append(bind, milliseconds(c.bind)), append(replace, milliseconds(c.replace)), append(remove, milliseconds(c.remove))
 	}
 	return sample{
-		bindTime: percentile(bind, 0.5), bindTail: percentile(bind, 0.99), replaceTime: percentile(replace, 0.5), removeTime: percentile(remove, 0.5),
+		bindTime: percentile(bind, 0.5), bindAtOnce: percentile(bind, 0.5), bindTail: percentile(bind, 0.99),
+		replaceTime: percentile(replace, 0.5), removeTime: percentile(remove, 0.5),
 	}
 }
 
@@ -45,12 +46,14 @@ func apiChanges(t lab.T, p plan) sampler {
 }
 
 // scriptedChanges lets the daemon build the table and stops it. Then one run of
-// nft makes each change, with the rules that the daemon had made for it.
+// nft stands for each of its transactions, with the rules that it had made.
 func scriptedChanges(t lab.T, p plan) sampler {
 	l := startPod(t, p)
 	l.crowd(p.subjects - 1)
-	box := l.next().Activate(typicalPolicy)
-	first := l.listSubject(box)
+	box := l.next()
+	box.SetBinding(typicalPolicy).OK()
+	denying := l.listSubject(box)
+	first := l.listSubject(box.Activate(typicalPolicy))
 	box.PutPolicy(otherPolicy).OK()
 	second := l.listSubject(box)
 	box.RemoveBinding().OK()
@@ -60,12 +63,22 @@ func scriptedChanges(t lab.T, p plan) sampler {
 		file := l.write(name, script)
 		return func() { l.Nft("-f", file) }
 	}
+	denyFirst := run("deny.nft", denying.define+denying.elements("add"))
+	added := first
+	added.members = slices.DeleteFunc(slices.Clone(first.members), func(m listedMember) bool { return slices.Contains(denying.members, m) })
+	activate := run("activate.nft", denying.empty+first.define+added.elements("add"))
 	c := cycle{
-		bind:    run("bind.nft", first.define+first.elements("add")),
+		bind:    func() { denyFirst(); activate() },
 		replace: run("replace.nft", first.empty+second.define),
 		remove:  run("remove.nft", second.elements("delete")+second.empty+second.deleteChain),
 	}
-	return func() sample { return c.sample(max(1, p.changes/10)) }
+	atOnce := c
+	atOnce.bind = run("bind.nft", first.define+first.elements("add"))
+	return func() sample {
+		s := c.sample(max(1, p.changes/10))
+		s[bindAtOnce] = atOnce.sample(max(1, p.changes/10))[bindAtOnce]
+		return s
+	}
 }
 
 // listedSubject is nft's commands for one subject.

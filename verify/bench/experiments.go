@@ -13,6 +13,7 @@ var (
 	cpuEach     = &quantity{unit: "µs"}
 	elapsed     = &quantity{unit: "ms"}
 	bindTime    = &quantity{unit: "ms"}
+	bindAtOnce  = &quantity{unit: "ms"}
 	bindTail    = &quantity{unit: "ms"}
 	replaceTime = &quantity{unit: "ms"}
 	removeTime  = &quantity{unit: "ms"}
@@ -43,7 +44,8 @@ func experiments(p plan) []experiment {
 		lookups("lookups-new", newNames, row{"Allowed lookups, every name and address new", rate, times(2)}),
 		lookups("lookups-denied", deniedNames, row{"Denied lookups", rate, times(1)}),
 		{"changes", p.ours(apiChanges), p.by("nft -f", scriptedChanges), []row{
-			{"Bind and activate" + atSubjects, bindTime, times(10)}, {"… p99", bindTail, atMost(20)},
+			{"Bind and activate" + atSubjects, bindTime, times(10)}, {"… beside one run of nft for both steps", bindAtOnce, times(10)},
+			{"… p99", bindTail, atMost(20)},
 			{"Replace a policy", replaceTime, times(10)}, {"Remove a subject", removeTime, times(10)},
 		}},
 		{"reload", p.ours(reload), p.by("nft -f", scriptedReload), []row{
