@@ -92,7 +92,7 @@ func TestConnectionShares(t *testing.T) {
 // However many flood before them, each of a pod's 256 subjects gets its floor.
 func TestQuotaKeepsRoomForQuietSubjects(t *testing.T) {
 	for _, l := range []limits{queryLimits(DefaultQueriesPerSubject), connectionLimits(DefaultConnectionsPerSubject)} {
-		q := newQuota(l, prometheus.NewCounter(prometheus.CounterOpts{Name: "refused"}))
+		q := newQuota(l, prometheus.NewCounter(prometheus.CounterOpts{Name: "refused"}), time.Now)
 		var taken []string
 		for subject := range 1000 {
 			uid, before := strconv.Itoa(subject), len(taken)

@@ -2,6 +2,7 @@ package dns
 
 import (
 	"sync"
+	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 )
@@ -22,7 +23,16 @@ func connectionLimits(share int) limits {
 // Unknown sources may use any address, so they all count as one subject.
 func strangerLimits() limits { return limits{share: 32, floor: 32, busy: 32, total: 32} }
 
-// quota counts what each subject holds. It keeps nothing for one that holds nothing.
+// A subject that is refused floodRefusals times within floodWindow is not waiting
+// for its answers. While it keeps that up it gets a part of its share, since the
+// work on a whole one would keep the others' queries waiting for the processor.
+const (
+	floodRefusals = 2000
+	floodWindow   = time.Second
+	floodDivisor  = 16
+)
+
+// quota counts what each subject holds, and how often it was refused of late.
 type quota struct {
 	limits
 	refused prometheus.Counter
@@ -30,24 +40,42 @@ type quota struct {
 	mu    sync.Mutex
 	held  map[string]int // by UID
 	inUse int
+
+	now                  func() time.Time
+	windowEnd            time.Time
+	refusals, lastWindow map[string]int
 }
 
-func newQuota(l limits, refused prometheus.Counter) *quota {
-	return &quota{limits: l, refused: refused, held: map[string]int{}}
+func newQuota(l limits, refused prometheus.Counter, now func() time.Time) *quota {
+	return &quota{limits: l, refused: refused, held: map[string]int{}, now: now, refusals: map[string]int{}}
 }
 
 // take reports whether the subject may have one more. It never waits.
 func (q *quota) take(uid string) bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	held := q.held[uid]
-	if held >= q.share || q.inUse >= q.total || q.inUse >= q.busy && held >= q.floor {
+	held, share := q.held[uid], q.share
+	if held >= q.floor && q.floods(uid) {
+		share /= floodDivisor
+	}
+	if held >= share || q.inUse >= q.total || q.inUse >= q.busy && held >= q.floor {
 		q.refused.Inc()
+		q.refusals[uid]++
 		return false
 	}
 	q.held[uid]++
 	q.inUse++
 	return true
+}
+
+func (q *quota) floods(uid string) bool {
+	if now := q.now(); !now.Before(q.windowEnd) {
+		if now.Sub(q.windowEnd) >= floodWindow {
+			clear(q.refusals)
+		}
+		q.lastWindow, q.refusals, q.windowEnd = q.refusals, map[string]int{}, now.Add(floodWindow)
+	}
+	return max(q.refusals[uid], q.lastWindow[uid]) >= floodRefusals
 }
 
 func (q *quota) release(uid string) {

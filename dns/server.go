@@ -53,10 +53,10 @@ func Listen(cfg Config, subjects Subjects, upstream Resolver, recorder events.Re
 		}
 	}
 	s.metrics = newMetrics(reg, s.udp.dropped)
-	s.resolving = newQuota(queryLimits(cfg.QueriesPerSubject), s.metrics.turnedAway("queries"))
-	s.leasing = newQuota(queryLimits(cfg.QueriesPerSubject), s.metrics.turnedAway("lease_waits"))
-	s.connections = newQuota(connectionLimits(cfg.ConnectionsPerSubject), s.metrics.turnedAway("connections"))
-	s.strangers = newQuota(strangerLimits(), s.metrics.turnedAway("unknown_connections"))
+	s.resolving = newQuota(queryLimits(cfg.QueriesPerSubject), s.metrics.turnedAway("queries"), cfg.Now)
+	s.leasing = newQuota(queryLimits(cfg.QueriesPerSubject), s.metrics.turnedAway("lease_waits"), cfg.Now)
+	s.connections = newQuota(connectionLimits(cfg.ConnectionsPerSubject), s.metrics.turnedAway("connections"), cfg.Now)
+	s.strangers = newQuota(strangerLimits(), s.metrics.turnedAway("unknown_connections"), cfg.Now)
 	return s, nil
 }
 

@@ -30,12 +30,13 @@ const (
 func (b *Book) Rework(rules policy.Evaluator, mode Mode, now time.Time) (*Book, Edit) {
 	next := NewBook(b.grace)
 	var edit Edit
+	order := b.stalestFirst()
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	next.version = b.version + 1
 
 	// New rules can multiply the openings of every address, as by listing ports.
-	for _, addr := range slices.Backward(b.stalestFirst()) {
+	for _, addr := range slices.Backward(order) {
 		old := b.entries[addr]
 		var claims []claim
 		var wanted map[policy.Opening]time.Time

@@ -5,7 +5,6 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
-	"time"
 
 	"fastlet-egress/internal/policy"
 )
@@ -64,18 +63,21 @@ func (e *entry) evictionRank() int {
 	return 0
 }
 
-// stalestFirst lists the addresses in the order in which they give way. The caller holds mu.
+// stalestFirst lists the addresses in the order in which they give way. It is for
+// the writer, and sorts without mu, for which every sandbox's lookups may be waiting.
 func (b *Book) stalestFirst() []netip.Addr {
 	type candidate struct {
 		addr netip.Addr
 		rank int
-		used time.Time
+		used int64
 	}
 	candidates := make([]candidate, 0, len(b.entries))
+	b.mu.Lock()
 	for addr, e := range b.entries {
-		candidates = append(candidates, candidate{addr, e.evictionRank(), e.used})
+		candidates = append(candidates, candidate{addr, e.evictionRank(), e.used.UnixMicro()})
 	}
-	slices.SortFunc(candidates, func(x, y candidate) int { return cmp.Or(cmp.Compare(x.rank, y.rank), x.used.Compare(y.used)) })
+	b.mu.Unlock()
+	slices.SortFunc(candidates, func(x, y candidate) int { return cmp.Or(x.rank-y.rank, cmp.Compare(x.used, y.used)) })
 	addrs := make([]netip.Addr, len(candidates))
 	for i, c := range candidates {
 		addrs[i] = c.addr
@@ -98,8 +100,6 @@ func (b *Book) makeRoom(a *admission) (victims []netip.Addr) {
 	if !overShare(count, weight) {
 		return nil
 	}
-	b.mu.Lock()
-	defer b.mu.Unlock()
 	for _, addr := range b.stalestFirst() {
 		if count <= MaxAddresses && weight <= maxWeight {
 			break
