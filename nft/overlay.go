@@ -3,7 +3,6 @@ package nft
 import (
 	"errors"
 	"fmt"
-	"iter"
 	"slices"
 
 	"github.com/google/nftables"
@@ -67,11 +66,6 @@ func (o *StagedOverlay) sets() []*set {
 		sets = append(sets, o.deny[f], o.allow[f])
 	}
 	return sets
-}
-
-// mirrorInto joins a subject's denied ranges with the operator's.
-func (o *StagedOverlay) mirrorInto(denied []netipx.IPRange) iter.Seq[netipx.IPRange] {
-	return slices.Values(mergeRanges(denied, o.mirror))
 }
 
 // Filled reports whether the overlay is ready for a Change or a Rebuild.

@@ -12,13 +12,25 @@ import (
 	"fastlet-egress/internal/policy"
 )
 
-// maxInlinePortRanges is how many rules a port list may become before it gets a set.
-const maxInlinePortRanges = 4
+const (
+	// maxInlineRanges is how many rules a list may become before it gets a set.
+	maxInlineRanges = 4
+
+	// subjectsWithSets is how many subjects get a deny set and an allow set whatever
+	// is in them, as OpenSandbox's scripts expect. The kernel finds a set by walking a
+	// list, so with sets for all, a rebuild would take the square of their number.
+	subjectsWithSets = 512
+)
+
+// naming is what a subject keeps for as long as it is installed.
+type naming struct {
+	chain, setPrefix string
+	sparing          bool // it has sets only for long lists
+}
 
 // rendering is everything that one subject puts in the table.
 type rendering struct {
-	chain, setPrefix string
-
+	naming
 	sets     []filledSet
 	rules    []pendingRule
 	elements []element // of shared sets
@@ -66,10 +78,10 @@ func (r *rendering) ownSet(s *set, elements []nftables.SetElement) *set {
 	return s
 }
 
-func (l *layout) render(s Subject, chain, setPrefix string, overlay *StagedOverlay) *rendering {
+func (l *layout) render(s Subject, names naming, overlay *StagedOverlay) *rendering {
 	revision := member(l.revisions, s.Addr.AsSlice())
 	revision.comment = s.Revision
-	r := &rendering{chain: chain, setPrefix: setPrefix, elements: append(l.profile.memberships(s, chain), revision)}
+	r := &rendering{naming: names, elements: append(l.profile.memberships(s, names.chain), revision)}
 	if s.Policy == nil {
 		r.rule("denying", dropFor(DropInactive))
 	} else {
@@ -108,9 +120,13 @@ func (l *layout) renderPolicy(r *rendering, s Subject, overlay *StagedOverlay) {
 	}
 	l.renderPorts(r, plan.PortDenies, dropFor(DropPortDeny))
 	l.renderPorts(r, plan.Holes, admit)
+	if !r.sparing {
+		plan.Deny = mergeRanges(plan.Deny, overlay.mirror)
+	}
 	for _, f := range l.families {
-		deny := newRangeSet(l.inet, r.setPrefix+"deny"+f.suffix, f.destination)
-		r.rule("", r.ownSet(deny, f.rangeElements(overlay.mirrorInto(plan.Deny))).has(), dropFor(DropDenySet))
+		for _, denied := range l.matchRanges(r, "deny", f, plan.Deny) {
+			r.rule("", denied, dropFor(DropDenySet))
+		}
 	}
 	if s.Proxied {
 		r.rule("the proxy judges the rest of TCP", isRedirected, isTCP, packetPort.is(be16(l.ProxyPort)...), toThePod, goTo(chainAdmit))
@@ -119,8 +135,9 @@ func (l *layout) renderPolicy(r *rendering, s Subject, overlay *StagedOverlay) {
 		if s.Policy.ExactLeases() {
 			r.rule("an address of a denied name", leased(policy.Block, f), dropFor(DropDenySet))
 		}
-		allow := newRangeSet(l.inet, r.setPrefix+"allow"+f.suffix, f.destination)
-		admitWhileItLasts("", r.ownSet(allow, f.rangeElements(slices.Values(plan.Allow))).has())
+		for _, allowed := range l.matchRanges(r, "allow", f, plan.Allow) {
+			admitWhileItLasts("", allowed)
+		}
 	}
 	if s.Policy.DefaultAllow() {
 		admitWhileItLasts("default allow", nil)
@@ -137,13 +154,26 @@ func (l *layout) renderPolicy(r *rendering, s Subject, overlay *StagedOverlay) {
 	r.rule("", dropFor(DropDefault))
 }
 
+// matchRanges lists the ways for a flow to go to one of the family's ranges.
+func (l *layout) matchRanges(r *rendering, name string, f *family, ranges []netipx.IPRange) (ways []clause) {
+	ranges = f.only(slices.Values(ranges))
+	if !r.sparing || len(ranges) > maxInlineRanges {
+		own := newRangeSet(l.inet, r.setPrefix+name+f.suffix, f.destination)
+		return []clause{r.ownSet(own, f.rangeElements(slices.Values(ranges))).has()}
+	}
+	for _, addrs := range ranges {
+		ways = append(ways, f.goesTo(addrs))
+	}
+	return ways
+}
+
 func (l *layout) renderPorts(r *rendering, rules []policy.PortRule, verdict clause) {
 	for _, rule := range rules {
 		for _, f := range l.families {
 			if !f.holds(rule.Addrs.From()) {
 				continue
 			}
-			if len(rule.Ports) > maxInlinePortRanges {
+			if len(rule.Ports) > maxInlineRanges {
 				ports := newRangeSet(l.inet, fmt.Sprintf("%sports_%d", r.setPrefix, len(r.sets)), flowPort)
 				r.rule("", f.goesTo(rule.Addrs), isTCP, r.ownSet(ports, portElements(rule.Ports)).has(), verdict)
 				continue

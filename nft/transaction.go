@@ -85,19 +85,19 @@ func (tx *transaction) remove(uid string) {
 
 func (tx *transaction) put(s Subject) {
 	old := tx.installed[s.UID]
-	var chain, setPrefix string
+	names := naming{sparing: len(tx.installed) >= subjectsWithSets}
 	if old != nil {
-		chain, setPrefix = old.chain, old.setPrefix
+		names = old.naming
 	} else {
-		chain, setPrefix = tx.profile.names(s.UID, tx.chainTaken)
+		names.chain, names.setPrefix = tx.profile.names(s.UID, tx.chainTaken)
 	}
-	next := tx.render(s, chain, setPrefix, tx.overlay)
+	next := tx.render(s, names, tx.overlay)
 	rules := next.rules
 	next.rules = nil // not worth keeping
 	newSets := tx.replace(s.UID, old, next)
 
 	tx.build = append(tx.build, func() {
-		w := tx.batch.rulesOf(tx.inet, chain)
+		w := tx.batch.rulesOf(tx.inet, names.chain)
 		if old == nil {
 			tx.batch.AddChain(w.chain)
 		}

@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"time"
 
+	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
 	"fastlet-egress/verify/lab"
@@ -63,8 +64,10 @@ func (l *pod) next() *lab.Sandbox {
 	}
 	if l.shared == nil {
 		l.shared = l.Sandbox("shared")
-		l.shared.MustRun("ip", "route", "add", "local", slotRange, "dev", "lo")
-		l.shared.MustRun("ip", "route", "add", "throw", l.Gateway(), "table", "local")
+		last := netipx.PrefixLastIP(netip.MustParsePrefix(slotRange))
+		for _, own := range netipx.IPRangeFrom(netip.MustParseAddr(l.shared.IP).Next(), last).Prefixes() {
+			l.shared.MustRun("ip", "route", "add", "local", own.String(), "dev", "lo")
+		}
 		l.Pod.MustRun("ip", "route", "add", slotRange, "via", l.shared.IP)
 	}
 	box := l.shared.Reset(uid)
