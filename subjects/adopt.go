@@ -204,7 +204,7 @@ func (r *Registry) parkUnreplayed(ctx context.Context) {
 	case <-time.After(r.cfg.ReplayWindow):
 	}
 	for uid := range r.view().byUID {
-		_ = r.with(ctx, uid, func(s *subject) error { // fails only when we are stopping
+		_ = r.withSubject(ctx, uid, func(s *subject) error { // fails only when we are stopping
 			if s != nil && s.unreplayed {
 				r.park(s, fmt.Sprintf("the Fastlet has not replayed it within %s", r.cfg.ReplayWindow))
 			}

@@ -39,11 +39,11 @@ func (r *Registry) keepHouse(ctx context.Context) {
 	var orphansChecked time.Time
 	every(ctx, housekeepingPeriod, func() {
 		for _, uid := range r.marks.listUnstored() {
-			_ = r.with(ctx, uid, func(s *subject) error { return r.storeAgain(uid, s) }) // it stays listed if this fails
+			_ = r.withSubject(ctx, uid, func(s *subject) error { return r.storeAgain(uid, s) }) // it stays listed if this fails
 		}
 		r.saveBooks(saved)
 		for _, uid := range r.Store.Undeleted() {
-			_ = r.with(ctx, uid, func(*subject) error { // it stays listed if this fails
+			_ = r.withSubject(ctx, uid, func(*subject) error { // it stays listed if this fails
 				if !slices.Contains(r.Store.Undeleted(), uid) {
 					return nil
 				}
@@ -121,7 +121,7 @@ func (r *Registry) deleteOrphans(ctx context.Context) error {
 		if time.Since(written) < orphanAge {
 			continue
 		}
-		err = errors.Join(err, r.with(ctx, uid, func(s *subject) error {
+		err = errors.Join(err, r.withSubject(ctx, uid, func(s *subject) error {
 			if s != nil {
 				return nil
 			}
@@ -129,11 +129,4 @@ func (r *Registry) deleteOrphans(ctx context.Context) error {
 		}))
 	}
 	return err
-}
-
-// report logs the failure of background work, unless it failed because we are stopping.
-func (r *Registry) report(what string, err error) {
-	if err != nil && !errors.Is(err, context.Canceled) && !errors.Is(err, ErrStopping) {
-		r.Log.Error(what, zap.Error(err))
-	}
 }

@@ -64,9 +64,8 @@ func (l *keyLocks) try(keys func() []lockKey) (release func(), busy <-chan struc
 	}, nil
 }
 
-// withSubject runs do while it holds a subject, which is nil if it is absent.
-// With an address, it also holds that address and whoever has it now.
-func (r *Registry) withSubject(ctx context.Context, uid string, addr netip.Addr, do func(*subject) error) error {
+// withSubjectAndAddr also holds an address, if it is valid, and whoever has it now.
+func (r *Registry) withSubjectAndAddr(ctx context.Context, uid string, addr netip.Addr, do func(*subject) error) error {
 	release, err := r.locks.acquire(ctx, func() []lockKey {
 		v, keys := r.view(), []lockKey{{uid: uid}}
 		if s := v.byUID[uid]; s != nil {
@@ -87,6 +86,7 @@ func (r *Registry) withSubject(ctx context.Context, uid string, addr netip.Addr,
 	return do(r.view().byUID[uid])
 }
 
-func (r *Registry) with(ctx context.Context, uid string, do func(*subject) error) error {
-	return r.withSubject(ctx, uid, netip.Addr{}, do)
+// withSubject runs do while it holds a subject, which is nil if it is absent.
+func (r *Registry) withSubject(ctx context.Context, uid string, do func(*subject) error) error {
+	return r.withSubjectAndAddr(ctx, uid, netip.Addr{}, do)
 }

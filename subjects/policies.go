@@ -2,8 +2,10 @@ package subjects
 
 import (
 	"context"
+	"fmt"
 
 	"fastlet-egress/internal/policy"
+	"fastlet-egress/subjects/store"
 )
 
 // Revision is a subject's policy at one revision.
@@ -63,7 +65,7 @@ type Replacement struct {
 
 // Replace stores and enforces a policy. A subject that is not active keeps it for when it is.
 func (r *Registry) Replace(ctx context.Context, t Target, with Replacement) (now Revision, created bool, err error) {
-	err = r.with(ctx, t.UID, func(s *subject) error {
+	err = r.withSubject(ctx, t.UID, func(s *subject) error {
 		if err := t.check(s); err != nil {
 			return err
 		}
@@ -86,7 +88,7 @@ func (r *Registry) Replace(ctx context.Context, t Target, with Replacement) (now
 
 // Reset replaces a subject's policy with default deny.
 func (r *Registry) Reset(ctx context.Context, t Target, dropEstablished bool) error {
-	return r.with(ctx, t.UID, func(s *subject) error {
+	return r.withSubject(ctx, t.UID, func(s *subject) error {
 		if err := t.check(s); err != nil {
 			return err
 		}
@@ -110,4 +112,22 @@ func (r *Registry) replace(ctx context.Context, s *subject, p *policy.Policy, dr
 	r.logPodPolicy("egress.updated", p)
 	r.logf(s.uid, "policy replaced (revision=%d rules=%d dropEstablished=%t)", next.Revision, p.Len(), dropEstablished)
 	return Revision{next.Revision, p, warnings, took.ended}, nil
+}
+
+func revise(record *store.Record, p *policy.Policy, dropEstablished bool) {
+	record.Policy, record.Revision = p, record.Revision+1
+	record.Degraded, record.DropEstablished = false, dropEstablished
+}
+
+// resolve turns a config's name into its policy, and checks what only the
+// current overlay can tell.
+func (r *Registry) resolve(v *view, p *policy.Policy) (*policy.Policy, error) {
+	if p.Dialect() == policy.ConfigRef {
+		named, known := r.Configs.Policy(p.ConfigID())
+		if !known {
+			return nil, fmt.Errorf("sandbox_config_id: there is no config %q", p.ConfigID())
+		}
+		p = named
+	}
+	return p, v.rules(p).CheckServers()
 }

@@ -11,7 +11,7 @@ import (
 // stays closed through changes, replays, rebinds and restarts until Release.
 func (r *Registry) Quarantine(uid string) error {
 	ctx := context.Background() // like a removal, it must not depend on its caller
-	return r.with(ctx, uid, func(s *subject) error {
+	return r.withSubject(ctx, uid, func(s *subject) error {
 		if s == nil && !r.marks.isQuarantined(uid) {
 			// The list counts an unreadable record too, and takes no text of the caller's for a path.
 			records, err := r.Store.Records()
@@ -26,7 +26,7 @@ func (r *Registry) Quarantine(uid string) error {
 			next := s.registration
 			next.quarantined = true
 			if swept, err = r.shut(s, &next); err == nil {
-				err = r.health.enforcementFailure() // an earlier try may not hold yet
+				err = r.health.repairFailure() // an earlier try may not hold yet
 			}
 		}
 		if stored := r.storeQuarantine(uid); stored != nil {
@@ -51,7 +51,7 @@ func (r *Registry) storeQuarantine(uid string) (err error) {
 
 // Release ends a quarantine. The subject's current policy comes into force, with no leases.
 func (r *Registry) Release(ctx context.Context, uid string) error {
-	return r.with(ctx, uid, func(s *subject) error {
+	return r.withSubject(ctx, uid, func(s *subject) error {
 		if !r.marks.isQuarantined(uid) {
 			if s == nil {
 				return refuse(ErrNotFound, "there is no subject %q", uid)

@@ -1,13 +1,3 @@
-// Package subjects knows who exists and under which policy. It owns the
-// lifecycle, the fences and the order of commits, and alone calls the kernel.
-//
-// Three rules hold throughout:
-//
-//   - One writer. A single goroutine commits whatever has queued up as one
-//     transaction (writer.go). Readers take an immutable view and never wait.
-//   - Kernel first. A change shows in the view only once the kernel has it.
-//   - A change that may open something is stored before the kernel gets it; one
-//     that closes goes to the kernel first, and is retried until it holds.
 package subjects
 
 import (
@@ -158,29 +148,3 @@ func (r *Registry) Run(ctx context.Context, monitor Monitor, relays Relays) {
 }
 
 func (r *Registry) view() *view { return r.current.Load() }
-
-// every calls do after each period until ctx ends.
-func every(ctx context.Context, period time.Duration, do func()) {
-	ticker := time.NewTicker(period)
-	defer ticker.Stop()
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-ticker.C:
-			do()
-		}
-	}
-}
-
-// wakeup lets any number of goroutines tell one that there is work.
-type wakeup chan struct{}
-
-func newWakeup() wakeup { return make(wakeup, 1) }
-
-func (w wakeup) notify() {
-	select {
-	case w <- struct{}{}:
-	default:
-	}
-}

@@ -43,8 +43,8 @@ func (h *health) markStale() { h.stale.Store(true) }
 
 var errRepairing = errors.New("the nftables rules are being rebuilt")
 
-// enforcementFailure is the error of a rebuild that has failed and not yet been made good.
-func (h *health) enforcementFailure() error {
+// repairFailure is the error of a rebuild that has failed and not yet been made good.
+func (h *health) repairFailure() error {
 	if failure := h.failure.Load(); failure != nil {
 		return *failure
 	}
@@ -53,7 +53,7 @@ func (h *health) enforcementFailure() error {
 
 // enforcementError also counts a rebuild that is merely due.
 func (h *health) enforcementError() error {
-	if err := h.enforcementFailure(); err != nil {
+	if err := h.repairFailure(); err != nil {
 		return err
 	}
 	if h.stale.Load() || h.repairing.Load() {

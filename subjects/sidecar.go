@@ -7,9 +7,6 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"go.uber.org/zap"
-
-	"fastlet-egress/internal/policy"
 	"fastlet-egress/nft"
 	"fastlet-egress/subjects/store"
 )
@@ -43,18 +40,6 @@ func (r *Registry) adoptPod(v *view, installed map[netip.Addr]*nft.Installed) er
 	r.logWarnings(PodUID, v.rules(initial).Warnings())
 	r.logPodPolicy("egress.loaded", initial)
 	return nil
-}
-
-// logPodPolicy writes the events that OpenSandbox's sidecar is known by.
-func (r *Registry) logPodPolicy(event string, p *policy.Policy) {
-	if !r.cfg.Pod.Sidecar {
-		return
-	}
-	byDefault := policy.Deny
-	if p.DefaultAllow() {
-		byDefault = policy.Allow
-	}
-	r.Log.Info("policy in force", zap.String("opensandbox.event", event), zap.String("egress.default", string(byDefault)), zap.Int("rules", p.Len()))
 }
 
 // maxTrusted leaves room for the addresses of a webhook behind a rotating name.

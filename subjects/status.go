@@ -37,7 +37,7 @@ func (r *Registry) Healthy() error { return r.health.enforcementError() }
 
 // Serving is nil unless a repair has failed. The Fastlet fails every binding at
 // one bad probe, so a rebuild that takes milliseconds must not show here.
-func (r *Registry) Serving() error { return r.health.enforcementFailure() }
+func (r *Registry) Serving() error { return r.health.repairFailure() }
 
 // Ready is Healthy, and on a node also wants the slot interface: without it,
 // nothing would be policed.

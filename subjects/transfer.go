@@ -23,7 +23,7 @@ func (r *Registry) transfer(ctx context.Context, t Transfer, do func(*subject, s
 	if err != nil {
 		return refuse(ErrInvalid, "%v", err)
 	}
-	return r.with(ctx, t.UID, func(s *subject) error {
+	return r.withSubject(ctx, t.UID, func(s *subject) error {
 		if s != nil {
 			if err := checkFence(s, t.Fence); err != nil {
 				return err

@@ -3,66 +3,11 @@ package subjects
 import (
 	"net/netip"
 	"slices"
-	"strconv"
-	"time"
-
-	"golang.org/x/sys/unix"
 
 	"fastlet-egress/internal/events"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/nft"
 )
-
-// DropEvent says whose a dropped packet was, which name led to its address, and
-// which rule stands behind the kernel's reason.
-func (r *Registry) DropEvent(sample nft.Sample) events.Event {
-	now := time.Now()
-	event := events.Event{
-		Time: now, Kind: events.Packet, Source: sample.Source, Rule: string(sample.Reason),
-		Protocol: protocolName(sample.Protocol), Destination: sample.Destination,
-	}
-	// Lookups and connections have other words for these.
-	switch sample.Reason {
-	case nft.DropDefault:
-		event.Rule = policy.ReasonDefault.String()
-	case nft.DropInactive:
-		event.Rule = policy.ReasonInactive.String()
-	}
-	v := r.view()
-	if to := sample.Destination; to.Port() == r.cfg.ProxyPort && v.pod.Local(to.Addr()) && sample.Reason != nft.DropPod {
-		event.Destination = netip.AddrPort{} // it was redirected, and the sample does not say from where
-	}
-	s := v.at(sample.Source)
-	if s == nil || sample.Reason == nft.DropSpoof { // the owner of a forged source did not send it
-		return event
-	}
-	if event.Subject = s.uid; !s.active() {
-		return event
-	}
-	flow := policy.Flow{Addr: sample.Destination.Addr(), TCP: sample.Protocol == unix.IPPROTO_TCP, Port: sample.Destination.Port()}
-	event.Name, _ = s.book.Name(flow.Addr)
-
-	// The rules may have changed since the drop, so the evaluator has to agree.
-	verdict := v.rules(s.Policy).Flow(flow, s.book.Lease(flow.Addr, now))
-	agrees := verdict.Reason == policy.ReasonDenyAlways && sample.Reason == nft.DropDenyAlways ||
-		verdict.Reason == policy.ReasonRule && (sample.Reason == nft.DropDenySet || sample.Reason == nft.DropPortDeny)
-	if agrees && !verdict.Allowed && verdict.Place.File != "" {
-		event.Rule = verdict.Rule()
-	}
-	return event
-}
-
-func protocolName(number uint8) string {
-	switch number {
-	case unix.IPPROTO_TCP:
-		return "tcp"
-	case unix.IPPROTO_UDP:
-		return "udp"
-	case unix.IPPROTO_ICMP, unix.IPPROTO_ICMPV6:
-		return "icmp"
-	}
-	return "ip-" + strconv.Itoa(int(number))
-}
 
 // NeedsAddressRule reports whether allowing the names that a subject has used
 // would not be enough for one of its connections through the proxy.
