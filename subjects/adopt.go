@@ -198,10 +198,8 @@ func openingsOf(held []nft.Lease) []leases.Timed {
 // parkUnreplayed closes the adopted subjects that the Fastlet does not confirm
 // in time. Their removal may have been sent while we were down.
 func (r *Registry) parkUnreplayed(ctx context.Context) {
-	select {
-	case <-ctx.Done():
+	if !sleep(ctx, r.cfg.ReplayWindow) {
 		return
-	case <-time.After(r.cfg.ReplayWindow):
 	}
 	for uid := range r.view().byUID {
 		_ = r.withSubject(ctx, uid, func(s *subject) error { // fails only when we are stopping

@@ -30,3 +30,12 @@ func (w wakeup) notify() {
 	default:
 	}
 }
+
+// sleep reports whether ctx has lasted.
+func sleep(ctx context.Context, span time.Duration) bool {
+	select {
+	case <-ctx.Done():
+	case <-time.After(span):
+	}
+	return ctx.Err() == nil
+}

@@ -1,13 +1,37 @@
 package subjects
 
 import (
+	"context"
 	"net/netip"
 	"slices"
+	"time"
+
+	"go.uber.org/zap"
+	"golang.org/x/time/rate"
 
 	"fastlet-egress/internal/events"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/nft"
 )
+
+const (
+	// dialLookPeriod is less than the 10 s for which conntrack keeps a flow that was
+	// reset. A large table is read less often, to take one part in dialLookShare of the time.
+	dialLookPeriod = 8 * time.Second
+	dialLookShare  = 100
+)
+
+// WatchDials calls NoteDials until ctx ends, so that "egress suggest" hears of flows before conntrack forgets them.
+func (r *Registry) WatchDials(ctx context.Context, note func(uid string, dial events.Dial)) {
+	warn := rate.Sometimes{Interval: time.Hour}
+	for wait := dialLookPeriod; sleep(ctx, wait); {
+		start := time.Now()
+		if err := r.NoteDials(note); err != nil {
+			warn.Do(func() { r.Log.Warn("cannot read conntrack; suggestions will lack addresses", zap.Error(err)) })
+		}
+		wait = min(max(dialLookPeriod, dialLookShare*time.Since(start)), time.Minute)
+	}
+}
 
 // NeedsAddressRule reports whether allowing the names that a subject has used
 // would not be enough for one of its connections through the proxy.

@@ -1,20 +1,52 @@
 package subjects
 
 import (
+	"context"
 	"net/netip"
 	"strconv"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+	"go.uber.org/zap"
 	"golang.org/x/sys/unix"
+	"golang.org/x/time/rate"
 
 	"fastlet-egress/internal/events"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/nft"
 )
 
-// DropEvent says whose a dropped packet was, which name led to its address, and
+const samplerRetry = 5 * time.Second
+
+// SampleDrops turns the kernel's samples of dropped packets into events, until ctx ends. It may be called once.
+func (r *Registry) SampleDrops(ctx context.Context, redirects *nft.Redirects, record func(events.Event)) {
+	with := promauto.With(r.Metrics)
+	up := with.NewGauge(prometheus.GaugeOpts{Name: "egress_drop_telemetry_sampler_up", Help: "1 while samples of dropped packets are being read."})
+	samples := with.NewCounterVec(prometheus.CounterOpts{Name: "egress_blocked_samples_total", Help: "Dropped packets that became events."}, []string{"reason"})
+	warn := rate.Sometimes{Interval: time.Hour}
+	for wait := time.Duration(0); sleep(ctx, wait); wait = samplerRetry {
+		sampler, err := nft.OpenSampler()
+		if err == nil {
+			up.Set(1)
+			err = sampler.Run(ctx, func(sample nft.Sample) {
+				// Any rule in the namespace can log to our group, with any text.
+				if counter, err := samples.GetMetricWithLabelValues(string(sample.Reason)); err == nil {
+					counter.Inc()
+				}
+				record(r.dropEvent(redirects.Undo(sample)))
+			})
+			up.Set(0)
+		}
+		if err != nil && ctx.Err() == nil {
+			warn.Do(func() { r.Log.Warn("dropped packets are counted, but will not show as events", zap.Error(err)) })
+		}
+	}
+}
+
+// dropEvent says whose a dropped packet was, which name led to its address, and
 // which rule stands behind the kernel's reason.
-func (r *Registry) DropEvent(sample nft.Sample) events.Event {
+func (r *Registry) dropEvent(sample nft.Sample) events.Event {
 	now := time.Now()
 	event := events.Event{
 		Time: now, Kind: events.Packet, Source: sample.Source, Rule: string(sample.Reason),

@@ -118,10 +118,7 @@ func (r *Registry) sweepUntilDone(ctx context.Context) {
 		if attempt == 0 {
 			r.Log.Error("cannot sweep conntrack; trying again", zap.Error(err))
 		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(sweepPause):
-		}
+		sleep(ctx, sweepPause)
 	}
 }
 

@@ -142,6 +142,8 @@ func (d *daemon) openRegistry() error {
 	}, subjects.Parts{
 		Kernel: d.table, Conntrack: conntrack, Store: d.store, Resolver: d.resolver, Configs: d.configs, Metrics: d.metrics, Log: d.log,
 	})
+	d.registry.OnDeparture(d.events.Forget)
+	d.events.SetSubjects(d.registry)
 	return nil
 }
 
@@ -176,7 +178,7 @@ func (d *daemon) run(ctx context.Context) error {
 	parts, ctx := errgroup.WithContext(ctx)
 	parts.Go(func() error { return d.api.Serve(ctx) })
 	if d.probes != nil {
-		d.probes.Open(metricsRoutes(d.metrics, d.attributes(), d.onceEnforcing(d.registry.Healthy), d.onceEnforcing(d.registry.Ready)))
+		d.probes.Open(api.Metrics(d.metrics, d.attributes(), d.onceEnforcing(d.registry.Healthy), d.onceEnforcing(d.registry.Ready)))
 		parts.Go(func() error { return d.probes.Serve(ctx) })
 	}
 	parts.Go(func() error { return d.enforce(ctx, parts) })

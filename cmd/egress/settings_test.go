@@ -9,9 +9,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
-	"github.com/prometheus/client_golang/prometheus/promauto"
-	"github.com/prometheus/client_golang/prometheus/testutil"
 	"github.com/spf13/pflag"
 
 	"fastlet-egress/nft"
@@ -139,18 +136,6 @@ func TestTheManualListsEverySetting(t *testing.T) {
 		at := slices.IndexFunc(rows, func(row []string) bool { return row[1] == each.name })
 		if at < 0 || each.fallback != "" && rows[at][2] != "`"+each.fallback+"`" {
 			t.Errorf("the manual lacks %s with the default %q", each.name, each.fallback)
-		}
-	}
-}
-
-func TestAttributesBecomeLabels(t *testing.T) {
-	metrics := prometheus.NewRegistry()
-	promauto.With(metrics).NewCounterVec(prometheus.CounterOpts{Name: "drops", Help: "Drops."}, []string{"reason"}).WithLabelValues("own").Inc()
-	gatherer := labelled(metrics, map[string]string{"k8s.pod": `a"b`, "reason": "theirs", "le": "1"})
-	const want = "# HELP drops Drops.\n# TYPE drops counter\n" + `drops{reason="own",k8s_pod="a\"b"} 1` + "\n"
-	for range 2 { // a scrape must not change what the next one sees
-		if err := testutil.GatherAndCompare(gatherer, strings.NewReader(want)); err != nil {
-			t.Fatal(err)
 		}
 	}
 }

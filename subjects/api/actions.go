@@ -31,7 +31,7 @@ func Shared(registry *subjects.Registry, tenants *configs.Set, operator func(*ht
 	mux := http.NewServeMux()
 	mux.Handle("GET /_fastlet/v1/actions/status", handler(s.status))
 	mux.Handle("POST /_fastlet/v1/actions", handler(s.action))
-	mux.Handle("GET /healthz", Probe(registry.Healthy))
+	mux.Handle("GET /healthz", probe(registry.Healthy))
 	mux.Handle("GET /policy/{uid}", handler(s.getPolicy))
 	mux.Handle("PUT /policy/{uid}", handler(s.putPolicy))
 	mux.Handle("DELETE /policy/{uid}", handler(s.deletePolicy))
@@ -40,20 +40,6 @@ func Shared(registry *subjects.Registry, tenants *configs.Set, operator func(*ht
 	refuseVault(mux)
 	operator(mux)
 	return checkPolicyPath(checkConfigPath(mux))
-}
-
-// Probe answers a health check.
-func Probe(check func() error) http.Handler {
-	type health struct {
-		Status  string `json:"status"`
-		Message string `json:"message,omitempty"`
-	}
-	return handler(func(w http.ResponseWriter, _ *http.Request) error {
-		if err := check(); err != nil {
-			return reply(w, http.StatusServiceUnavailable, health{"policy-unhealthy", oneLine(err.Error())})
-		}
-		return reply(w, http.StatusOK, health{Status: "ok"})
-	})
 }
 
 type status struct {
@@ -104,13 +90,13 @@ func clip(text string) string { return text[:min(len(text), maxUIDSize)] }
 
 func (s *shared) perform(ctx context.Context, e *envelope) (warnings []string, err error) {
 	if err := e.check(); err != nil {
-		return nil, invalid("%w", err)
+		return nil, Invalid("%w", err)
 	}
 	switch e.Operation {
 	case setBinding:
 		binding, err := e.binding()
 		if err != nil {
-			return nil, invalid("%w", err)
+			return nil, Invalid("%w", err)
 		}
 		return s.registry.Bind(ctx, binding)
 	case lifecycleHook:
@@ -126,7 +112,7 @@ func (s *shared) perform(ctx context.Context, e *envelope) (warnings []string, e
 	case vaultImport:
 		return nil, refuse(http.StatusNotImplemented, "this egress has no credential vault")
 	}
-	return nil, invalid("operation: %s is not an operation of %s", policy.Quote(string(e.Operation)), ActionsVersion)
+	return nil, Invalid("operation: %s is not an operation of %s", policy.Quote(string(e.Operation)), ActionsVersion)
 }
 
 func (s *shared) hook(ctx context.Context, e *envelope) error {
@@ -136,5 +122,5 @@ func (s *shared) hook(ctx context.Context, e *envelope) error {
 	case dataPlaneReady:
 		return s.registry.Activate(ctx, e.Sandbox.UID, e.fence())
 	}
-	return invalid("hook.name: want %q or %q, got %s", runtimeReady, dataPlaneReady, policy.Quote(string(e.Hook.Name)))
+	return Invalid("hook.name: want %q or %q, got %s", runtimeReady, dataPlaneReady, policy.Quote(string(e.Hook.Name)))
 }

@@ -17,7 +17,7 @@ func checkConfigPath(next http.Handler) http.Handler {
 	return handler(func(w http.ResponseWriter, r *http.Request) error {
 		if id, isConfig := strings.CutPrefix(r.URL.Path, "/sandbox-configs/"); isConfig {
 			if err := policy.CheckConfigID(id); err != nil {
-				return invalid("id: %w", err)
+				return Invalid("id: %w", err)
 			}
 		}
 		next.ServeHTTP(w, r)
@@ -47,7 +47,7 @@ func configRoutes(mux *http.ServeMux, set *configs.Set) {
 		}
 		c, err := configs.Parse(id, body)
 		if err != nil {
-			return invalid("%w", err)
+			return Invalid("%w", err)
 		}
 		created, err := set.Put(c)
 		if err != nil {

@@ -20,14 +20,17 @@ import (
 
 const maxBodySize = 1 << 20
 
-// handler answers an error that it returns as one line of plain text.
+// handler leaves it to WriteError to answer an error.
 type handler func(http.ResponseWriter, *http.Request) error
 
 func (h handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if err := h(w, r); err != nil {
-		http.Error(w, oneLine(err.Error()), statusOf(err))
+		WriteError(w, err)
 	}
 }
+
+// WriteError answers with one line of plain text, and the status that err calls for.
+func WriteError(w http.ResponseWriter, err error) { http.Error(w, oneLine(err.Error()), statusOf(err)) }
 
 // refusal is an error that knows its status.
 type refusal struct {
@@ -39,7 +42,8 @@ func refuse(status int, format string, args ...any) error {
 	return refusal{status, fmt.Errorf(format, args...)}
 }
 
-func invalid(format string, args ...any) error { return refuse(http.StatusBadRequest, format, args...) }
+// Invalid is an error that WriteError answers with 400.
+func Invalid(format string, args ...any) error { return refuse(http.StatusBadRequest, format, args...) }
 
 func statusOf(err error) int {
 	var refused refusal
@@ -75,10 +79,10 @@ func readBody(w http.ResponseWriter, r *http.Request) ([]byte, error) {
 		if err == nil {
 			return body, nil
 		} else if !errors.As(err, new(*http.MaxBytesError)) {
-			return nil, invalid("reading the body: %w", err)
+			return nil, Invalid("reading the body: %w", err)
 		}
 	}
-	return nil, invalid("a body has at most %d bytes", maxBodySize)
+	return nil, Invalid("a body has at most %d bytes", maxBodySize)
 }
 
 func readJSON[T any](w http.ResponseWriter, r *http.Request, fields policy.Fields) (value T, err error) {
@@ -87,7 +91,7 @@ func readJSON[T any](w http.ResponseWriter, r *http.Request, fields policy.Field
 		return value, err
 	}
 	if err := policy.DecodeJSON(body, &value, fields); err != nil {
-		return value, invalid("%w", err)
+		return value, Invalid("%w", err)
 	}
 	return value, nil
 }
@@ -112,7 +116,7 @@ func noContent(w http.ResponseWriter) error {
 func dropEstablished(r *http.Request) (bool, error) {
 	drop, err := policy.ParseSwitch(r.URL.Query().Get("dropEstablished"))
 	if err != nil {
-		return false, invalid("dropEstablished: %w", err)
+		return false, Invalid("dropEstablished: %w", err)
 	}
 	return drop, nil
 }

@@ -16,7 +16,7 @@ func checkPolicyPath(next http.Handler) http.Handler {
 	return handler(func(w http.ResponseWriter, r *http.Request) error {
 		uid, isPolicy := strings.CutPrefix(r.URL.Path, "/policy/")
 		if err := checkUID(uid); isPolicy && err != nil {
-			return invalid("uid: %w", err)
+			return Invalid("uid: %w", err)
 		}
 		for _, verified := range r.Header.Values("X-Sandbox-Uid") {
 			if isPolicy && verified != uid {
@@ -69,12 +69,12 @@ func (s *shared) putPolicy(w http.ResponseWriter, r *http.Request) error {
 	with := subjects.Replacement{Expected: body.Expected}
 	if body.Revision != 0 {
 		if body.Expected != nil && *body.Expected != body.Revision {
-			return invalid("revision and expectedRevision disagree")
+			return Invalid("revision and expectedRevision disagree")
 		}
 		with.Expected = &body.Revision
 	}
 	if with.Policy, err = policy.ParseField(body.Policy); err != nil {
-		return invalid("policy: %w", err)
+		return Invalid("policy: %w", err)
 	}
 	if with.DropEstablished, err = dropEstablished(r); err != nil {
 		return err

@@ -137,7 +137,7 @@ func (s *sidecar) apply(r *http.Request, edit edit, body []byte, drop bool) (sid
 	case errors.Is(err, policy.ErrTooManyRules):
 		return sidecarReply{}, refusal{http.StatusRequestEntityTooLarge, err}
 	case err != nil:
-		return sidecarReply{}, invalid("%w", err)
+		return sidecarReply{}, Invalid("%w", err)
 	case s.MaxRules > 0 && next.Len() > s.MaxRules && r.Method != http.MethodDelete:
 		return sidecarReply{}, refuse(http.StatusRequestEntityTooLarge, "the policy would have %d rules, and MAX_RULES is %d", next.Len(), s.MaxRules)
 	}

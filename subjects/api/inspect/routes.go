@@ -3,22 +3,19 @@
 package inspect
 
 import (
-	"context"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"net/http"
 	"net/url"
 	"slices"
 	"strconv"
-	"strings"
 	"time"
-	"unicode"
 
 	"fastlet-egress/internal/events"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/internal/resolver"
 	"fastlet-egress/subjects"
+	"fastlet-egress/subjects/api"
 	"fastlet-egress/subjects/leases"
 )
 
@@ -50,7 +47,7 @@ func route[T any](answer func(*http.Request) (T, error), parameters ...string) h
 			body, err = answer(r)
 		}
 		if err != nil {
-			http.Error(w, strings.Join(strings.FieldsFunc(err.Error(), unicode.IsControl), "; "), statusOf(err))
+			api.WriteError(w, err)
 			return
 		}
 		w.Header().Set("Content-Type", "application/json")
@@ -61,38 +58,20 @@ func route[T any](answer func(*http.Request) (T, error), parameters ...string) h
 func checkQuery(raw string, known []string) error {
 	query, err := url.ParseQuery(raw)
 	if err != nil {
-		return invalid("query: %v", err)
+		return api.Invalid("query: %v", err)
 	}
 	for name := range query {
 		if !slices.Contains(known, name) {
-			return invalid("%s: unknown parameter", policy.Quote(name))
+			return api.Invalid("%s: unknown parameter", policy.Quote(name))
 		}
 	}
 	return nil
 }
 
-type badRequest struct{ error }
-
-func invalid(format string, args ...any) error { return badRequest{fmt.Errorf(format, args...)} }
-
-func statusOf(err error) int {
-	switch {
-	case errors.As(err, new(badRequest)), errors.Is(err, subjects.ErrInvalid):
-		return http.StatusBadRequest
-	case errors.Is(err, subjects.ErrNotFound):
-		return http.StatusNotFound
-	case errors.Is(err, subjects.ErrConflict):
-		return http.StatusConflict
-	case errors.Is(err, subjects.ErrStopping), errors.Is(err, context.Canceled):
-		return http.StatusServiceUnavailable
-	}
-	return http.StatusInternalServerError
-}
-
 func (p Parts) subjectOf(r *http.Request) (subjects.Description, error) {
 	who := r.FormValue("subject")
 	if who == "" {
-		return subjects.Description{}, invalid("subject: required")
+		return subjects.Description{}, api.Invalid("subject: required")
 	}
 	return p.Registry.Find(who)
 }
@@ -167,7 +146,7 @@ func (p Parts) quarantine(r *http.Request) (Quarantine, error) {
 func (p Parts) explain(r *http.Request) (Explanation, error) {
 	target, err := ParseTarget(r.FormValue("target"), r.FormValue("protocol"))
 	if err != nil {
-		return Explanation{}, badRequest{err}
+		return Explanation{}, api.Invalid("%w", err)
 	}
 	d, err := p.subjectOf(r)
 	if err != nil {
@@ -179,7 +158,7 @@ func (p Parts) explain(r *http.Request) (Explanation, error) {
 func (p Parts) events(r *http.Request) (page EventPage, err error) {
 	var q events.Query
 	if q.Denied, err = policy.ParseSwitch(r.FormValue("denied")); err != nil {
-		return page, invalid("denied: %w", err)
+		return page, api.Invalid("denied: %w", err)
 	}
 	var tail uint64
 	if q.After, err = number(r, "after", 64); err != nil {
@@ -208,7 +187,7 @@ func number(r *http.Request, name string, bits int) (uint64, error) {
 	}
 	n, err := strconv.ParseUint(text, 10, bits)
 	if err != nil {
-		return 0, invalid("%s: %s: want a whole number of at most %d bits", name, policy.Quote(text), bits)
+		return 0, api.Invalid("%s: %s: want a whole number of at most %d bits", name, policy.Quote(text), bits)
 	}
 	return n, nil
 }

@@ -1,0 +1,67 @@
+package api
+
+import (
+	"maps"
+	"net/http"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
+	dto "github.com/prometheus/client_model/go"
+)
+
+// maxScrapes bounds what anybody who can reach the metrics port can make us do.
+const maxScrapes = 8
+
+// Metrics returns the routes of the metrics listener.
+func Metrics(metrics prometheus.Gatherer, attributes map[string]string, healthy, ready func() error) http.Handler {
+	mux := http.NewServeMux()
+	mux.Handle("GET /metrics", promhttp.HandlerFor(labelled(metrics, attributes), promhttp.HandlerOpts{
+		ErrorHandling: promhttp.ContinueOnError, MaxRequestsInFlight: maxScrapes,
+		DisableCompression: true, // a gzip writer takes more memory than the page
+	}))
+	mux.Handle("GET /healthz", probe(healthy))
+	mux.Handle("GET /readyz", probe(ready))
+	return mux
+}
+
+// probe answers a health check.
+func probe(check func() error) http.Handler {
+	type health struct {
+		Status  string `json:"status"`
+		Message string `json:"message,omitempty"`
+	}
+	return handler(func(w http.ResponseWriter, _ *http.Request) error {
+		if err := check(); err != nil {
+			return reply(w, http.StatusServiceUnavailable, health{"policy-unhealthy", oneLine(err.Error())})
+		}
+		return reply(w, http.StatusOK, health{Status: "ok"})
+	})
+}
+
+var notInALabel = regexp.MustCompile(`^[^A-Za-z]+|[^A-Za-z0-9_]`)
+
+// labelled adds the attributes to each series. A label that the series has already wins.
+func labelled(metrics prometheus.Gatherer, attributes map[string]string) prometheus.Gatherer {
+	var extra []*dto.LabelPair
+	for _, key := range slices.Sorted(maps.Keys(attributes)) {
+		if name := notInALabel.ReplaceAllString(key, "_"); name != "le" && name != "quantile" && !strings.HasPrefix(name, "__") {
+			extra = append(extra, &dto.LabelPair{Name: &name, Value: new(strings.ToValidUTF8(attributes[key], "?"))})
+		}
+	}
+	return prometheus.GathererFunc(func() ([]*dto.MetricFamily, error) {
+		families, err := metrics.Gather()
+		for _, family := range families {
+			for _, series := range family.Metric {
+				for _, label := range extra {
+					if !slices.ContainsFunc(series.Label, func(own *dto.LabelPair) bool { return own.GetName() == label.GetName() }) {
+						series.Label = append(slices.Clip(series.Label), label)
+					}
+				}
+			}
+		}
+		return families, err
+	})
+}
