@@ -2,7 +2,6 @@ package nft
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"sync/atomic"
@@ -23,7 +22,7 @@ type Monitor struct {
 	suspect  bool
 }
 
-// Monitor subscribes to the kernel's nftables events. The caller must Run it.
+// Monitor subscribes to the kernel's nftables events, from the first Rebuild on. The caller must Run it.
 func (t *Table) Monitor() (*Monitor, error) {
 	// The kernel itself throws away the events of our own transactions.
 	const senderOffset = 12
@@ -33,16 +32,27 @@ func (t *Table) Monitor() (*Monitor, error) {
 		{Code: unix.BPF_RET | unix.BPF_K, K: 0},
 		{Code: unix.BPF_RET | unix.BPF_K, K: 1<<32 - 1},
 	}
+	var fd int
 	events, err := listen(func(s *socket) error {
-		return errors.Join(
-			unix.SetsockoptSockFprog(s.fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &unix.SockFprog{Len: uint16(len(notOurs)), Filter: &notOurs[0]}),
-			unix.SetsockoptInt(s.fd, unix.SOL_NETLINK, unix.NETLINK_ADD_MEMBERSHIP, unix.NFNLGRP_NFTABLES))
+		fd = s.fd
+		return unix.SetsockoptSockFprog(fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &unix.SockFprog{Len: uint16(len(notOurs)), Filter: &notOurs[0]})
 	})
 	if err != nil {
 		return nil, fmt.Errorf("watching nftables: %w", err)
 	}
 	m := &Monitor{table: t, events: events}
-	if m.baseline, err = m.unaccounted(); err != nil {
+	subscribe := func() (err error) {
+		if err := unix.SetsockoptInt(fd, unix.SOL_NETLINK, unix.NETLINK_ADD_MEMBERSHIP, unix.NFNLGRP_NFTABLES); err != nil {
+			return fmt.Errorf("watching nftables: %w", err)
+		}
+		m.baseline, err = m.unaccounted()
+		return err
+	}
+	// With a subscriber, the kernel builds an event for every rule and element, which
+	// doubles the time of a rebuild. Until the first one there is nothing to watch.
+	if t.overlay == nil {
+		t.afterRebuild = subscribe
+	} else if err := subscribe(); err != nil {
 		events.file.Close()
 		return nil, err
 	}

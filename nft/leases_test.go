@@ -50,6 +50,7 @@ func TestLeaseOpensOneAddressToOneSubject(t *testing.T) {
 
 func TestLeaseForOnePort(t *testing.T) {
 	r, box := leaseRig(t)
+	r.commit(put(subject(box, lab.DefaultDeny(lab.Allow("a.test", 443)), 1)))
 	narrow := lease(box, lab.Web, time.Hour)
 	narrow.Kind, narrow.Port = policy.OpenPort, 443
 	r.commit(grant(narrow))

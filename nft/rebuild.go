@@ -47,11 +47,17 @@ func (t *Table) stageAndRebuild(overlay *policy.Overlay, state Change) (err erro
 	if err != nil {
 		return err
 	}
-	return t.install(state, func(b *batch, wanted []fixedChain) {
+	err = t.install(state, func(b *batch, wanted []fixedChain) {
 		for _, table := range t.tables() {
 			b.check(t.strip(b, table, wanted, state.Overlay))
 		}
 	})
+	if err == nil && t.afterRebuild != nil {
+		if err = t.afterRebuild(); err == nil {
+			t.afterRebuild = nil
+		}
+	}
+	return err
 }
 
 func (t *Table) replaceWithClosed() error {

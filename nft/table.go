@@ -18,6 +18,8 @@ type Table struct {
 
 	staged  *StagedOverlay // the last one
 	commits uint32         // ours, for telling them from other people's
+
+	afterRebuild func() error // runs once
 }
 
 // model is what the kernel holds, apart from leases.
