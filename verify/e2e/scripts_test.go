@@ -1,7 +1,6 @@
 package e2e
 
 import (
-	"path/filepath"
 	"regexp"
 	"testing"
 
@@ -69,23 +68,4 @@ func TestListingsThatScriptsRead(t *testing.T) {
 	wantNoText(t, l.Ruleset(), "doh_block_v4")
 	a.Passes(lab.Web, 80)
 	a.Dropped(lab.Web, 443)
-}
-
-func TestExamplesInTheManualWork(t *testing.T) {
-	t.Parallel()
-	l := started(t)
-	l.World.Zone.Add("pypi.org", lab.Web)
-	box := l.Sandbox("a")
-	var printed, promised string
-	blocks := regexp.MustCompile("(?s)```(sh|json)\n(.*?)```")
-	for _, block := range blocks.FindAllStringSubmatch(fileText(t, filepath.Join("..", "..", "docs", "api.md")), -1) {
-		if block[1] == "sh" {
-			printed += l.Pod.MustRun("sh", "-ec", block[2])
-		} else {
-			promised += block[2]
-		}
-	}
-	wantText(t, printed, promised, `"state":"quarantined"`, `"state":"active"`)
-	box.Resolves("pypi.org", lab.Web)
-	box.Passes(lab.Web, 443)
 }

@@ -1,0 +1,50 @@
+package manual
+
+import (
+	"go/parser"
+	"go/token"
+	"path"
+	"slices"
+	"strings"
+	"testing"
+)
+
+// mayImport is the direction that docs/architecture.md gives. The longest folder that holds a package speaks for it.
+var mayImport = map[string][]string{
+	"cmd":             {"cmd", "subjects", "nft", "dns", "proxy", "overlay", "internal"},
+	"subjects/api":    {"subjects", "internal"},
+	"subjects":        {"subjects/leases", "subjects/store", "subjects/devices", "nft", "internal"},
+	"subjects/leases": {"internal/policy"},
+	"nft":             {"internal/policy"},
+	"dns":             {"internal"},
+	"proxy":           {"internal"},
+	"overlay":         {"overlay", "internal"},
+	"internal":        {"internal"},
+	"internal/policy": {},
+}
+
+func within(name, folder string) bool { return name == folder || strings.HasPrefix(name, folder+"/") }
+
+func TestImportsPointOneWay(t *testing.T) {
+	t.Parallel()
+	for _, name := range goFiles(t) {
+		if strings.HasSuffix(name, "_test.go") || within(name, "verify") {
+			continue
+		}
+		folder := path.Dir(name)
+		for mayImport[folder] == nil && folder != "." {
+			folder = path.Dir(folder)
+		}
+		file, err := parser.ParseFile(token.NewFileSet(), path.Join(root, name), nil, parser.ImportsOnly)
+		must(t, err)
+		for _, spec := range file.Imports {
+			imported, ours := strings.CutPrefix(strings.Trim(spec.Path.Value, `"`), "fastlet-egress/")
+			switch {
+			case ours && !slices.ContainsFunc(mayImport[folder], func(allowed string) bool { return within(imported, allowed) }):
+				t.Errorf("%s imports %s, but %s may import only %q", name, imported, folder, mayImport[folder])
+			case imported == "os/exec":
+				t.Errorf("%s imports os/exec, but egress starts no subprocess", name)
+			}
+		}
+	}
+}
