@@ -106,7 +106,7 @@ func TestPolicyChangeAndOpenFlows(t *testing.T) {
 		wantPass(t, bothTo(box, lab.Web)...) // the lookup under default allow counts
 		wantDrop(t, append(bothTo(box, lab.Web2), bothTo(box, lab.Other)...)...)
 
-		putDropping(l, box, lockedDown).OK()
+		box.PutPolicyDropping(lockedDown).OK()
 		if left := append(trackedTo(t, l, box, lab.Web2), trackedTo(t, l, box, lab.Other)...); len(left) > 0 {
 			t.Errorf("forbidden flows are still tracked: %v", left)
 		}
@@ -212,7 +212,7 @@ func TestAllowedStreamLosesNothingWhileAForbiddenOneStops(t *testing.T) {
 	for range 10 {
 		_, err := echo.Write(chunk)
 		noError(t, err)
-		putDropping(l, box, lab.DefaultDeny(lab.Allow("a.test"))).OK()
+		box.PutPolicyDropping(lab.DefaultDeny(lab.Allow("a.test"))).OK()
 		noError(t, echo.SetReadDeadline(time.Now().Add(lab.Patience)))
 		_, err = io.CopyN(back, echo, int64(len(chunk)))
 		noError(t, err)

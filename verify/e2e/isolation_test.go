@@ -283,7 +283,7 @@ func TestEachSandboxHasItsShareOfFlows(t *testing.T) {
 	greedy.Resolves("a.test", lab.Web)
 	wantPass(t, bothTo(modest, lab.Web)...)
 
-	putDropping(l, greedy, lab.DefaultAllow()).OK()
+	greedy.PutPolicyDropping(lab.DefaultAllow()).OK()
 	first.Continues() // judged again, and not counted again
 
 	wantPass(t, bothTo(greedy.Reset("next").Activate(lab.DefaultAllow()), lab.Web)...)

@@ -41,7 +41,7 @@ func TestLeasesExpireUnlessTCPUsesThem(t *testing.T) {
 	box.NXDomain("target.example")
 
 	// Expiry cuts no flow, nor does a change that still allows the name.
-	putDropping(l, box, lab.DefaultDeny(lab.Allow("*.test"))).OK()
+	box.PutPolicyDropping(lab.DefaultDeny(lab.Allow("*.test"))).OK()
 	udp.Continues()
 	stream.Continues()
 	stream.Close()

@@ -5,7 +5,6 @@ package e2e
 import (
 	"encoding/json"
 	"fmt"
-	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
@@ -117,10 +116,6 @@ func wantPolicy(t *testing.T, l *lab.Lab, box *lab.Sandbox, revision int, defaul
 
 func policyBody(policy string) map[string]any {
 	return map[string]any{"policy": json.RawMessage(policy)}
-}
-
-func putDropping(l *lab.Lab, box *lab.Sandbox, policy string) lab.Reply {
-	return l.API.Call(http.MethodPut, box.PolicyPath()+"?dropEstablished=true", policyBody(policy))
 }
 
 func wantText(t *testing.T, text string, parts ...string) {

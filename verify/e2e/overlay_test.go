@@ -141,7 +141,7 @@ func TestRulesAcrossARestart(t *testing.T) {
 	wantOpen(t, l, kept, forbidden)
 
 	box.Resolves("a.test", lab.Web)
-	awaitBook(l, box, "a.test")
+	box.AwaitStoredName("a.test")
 	restartUnder(lab.Rules{lab.DenyAlways: "198.51.100.21", "drop.established": "true"})
 	wantOpen(t, l, kept)
 	wantEnded(t, l, forbidden)

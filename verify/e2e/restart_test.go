@@ -11,14 +11,6 @@ import (
 	"fastlet-egress/verify/lab"
 )
 
-// awaitBook waits until a name has been stored with its lease, which happens lazily.
-func awaitBook(l *lab.Lab, box *lab.Sandbox, name string) {
-	l.Eventually("the lease book is stored", func() bool {
-		book, _ := os.ReadFile(filepath.Join(l.Egress.StateDir, "leases", box.UID+".json")) // missing at first
-		return strings.Contains(string(book), name)
-	})
-}
-
 func TestNobodyNoticesAKill(t *testing.T) {
 	t.Parallel()
 	lab.EachLayout(t, func(t *testing.T, l *lab.Lab) {
@@ -33,7 +25,7 @@ func TestNobodyNoticesAKill(t *testing.T) {
 		box.Resolves("www.test", lab.Web)
 		box.Resolves("b.test", lab.Web2)
 		kept, later := openFlows(l, box, lab.Web), openFlows(l, box, lab.Web2)
-		awaitBook(l, box, "b.test")
+		box.AwaitStoredName("b.test")
 		instance := statusNow(l).InstanceID
 
 		asBefore := func() {
@@ -52,7 +44,7 @@ func TestNobodyNoticesAKill(t *testing.T) {
 		}
 		wantPolicy(t, l, box, 2, "deny", "www.test", "b.test")
 
-		putDropping(l, box, lab.DefaultDeny(lab.Allow("www.test"))).OK()
+		box.PutPolicyDropping(lab.DefaultDeny(lab.Allow("www.test"))).OK()
 		wantEnded(t, l, older, later)
 		l.Egress.Stop()
 		wantOpen(t, l, kept)

@@ -2,8 +2,6 @@ package endurance
 
 import (
 	"fmt"
-	"os"
-	"path/filepath"
 	"strings"
 	"testing"
 
@@ -97,7 +95,7 @@ func TestNoLeakAndNoLoss(t *testing.T) {
 			c.reload()
 			if run.names {
 				box.Resolves("allowed.test", leased)
-				awaitStoredName(l, box, "allowed.test")
+				box.AwaitStoredName("allowed.test")
 			}
 
 			verifiers := []func(){flood.start(allowed...)}
@@ -114,13 +112,4 @@ func TestNoLeakAndNoLoss(t *testing.T) {
 			}
 		})
 	}
-}
-
-// awaitStoredName waits for the lazy write of a lease book. Before it, a kill
-// loses the name behind a lease, and drop established then ends its flows.
-func awaitStoredName(l *lab.Lab, box *lab.Sandbox, name string) {
-	l.Eventually("the lease book is stored", func() bool {
-		book, _ := os.ReadFile(filepath.Join(l.Egress.StateDir, "leases", box.UID+".json")) // missing at first
-		return strings.Contains(string(book), name)
-	})
 }

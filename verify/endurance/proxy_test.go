@@ -129,17 +129,7 @@ func requestFor(name string) []byte {
 var attempts = []struct {
 	port  int
 	hello []byte
-}{{80, requestFor(deniedName)}, {originPort, requestFor(deniedName)}, {originPort, clientHello(deniedName)}}
-
-func clientHello(name string) []byte {
-	client, server := net.Pipe()
-	defer server.Close()
-	config := &tls.Config{ServerName: name, CurvePreferences: []tls.CurveID{tls.X25519}}
-	go func() { _ = tls.Client(client, config).Handshake() }() // fails when server is closed
-	hello := make([]byte, 4096)
-	size, _ := server.Read(hello) // a pipe hands over one whole write
-	return hello[:size]
-}
+}{{80, requestFor(deniedName)}, {originPort, requestFor(deniedName)}, {originPort, lab.ClientHello(&tls.Config{ServerName: deniedName, CurvePreferences: []tls.CurveID{tls.X25519}})}}
 
 // attemptDenied waits for the connection's end. Only the origin can say what got there.
 func attemptDenied(box *lab.Sandbox, n int) error {

@@ -96,6 +96,13 @@ func (s *Sandbox) Activate(policy string) *Sandbox {
 func (s *Sandbox) PolicyPath() string { return "/policy/" + url.PathEscape(s.UID) }
 
 // PutPolicy replaces the policy as the OpenSandbox server does.
-func (s *Sandbox) PutPolicy(policy string) Reply {
-	return s.lab.API.Call(http.MethodPut, s.PolicyPath(), map[string]json.RawMessage{"policy": []byte(policy)})
+func (s *Sandbox) PutPolicy(policy string) Reply { return s.putPolicy("", policy) }
+
+// PutPolicyDropping is PutPolicy that also ends the open flows which the policy forbids.
+func (s *Sandbox) PutPolicyDropping(policy string) Reply {
+	return s.putPolicy("?dropEstablished=true", policy)
+}
+
+func (s *Sandbox) putPolicy(query, policy string) Reply {
+	return s.lab.API.Call(http.MethodPut, s.PolicyPath()+query, map[string]json.RawMessage{"policy": []byte(policy)})
 }

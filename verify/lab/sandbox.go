@@ -3,6 +3,9 @@ package lab
 import (
 	"fmt"
 	"net/netip"
+	"os"
+	"path/filepath"
+	"strings"
 )
 
 // Sandbox is the tenant of a slot. Its Host sends from inside the slot, and its
@@ -83,4 +86,14 @@ func (s *Sandbox) Destroy() {
 	s.lab.mu.Lock()
 	defer s.lab.mu.Unlock()
 	delete(s.lab.slots, netip.MustParseAddr(s.IP))
+}
+
+// AwaitStoredName waits for the lazy write of a lease book that holds a name.
+// Before it, a kill loses the name behind the lease.
+func (s *Sandbox) AwaitStoredName(name string) {
+	s.lab.t.Helper()
+	s.lab.Eventually("the lease book is stored", func() bool {
+		book, _ := os.ReadFile(filepath.Join(s.lab.Egress.StateDir, "leases", s.UID+".json")) // missing at first
+		return strings.Contains(string(book), name)
+	})
 }

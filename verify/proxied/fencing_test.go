@@ -26,7 +26,7 @@ func TestPolicyChangeFencesRelays(t *testing.T) {
 	evil.Continues()
 	otherSSH.Continues()
 
-	p.putDropping(box, onlyGood)
+	box.PutPolicyDropping(onlyGood).OK()
 	if got := p.Metric("egress_proxy_relays_cut_total"); got != 2 {
 		t.Errorf("%v relays were cut when the API replied, want 2", got)
 	}
@@ -37,10 +37,10 @@ func TestPolicyChangeFencesRelays(t *testing.T) {
 	siblings.Continues()
 
 	// These name no host, so new connections stay in the kernel. The relays are still judged.
-	p.putDropping(box, lab.DefaultDeny(lab.Allow(lab.Web, 443)))
+	box.PutPolicyDropping(lab.DefaultDeny(lab.Allow(lab.Web, 443))).OK()
 	good.Continues()
 	goodSSH.Ended()
-	p.putDropping(box, lab.DefaultAllow(lab.Deny(lab.Web)))
+	box.PutPolicyDropping(lab.DefaultAllow(lab.Deny(lab.Web))).OK()
 	good.WasReset()
 }
 

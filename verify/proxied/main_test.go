@@ -4,10 +4,8 @@ package proxied
 
 import (
 	"context"
-	"encoding/json"
 	"io"
 	"net"
-	"net/http"
 	"testing"
 	"time"
 
@@ -44,11 +42,6 @@ func startPod(t *testing.T, settings ...lab.Settings) pod {
 }
 
 var onlyGood = lab.DefaultDeny(lab.Allow("good.test"))
-
-func (p pod) putDropping(box *lab.Sandbox, policy string) {
-	p.t.Helper()
-	p.API.Call(http.MethodPut, box.PolicyPath()+"?dropEstablished=true", map[string]json.RawMessage{"policy": []byte(policy)}).OK()
-}
 
 func (p pod) awaitRelays(count int) {
 	p.t.Helper()

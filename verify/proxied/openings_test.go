@@ -8,7 +8,6 @@ import (
 	"encoding/binary"
 	"fmt"
 	"io"
-	"net"
 	"slices"
 	"strings"
 	"testing"
@@ -24,18 +23,6 @@ const (
 	echoPort     = 7000
 	recordHeader = 5
 )
-
-// clientHello is the first record that Go's client sends.
-func clientHello(t *testing.T, config *tls.Config) []byte {
-	t.Helper()
-	client, server := net.Pipe()
-	defer server.Close()
-	go func() { _ = tls.Client(client, config).Handshake() }() // ends when the pipe does
-	record := make([]byte, 16<<10)
-	size, err := server.Read(record)
-	must(t, err)
-	return record[:size]
-}
 
 func asTwoRecords(hello []byte, at int) (first, second []byte) {
 	record := func(fragment []byte) []byte {
@@ -83,8 +70,8 @@ func TestClientHelloSplitAtEveryOffset(t *testing.T) {
 	p.World.Serve(echoPort, lab.Echo)
 	allowing := p.Sandbox("allowing").Activate(onlyGood)
 	denying := p.Sandbox("denying").Activate(lab.DefaultAllow(lab.Deny("good.test")))
-	postQuantum := clientHello(t, &tls.Config{ServerName: "good.test"})
-	classic := clientHello(t, &tls.Config{ServerName: "good.test", CurvePreferences: []tls.CurveID{tls.X25519}})
+	postQuantum := lab.ClientHello(&tls.Config{ServerName: "good.test"})
+	classic := lab.ClientHello(&tls.Config{ServerName: "good.test", CurvePreferences: []tls.CurveID{tls.X25519}})
 	if len(postQuantum) < 1400 {
 		t.Fatalf("a ClientHello of %d bytes holds no post-quantum key", len(postQuantum))
 	}
@@ -140,7 +127,7 @@ func TestWhatCountsAsAName(t *testing.T) {
 	allowing := p.Sandbox("allowing").Activate(onlyGood)
 	denying := p.Sandbox("denying").Activate(lab.DefaultAllow(lab.Deny("good.test")))
 	ech := func(outer, inner string) string {
-		return string(clientHello(t, &tls.Config{ServerName: inner, EncryptedClientHelloConfigList: echConfigList(t, outer)}))
+		return string(lab.ClientHello(&tls.Config{ServerName: inner, EncryptedClientHelloConfigList: echConfigList(t, outer)}))
 	}
 
 	type outcome struct{ allowing, denying bool }
@@ -187,7 +174,7 @@ func TestSlowClients(t *testing.T) {
 	p := startPod(t)
 	closed := p.Sandbox("closed").Activate(onlyGood)
 	open := p.Sandbox("open").Activate(lab.DefaultAllow(lab.Deny("evil.test"), lab.Allow("good.test")))
-	hello := string(clientHello(t, &tls.Config{ServerName: "good.test"}))
+	hello := string(lab.ClientHello(&tls.Config{ServerName: "good.test"}))
 	halfHello, halfHead := p.dial(open, lab.Web2, 443).send(hello[:100]), p.dial(open, lab.Web2, 80).send("GET / HTTP/1.1\r\nHost: ev")
 
 	closed.Resolves("good.test", lab.Web)

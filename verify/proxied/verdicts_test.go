@@ -170,7 +170,7 @@ func TestRotatingCDN(t *testing.T) {
 			box.Get("https://cdn.test/").OK()
 		}
 		box.Steered("cdn.test", stale, 443, fmt.Sprintf("198.18.0.%d", turn.Load()+1))
-		p.putDropping(box, policy)
+		box.PutPolicyDropping(policy).OK()
 		held.Continues()
 	}
 }
