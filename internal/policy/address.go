@@ -2,6 +2,7 @@ package policy
 
 import (
 	"fmt"
+	"iter"
 	"net/netip"
 	"slices"
 
@@ -76,14 +77,7 @@ func planAddresses(rules []addrRule) (AddressPlan, error) {
 	}
 
 	budget := maxHolePorts
-	var covering []addrRule
-	for _, segment := range segments(ordered) {
-		covering = covering[:0]
-		for _, r := range ordered {
-			if r.prefix.Contains(segment.From()) {
-				covering = append(covering, r)
-			}
-		}
+	for segment, covering := range coveredSegments(ordered) {
 		switch decider, found := decideAddress(covering, Flow{Addr: segment.From()}); {
 		case !found:
 		case decider.allow:
@@ -122,6 +116,32 @@ func (plan *AddressPlan) addHoles(segment netipx.IPRange, covering []addrRule, d
 		plan.Holes = append(plan.Holes, PortRule{segment, PortsOf(open...)})
 	}
 	return tried
+}
+
+// coveredSegments yields each segment with the rules that cover it, in their order.
+func coveredSegments(rules []addrRule) iter.Seq2[netipx.IPRange, []addrRule] {
+	startAt := map[netip.Addr][]int{}
+	for i, r := range rules {
+		startAt[r.prefix.Addr()] = append(startAt[r.prefix.Addr()], i)
+	}
+	return func(yield func(netipx.IPRange, []addrRule) bool) {
+		var open []int
+		var covering []addrRule
+		for _, segment := range segments(rules) {
+			open = slices.DeleteFunc(open, func(i int) bool { return !rules[i].prefix.Contains(segment.From()) })
+			for _, i := range startAt[segment.From()] {
+				at, _ := slices.BinarySearch(open, i)
+				open = slices.Insert(open, at, i)
+			}
+			covering = covering[:0]
+			for _, i := range open {
+				covering = append(covering, rules[i])
+			}
+			if !yield(segment, covering) {
+				return
+			}
+		}
+	}
 }
 
 // segments cuts the address space at the edge of every rule, so that within one

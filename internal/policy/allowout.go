@@ -68,10 +68,13 @@ func (p *Policy) deniesAllItAllows() bool {
 			return false
 		}
 	}
-	return !slices.ContainsFunc(p.addrRules, func(r addrRule) bool {
-		_, overruled := p.overruledBy(r)
-		return r.allow && !overruled
-	})
+	index := indexAddresses(p.addrRules)
+	for i, r := range p.addrRules {
+		if _, overruled := index.overruledBy(i); r.allow && !overruled {
+			return false
+		}
+	}
+	return true
 }
 
 // ExactLeases reports whether leases last exactly their TTL and are checked on

@@ -131,6 +131,18 @@ func TestLimits(t *testing.T) {
 	}
 }
 
+func TestAFullPolicyOfAddresses(t *testing.T) {
+	const denies = policy.MaxRules - 1
+	rules := evaluatorOf("allow; " + series(denies, "; ", func(i int) string { return fmt.Sprintf("deny 198.18.%d.%d", i/128, i%128*2) }) + "; allow 198.18.1.0")
+	if plan := rules.Policy.Addresses(); len(plan.Deny) != denies || len(plan.Allow) > 0 {
+		t.Errorf("%d denied and %d allowed ranges, want %d and none", len(plan.Deny), len(plan.Allow), denies)
+	}
+	want := []string{"egress[16383]: 198.18.1.0/32 can never match, because egress[128] overrules it"}
+	if got := rules.Warnings(); !slices.Equal(got, want) {
+		t.Errorf("got %q, want %q", got, want)
+	}
+}
+
 func TestWarnings(t *testing.T) {
 	for text, want := range map[string][]string{
 		"deny; deny x.a.test; allow *.a.test; allow a.test":          nil,

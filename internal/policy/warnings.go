@@ -2,6 +2,7 @@ package policy
 
 import (
 	"fmt"
+	"net/netip"
 	"slices"
 )
 
@@ -13,41 +14,64 @@ func (p *Policy) warnf(format string, args ...any) {
 }
 
 func (p *Policy) warnAboutDeadAddressRules() {
+	index := indexAddresses(p.addrRules)
 	for i, r := range p.addrRules {
 		// A rule without a target is an IPv4 rule and an IPv6 twin; judge the first.
 		if i > 0 && p.addrRules[i-1].place == r.place {
 			continue
 		}
-		if winner, overruled := p.overruledBy(r); overruled {
+		if winner, overruled := index.overruledBy(i); overruled {
 			p.warnf("%s: %s can never match, because %s overrules it", r.place, r.prefix, winner)
 		}
 	}
 }
 
-// overruledBy finds one rule of the opposite action that wins wherever r matches.
-func (p *Policy) overruledBy(r addrRule) (Place, bool) {
-	ahead := true
-	for _, other := range p.addrRules {
-		if other.place == r.place {
-			ahead = false
-		}
-		if other.allow == r.allow || other.prefix.Bits() > r.prefix.Bits() || !other.prefix.Contains(r.prefix.Addr()) {
-			continue
-		}
-		var wins bool
-		switch {
-		case other.allow:
-			wins = ahead && other.prefix == r.prefix && len(other.ports) == 0 && len(r.ports) == 0
-		case len(other.ports) > 0:
-			wins = len(r.ports) > 0 && !anyPort(r.ports, func(port uint16) bool { return !other.ports.Contains(port) })
-		default:
-			wins = ahead
-		}
-		if wins {
-			return other.place, true
+// addrIndex finds rules by prefix and action, so that no rule is compared with all the others.
+type addrIndex struct {
+	rules []addrRule
+	ranks map[addrKey][]int
+}
+
+type addrKey struct {
+	prefix netip.Prefix
+	allow  bool
+}
+
+func indexAddresses(rules []addrRule) addrIndex {
+	index := addrIndex{rules, map[addrKey][]int{}}
+	for rank, r := range rules {
+		key := addrKey{r.prefix, r.allow}
+		index.ranks[key] = append(index.ranks[key], rank)
+	}
+	return index
+}
+
+// overruledBy finds the first rule of the opposite action that wins wherever the one at rank matches.
+func (x addrIndex) overruledBy(rank int) (Place, bool) {
+	r, first := x.rules[rank], len(x.rules)
+	for bits := range r.prefix.Bits() + 1 {
+		for _, other := range x.ranks[addrKey{netip.PrefixFrom(r.prefix.Addr(), bits).Masked(), !r.allow}] {
+			if other < first && x.rules[other].overrules(r, other < rank) {
+				first = other
+				break
+			}
 		}
 	}
-	return Place{}, false
+	if first == len(x.rules) {
+		return Place{}, false
+	}
+	return x.rules[first].place, true
+}
+
+// overrules takes a rule of the opposite action whose addresses lie within r's.
+func (r addrRule) overrules(other addrRule, ahead bool) bool {
+	switch {
+	case r.allow:
+		return ahead && r.prefix == other.prefix && len(r.ports) == 0 && len(other.ports) == 0
+	case len(r.ports) > 0:
+		return len(other.ports) > 0 && !anyPort(other.ports, func(port uint16) bool { return !r.ports.Contains(port) })
+	}
+	return ahead
 }
 
 func anyPort(ports Ports, test func(uint16) bool) bool {
