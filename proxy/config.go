@@ -11,9 +11,11 @@ import (
 	"fastlet-egress/internal/policy"
 )
 
+// Port is where the kernel rules redirect TCP to.
+const Port = 15354
+
 // The defaults of Config.
 const (
-	DefaultPort                = 15354
 	DefaultMaxRelays           = 4096
 	DefaultMaxRelaysPerSubject = 64
 )

@@ -223,5 +223,5 @@ func (d *daemon) routes() http.Handler {
 	if d.Profile == sidecar {
 		return api.Sidecar(api.SidecarConfig{Token: d.Token, Mode: string(d.Mode), NamesOnly: d.Mode == modeDNS, MaxRules: d.MaxRules}, d.registry, d.operatorRoutes)
 	}
-	return api.Shared(d.registry, d.configs, d.operatorRoutes, d.log)
+	return api.FastSandbox(d.registry, d.configs, d.operatorRoutes, d.log)
 }

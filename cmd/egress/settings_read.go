@@ -21,7 +21,7 @@ import (
 
 const (
 	dnsPort   = dns.Port
-	proxyPort = proxy.DefaultPort
+	proxyPort = proxy.Port
 )
 
 func flagName(setting string) string { return strings.ToLower(strings.ReplaceAll(setting, "_", "-")) }

@@ -17,17 +17,17 @@ import (
 // maxListedUIDs keeps the status within the 32 KiB that the Fastlet reads of it.
 const maxListedUIDs = 100
 
-// shared serves the fast-sandbox profile.
-type shared struct {
+// fastSandbox serves the fast-sandbox profile.
+type fastSandbox struct {
 	registry   *subjects.Registry
 	instanceID string
 	log        *zap.Logger
 	refusals   *rate.Limiter // the Fastlet repeats a refused call every second, for ever
 }
 
-// Shared returns the routes of the fast-sandbox profile. operator adds those of the commands.
-func Shared(registry *subjects.Registry, tenants *configs.Set, operator func(*http.ServeMux), log *zap.Logger) http.Handler {
-	s := &shared{registry, "egress-" + strings.ToLower(rand.Text()), log, rate.NewLimiter(1, 20)}
+// FastSandbox returns the routes of the fast-sandbox profile. operator adds those of the commands.
+func FastSandbox(registry *subjects.Registry, tenants *configs.Set, operator func(*http.ServeMux), log *zap.Logger) http.Handler {
+	s := &fastSandbox{registry, "egress-" + strings.ToLower(rand.Text()), log, rate.NewLimiter(1, 20)}
 	mux := http.NewServeMux()
 	mux.Handle("GET /_fastlet/v1/actions/status", handler(s.status))
 	mux.Handle("POST /_fastlet/v1/actions", handler(s.action))
@@ -52,7 +52,7 @@ type status struct {
 	DegradedPolicies    []string `json:"degradedPolicies,omitempty"`
 }
 
-func (s *shared) status(w http.ResponseWriter, _ *http.Request) error {
+func (s *fastSandbox) status(w http.ResponseWriter, _ *http.Request) error {
 	degraded := s.registry.Degraded()
 	now := status{
 		APIVersion: ActionsVersion, Ready: true, InstanceID: s.instanceID, PolicyTransfer: true, TemplateStateExport: true,
@@ -68,7 +68,7 @@ type actionReply struct {
 	Warnings []string `json:"warnings,omitempty"`
 }
 
-func (s *shared) action(w http.ResponseWriter, r *http.Request) error {
+func (s *fastSandbox) action(w http.ResponseWriter, r *http.Request) error {
 	e, err := readJSON[envelope](w, r, policy.AnyFields)
 	var warnings []string
 	if err == nil {
@@ -88,7 +88,7 @@ func (s *shared) action(w http.ResponseWriter, r *http.Request) error {
 // clip bounds text that has not been checked.
 func clip(text string) string { return text[:min(len(text), maxUIDSize)] }
 
-func (s *shared) perform(ctx context.Context, e *envelope) (warnings []string, err error) {
+func (s *fastSandbox) perform(ctx context.Context, e *envelope) (warnings []string, err error) {
 	if err := e.check(); err != nil {
 		return nil, Invalid("%w", err)
 	}
@@ -115,7 +115,7 @@ func (s *shared) perform(ctx context.Context, e *envelope) (warnings []string, e
 	return nil, Invalid("operation: %s is not an operation of %s", policy.Quote(string(e.Operation)), ActionsVersion)
 }
 
-func (s *shared) hook(ctx context.Context, e *envelope) error {
+func (s *fastSandbox) hook(ctx context.Context, e *envelope) error {
 	switch e.Hook.Name {
 	case runtimeReady:
 		return s.registry.Confirm(ctx, e.Sandbox.UID, e.fence())

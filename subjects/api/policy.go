@@ -47,7 +47,7 @@ type revisionReply struct {
 	Warnings []string       `json:"warnings,omitempty"`
 }
 
-func (s *shared) getPolicy(w http.ResponseWriter, r *http.Request) error {
+func (s *fastSandbox) getPolicy(w http.ResponseWriter, r *http.Request) error {
 	now, err := s.registry.Policy(targetOf(r))
 	if err != nil {
 		return err
@@ -61,7 +61,7 @@ type replaceRequest struct {
 	Revision uint64          `json:"revision"` // so that the reply to a GET can be edited and put back
 }
 
-func (s *shared) putPolicy(w http.ResponseWriter, r *http.Request) error {
+func (s *fastSandbox) putPolicy(w http.ResponseWriter, r *http.Request) error {
 	body, err := readJSON[replaceRequest](w, r, policy.KnownFields)
 	if err != nil {
 		return err
@@ -93,7 +93,7 @@ func createdOrOK(created bool) int {
 	return http.StatusOK
 }
 
-func (s *shared) deletePolicy(w http.ResponseWriter, r *http.Request) error {
+func (s *fastSandbox) deletePolicy(w http.ResponseWriter, r *http.Request) error {
 	drop, err := dropEstablished(r)
 	if err == nil {
 		err = s.registry.Reset(r.Context(), targetOf(r), drop)

@@ -41,6 +41,7 @@ func TestRuleExamplesAreValid(t *testing.T) {
 	for _, p := range allPages(t) {
 		for _, b := range p.blocks {
 			if b.language == "yaml" && strings.HasPrefix(b.text, "data:") {
+				r.page = p // for a failure to name
 				r.write("example.yaml", "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: rules}\n"+b.text)
 				r.run("egress check example.yaml")
 			}

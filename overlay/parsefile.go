@@ -1,0 +1,185 @@
+package overlay
+
+import (
+	"bufio"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+
+	"fastlet-egress/internal/policy"
+)
+
+// fileParser reads the lines of one file into its parser.
+type fileParser struct {
+	*parser
+	kind   keyKind
+	counts FileReport
+	number int // of the current line
+	line   targetLine
+
+	good                   int
+	bad, adblock, mappings tally
+	firstBad               []Problem // of a feed, where the whole file decides how grave they are
+}
+
+// scan copies the expanded bytes to content, so that compressing a feed again is no change.
+func (f *fileParser) scan(data []byte, content io.Writer) error {
+	expanded, err := expand(data, &f.bytesLeft)
+	if err != nil {
+		return err
+	}
+	text, err := decode(io.TeeReader(expanded, content))
+	if err != nil {
+		return err
+	}
+	lines := bufio.NewScanner(text)
+	lines.Buffer(f.buffer, len(f.buffer))
+	lines.Split(new(lineSplitter).split)
+	for lines.Scan() && lines.Err() == nil {
+		f.number++
+		f.parseLine(lines.Bytes())
+		if f.linesLeft--; f.linesLeft < 0 {
+			return errLines
+		}
+		if f.entriesLeft < 0 {
+			return errEntries
+		}
+	}
+	return lines.Err()
+}
+
+func (f *fileParser) parseLine(line []byte) {
+	err := errLineLength
+	if len(line) <= MaxLineLength {
+		entry := entryOf(line)
+		if len(entry) == 0 {
+			return
+		}
+		err = f.parseEntry(string(entry))
+	}
+	if err == nil {
+		f.good++
+		return
+	}
+	f.entriesLeft--
+	switch {
+	case errors.Is(err, errAdblockSyntax):
+		f.adblock.add(f.number)
+	case f.kind != feedKey:
+		f.report.fail(Problem{f.counts.Key, f.number, err.Error()})
+	default:
+		if f.bad.add(f.number); f.bad.count <= tallyShown {
+			f.firstBad = append(f.firstBad, Problem{f.counts.Key, f.number, err.Error()})
+		}
+	}
+}
+
+func (f *fileParser) parseEntry(entry string) error {
+	switch f.kind {
+	case portCapKey:
+		return f.parsePorts(entry)
+	case dropEstablishedKey:
+		return f.parseSwitch(entry)
+	case leasableKey:
+		return f.parseLeasable(entry)
+	case logSkipKey:
+		return f.parseTargets(entry, &f.logSkip)
+	case allowKey:
+		return f.parseTargets(entry, &f.allow)
+	default:
+		return f.parseTargets(entry, &f.deny)
+	}
+}
+
+func (f *fileParser) parsePorts(entry string) error {
+	ports, err := policy.ParsePortRange(entry)
+	if err != nil {
+		return err
+	}
+	f.ports = append(f.ports, ports)
+	f.counts.Ports++
+	f.entriesLeft--
+	return nil
+}
+
+func (f *fileParser) parseSwitch(entry string) error {
+	on := strings.EqualFold(entry, "true")
+	if !on && !strings.EqualFold(entry, "false") {
+		return fmt.Errorf("%s: want true or false", policy.Quote(entry))
+	}
+	if f.good > 0 {
+		return errors.New("the file holds one value, and this is a second")
+	}
+	f.dropEstablished = on
+	return nil
+}
+
+func (f *fileParser) parseLeasable(entry string) error {
+	target, err := policy.ParseTarget(entry)
+	if err != nil {
+		return err
+	}
+	if target.IsName() {
+		return fmt.Errorf("%s: only addresses, CIDRs and ranges belong here", policy.Quote(entry))
+	}
+	f.add(&f.leasable, target)
+	return nil
+}
+
+func (f *fileParser) parseTargets(entry string, list *policy.ListBuilder) error {
+	err := f.line.parse(entry)
+	if f.line.mapping && len(f.line.targets) > 0 {
+		// A published hosts file may have a sink of its own. An operator who
+		// writes "10.1.2.3 db.test" may just as well mean the address.
+		if f.kind != feedKey {
+			return fmt.Errorf(`%s: is the address meant, or the name? Write one target a line, and "#" before a comment`, policy.Quote(entry))
+		}
+		f.mappings.add(f.number)
+	}
+	for _, target := range f.line.targets {
+		if f.kind == logSkipKey && !target.IsName() {
+			return fmt.Errorf("%s: only names belong here", policy.Quote(entry))
+		}
+		f.add(list, target)
+		if f.line.subtree && target.IsName() && !target.Pattern.Wildcard {
+			target.Pattern.Wildcard = true
+			list.Add(target, f.counts.Key, f.number)
+		}
+	}
+	return err
+}
+
+func (f *fileParser) add(list *policy.ListBuilder, target policy.Target) {
+	list.Add(target, f.counts.Key, f.number)
+	f.entriesLeft--
+	if target.IsName() {
+		f.counts.Names++
+	} else {
+		f.counts.Addresses++
+	}
+}
+
+// summarize reports what was left out of a file that has been read to its end.
+func (f *fileParser) summarize() {
+	f.counts.Skipped = f.bad.count + f.adblock.count
+	about := func(format string, args ...any) Problem {
+		return Problem{File: f.counts.Key, Cause: fmt.Sprintf(format, args...)}
+	}
+	note := f.report.warn
+	if f.bad.count > f.good {
+		note = f.report.fail
+		note(about("more bad lines (%d) than good (%d); is it a block list?", f.bad.count, f.good))
+	} else if f.bad.count > 0 {
+		note(about("skipped %s that are not rules", f.bad))
+	}
+	for _, problem := range f.firstBad {
+		note(problem)
+	}
+	if f.adblock.count > 0 {
+		f.report.warn(about("skipped %s of %v", f.adblock, errAdblockSyntax))
+	}
+	if f.mappings.count > 0 {
+		f.report.warn(about("%s give names a real address: the names are denied, the address is not", f.mappings))
+	}
+}
