@@ -17,6 +17,9 @@ const maxInlineCap = elementsPerMessage / 2
 // subject's chain. Only flows that are new or carry a stale generation get here.
 func (l *layout) fillDispatch(w chainWriter, overlay *StagedOverlay) {
 	l.profile.beforeFloor(w)
+	if overlay.rules == noOverlayYet {
+		l.profile.afterFloor(w) // or DoH blocking could keep a sidecar from the API server that has its rules
+	}
 	for _, transport := range tcpAndUDP {
 		w.add("DNS over TLS or QUIC", transport, flowPort.is(be16(policy.PortDoT)...), dropFor(DropDoT))
 	}

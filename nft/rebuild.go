@@ -15,6 +15,9 @@ import (
 // whose name we share. They redirect to ports where nobody listens.
 var upstreamTables = []string{"opensandbox_gateway_dns", "opensandbox_gateway_mitm"}
 
+// noOverlayYet stands for the operator's rules in the closed table.
+var noOverlayYet = &policy.Overlay{}
+
 // EnsureClosed installs the table with no subjects, unless a table of ours is
 // there already. It reports whether one was.
 func (t *Table) EnsureClosed() (existed bool, err error) {
@@ -22,7 +25,7 @@ func (t *Table) EnsureClosed() (existed bool, err error) {
 	if err != nil || slices.Contains(sets, t.revisions.Name) {
 		return err == nil, err
 	}
-	return false, t.Rebuild(&policy.Overlay{}, Change{})
+	return false, t.Rebuild(noOverlayYet, Change{})
 }
 
 // Rebuild makes the tables hold the overlay and what state puts and grants, and
