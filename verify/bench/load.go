@@ -30,7 +30,7 @@ type load struct {
 }
 
 func (l *pod) newLoad(box *lab.Sandbox) *load {
-	ld := &load{pod: l, box: box, hello: clientHello(originName)}
+	ld := &load{pod: l, box: box, hello: lab.ClientHello(&tls.Config{ServerName: originName})}
 	serve := func(port int, reply func(net.Conn)) {
 		l.World.Serve(port, func(conn net.Conn) {
 			if _, err := io.ReadFull(conn, make([]byte, len(ld.hello))); err == nil {
@@ -52,15 +52,6 @@ func (l *pod) newLoad(box *lab.Sandbox) *load {
 	}
 	l.World.Sysctl("net/ipv4/tcp_max_tw_buckets", "0")
 	return ld
-}
-
-func clientHello(name string) []byte {
-	client, server := net.Pipe()
-	defer server.Close()
-	go func() { _ = tls.Client(client, &tls.Config{ServerName: name}).Handshake() }() // fails when the pipe closes
-	hello := make([]byte, 16<<10)
-	n, _ := server.Read(hello)
-	return hello[:n]
 }
 
 // open must be called inside the sandbox. That ties the goroutine to its thread,
