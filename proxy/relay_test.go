@@ -93,6 +93,16 @@ func TestResetsArePassedOn(t *testing.T) {
 		client.expect("413")
 		client.expectReset()
 	})
+	t.Run("after last words that waited for a FIN", func(t *testing.T) {
+		w := newWorld(t, func(s *Server) { s.timeouts.flush = 0 })
+		w.bind(boxA, "allow")
+		client, _ := w.passes(boxA, "192.0.2.1:80", request("a.test"))
+		c := w.server.conns.all()[0]
+		must(t, c.client.raw.Control(func(fd uintptr) { _, _ = send(fd, []byte("413"), true) }))
+		c.passReset(c.client)
+		client.expect("413")
+		client.expectReset()
+	})
 	t.Run("after a half-close", func(t *testing.T) {
 		w, client, origin := openRelay(t)
 		must(t, client.CloseWrite())
