@@ -41,18 +41,22 @@ func (t *Table) Monitor() (*Monitor, error) {
 		return nil, fmt.Errorf("watching nftables: %w", err)
 	}
 	m := &Monitor{table: t, events: events}
-	subscribe := func() (err error) {
+	subscribe := func() error {
 		if err := unix.SetsockoptInt(fd, unix.SOL_NETLINK, unix.NETLINK_ADD_MEMBERSHIP, unix.NFNLGRP_NFTABLES); err != nil {
 			return fmt.Errorf("watching nftables: %w", err)
 		}
-		m.baseline, err = m.unaccounted()
-		return err
+		return nil
 	}
 	// With a subscriber, the kernel builds an event for every rule and element, which
-	// doubles the time of a rebuild. Until the first one there is nothing to watch.
-	if t.overlay == nil {
+	// doubles the time of a rebuild. So the first one has none, and it is left to Check
+	// to find a transaction that comes right behind it.
+	m.baseline, err = m.unaccounted()
+	if err == nil && t.overlay == nil {
 		t.afterRebuild = subscribe
-	} else if err := subscribe(); err != nil {
+	} else if err == nil {
+		err = subscribe()
+	}
+	if err != nil {
 		events.file.Close()
 		return nil, err
 	}

@@ -62,6 +62,23 @@ func TestMonitorReportsOnlyForeignChangesToOurTables(t *testing.T) {
 	}
 }
 
+// A start subscribes after its rebuild, and cannot tell on which side of that a transaction fell.
+func TestCheckCoversTheTimeBeforeTheSubscription(t *testing.T) {
+	r := newRig(t)
+	for _, foreign := range []bool{false, true} {
+		r.reopen()
+		monitor := r.monitor()
+		if foreign {
+			r.Nft("insert rule inet " + lab.Table + " forward accept")
+		}
+		r.must(r.table.Rebuild(&policy.Overlay{}, nft.Change{}))
+		if missed := r.missedAny(monitor); missed != foreign {
+			t.Errorf("with a foreign transaction: %t; the check finds one: %t", foreign, missed)
+		}
+		r.background(func(ctx context.Context) error { return monitor.Run(ctx, func(string) {}) })
+	}
+}
+
 func TestCheckFindsWhatRaisedNoEvent(t *testing.T) {
 	r := newRig(t)
 	monitor := r.monitor()
