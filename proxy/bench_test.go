@@ -55,6 +55,8 @@ func (c constant) Addresses(context.Context, policy.Name, bool) (policy.Resoluti
 	return c.answer, nil
 }
 
+func (c constant) CachedAddresses(policy.Name, bool) (policy.Resolution, bool) { return c.answer, true }
+
 func (constant) Record(events.Event) {}
 
 func BenchmarkConnection(b *testing.B) {
@@ -65,8 +67,9 @@ func BenchmarkConnection(b *testing.B) {
 		origin = addrPortOf(s.subjects.(*world).origin.Addr())
 		s.resolver, s.recorder, s.timeouts = stub, stub, defaultTimeouts()
 		s.destination = func(*socket) (netip.AddrPort, error) { return to, nil }
-		s.dial = func(ctx context.Context, _ netip.AddrPort, speaking bool) (*net.TCPConn, error) {
-			return dialer.dial(ctx, origin, speaking)
+		s.dial = func(ctx context.Context, a attempt) (*socket, error) {
+			a.to = origin
+			return dialer.dial(ctx, a)
 		}
 	})
 	w.bind(loopback.Addr(), "deny", "allow a.test")

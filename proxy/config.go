@@ -63,6 +63,9 @@ type Subjects interface {
 type Resolver interface {
 	// Addresses returns no addresses and no error for a name that does not exist.
 	Addresses(ctx context.Context, name policy.Name, ipv6 bool) (policy.Resolution, error)
+
+	// CachedAddresses is Addresses for an answer that needs no waiting.
+	CachedAddresses(name policy.Name, ipv6 bool) (policy.Resolution, bool)
 }
 
 // timeouts is a value so that tests need not wait for the real ones.

@@ -188,7 +188,7 @@ func (c *conn) setUpstream(upstream *socket) {
 
 func (c *conn) reset() { c.end((*socket).reset) }
 
-func (c *conn) close() { c.end(func(s *socket) { _ = s.Close() }) }
+func (c *conn) close() { c.end((*socket).close) }
 
 func (c *conn) end(closeSocket func(*socket)) {
 	c.mu.Lock()

@@ -28,9 +28,7 @@ func (c *conn) connect(name policy.Name) error {
 	case c.earlyError != nil:
 		return c.earlyError
 	}
-	ctx, cancel := context.WithTimeout(c.ctx, c.server.timeouts.connect)
-	defer cancel()
-	return c.dial(ctx, relay)
+	return c.dial(relay, time.Now().Add(c.server.timeouts.connect))
 }
 
 func (c *conn) connectByName(relay policy.Relay, verdict policy.Verdict) error {
@@ -38,9 +36,8 @@ func (c *conn) connectByName(relay policy.Relay, verdict policy.Verdict) error {
 		// The name came late, but nothing has passed yet, so it can still steer.
 		c.setUpstream(nil)
 	}
-	ctx, cancel := context.WithTimeout(c.ctx, c.server.timeouts.connect)
-	defer cancel()
-	resolution, err := c.server.resolver.Addresses(ctx, relay.Name, c.destination.Addr().Is6())
+	deadline := time.Now().Add(c.server.timeouts.connect)
+	resolution, err := c.resolve(relay.Name, deadline)
 	answers := inDialOrder(resolution.Addrs, c.destination.Addr())
 	relay.Via = resolution.Via()
 	switch {
@@ -55,7 +52,18 @@ func (c *conn) connectByName(relay policy.Relay, verdict policy.Verdict) error {
 		return failed(verdict, errNoAddress)
 	}
 	relay.ByName, relay.ByAddress = true, false
-	return c.dialAny(ctx, relay, answers)
+	return c.dialAny(relay, answers, deadline)
+}
+
+// resolve sets up no timer for a cached name.
+func (c *conn) resolve(name policy.Name, deadline time.Time) (policy.Resolution, error) {
+	ipv6 := c.destination.Addr().Is6()
+	if resolution, cached := c.server.resolver.CachedAddresses(name, ipv6); cached {
+		return resolution, nil
+	}
+	ctx, cancel := context.WithDeadline(c.ctx, deadline)
+	defer cancel()
+	return c.server.resolver.Addresses(ctx, name, ipv6)
 }
 
 // inDialOrder puts the client's own choice first, if it is among the answers, so
@@ -71,7 +79,7 @@ func inDialOrder(answers []policy.TimedAddr, chosen netip.Addr) []netip.Addr {
 }
 
 // dialAny tries the allowed answers in turn.
-func (c *conn) dialAny(ctx context.Context, relay policy.Relay, answers []netip.Addr) (err error) {
+func (c *conn) dialAny(relay policy.Relay, answers []netip.Addr, deadline time.Time) (err error) {
 	if len(answers) > 1 {
 		// Only allowed answers count as remaining. With none, the first says why.
 		allowed := slices.DeleteFunc(slices.Clone(answers), func(answer netip.Addr) bool {
@@ -84,31 +92,26 @@ func (c *conn) dialAny(ctx context.Context, relay policy.Relay, answers []netip.
 	}
 	last := len(answers) - 1
 	for _, relay.Peer = range answers[:last] {
-		if err = c.dialWithin(ctx, relay, c.server.timeouts.attempt); err == nil || ctx.Err() != nil {
+		err = c.dial(relay, time.Now().Add(min(c.server.timeouts.attempt, time.Until(deadline))))
+		if err == nil || c.ctx.Err() != nil || time.Until(deadline) <= 0 {
 			return err
 		}
 	}
 	relay.Peer = answers[last]
-	return c.dial(ctx, relay)
-}
-
-func (c *conn) dialWithin(ctx context.Context, relay policy.Relay, limit time.Duration) error {
-	ctx, cancel := context.WithTimeout(ctx, limit)
-	defer cancel()
-	return c.dial(ctx, relay)
+	return c.dial(relay, deadline)
 }
 
 // dial is the only way out. admit, which refuses loopback, the pod and the slots
 // whatever the rules say, sees the very address that is dialled.
-func (c *conn) dial(ctx context.Context, relay policy.Relay) error {
+func (c *conn) dial(relay policy.Relay, deadline time.Time) error {
 	if err := c.admit(relay); err != nil {
 		return err
 	}
-	tcp, err := c.server.dial(ctx, peerOf(relay), c.speaking)
+	upstream, err := c.server.dial(c.ctx, attempt{peerOf(relay), deadline, c.speaking})
 	if err != nil {
 		return failed(c.verdict, err)
 	}
-	c.setUpstream(newSocket(tcp))
+	c.setUpstream(upstream)
 	if err := c.admit(relay); err != nil {
 		c.setUpstream(nil)
 		return err

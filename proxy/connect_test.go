@@ -103,6 +103,17 @@ func TestTheNextAddressIsTried(t *testing.T) {
 	w.refuses(boxA, "192.0.2.1:8080", "\x00ping")
 }
 
+func TestACachedAnswerIsJudgedLikeAnyOther(t *testing.T) {
+	w := newWorld(t)
+	w.bind(boxA, "deny", "allow *.test")
+	w.publish("a.test", "192.0.2.1")
+	w.publish("rebound.test", "10.1.0.1")
+	w.with(func() { w.cache, w.zone = w.zone, nil })
+	w.passes(boxA, "203.0.113.1:443", hello("a.test"))
+	w.refuses(boxA, "203.0.113.1:443", hello("rebound.test"))
+	w.wantDialled("192.0.2.1:443")
+}
+
 func TestDiallingHasATimeLimit(t *testing.T) {
 	w := newWorld(t, func(s *Server) { s.timeouts.connect = 20 * time.Millisecond })
 	w.bind(boxA, "allow")

@@ -70,7 +70,7 @@ func (c *conn) open() (name policy.Name, err error) {
 		case err != nil:
 			return "", &refusal{rule: ruleMalformed, cause: err}
 		case stage == settled, full && stage == possible, finished && stage != begun:
-			return name, errors.Join(c.forward(&first, name), c.client.SetReadDeadline(time.Time{}))
+			return name, errors.Join(c.forward(&first, name), c.client.file.SetReadDeadline(time.Time{}))
 		case full:
 			return "", &refusal{rule: ruleIncomplete, cause: errTooLarge}
 		case finished:
@@ -109,7 +109,7 @@ func (c *conn) patience(stage stage) time.Duration {
 
 // read adds to first. It holds no buffer while it waits.
 func (c *conn) read(first *opening, deadline time.Time) (err error) {
-	if err := c.client.SetReadDeadline(deadline); err != nil {
+	if err := c.client.file.SetReadDeadline(deadline); err != nil {
 		return err
 	}
 	try := func(fd uintptr) bool {

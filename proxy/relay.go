@@ -196,7 +196,7 @@ func (p *pump) writeFailed() {
 // still queued for the survivor, so that gets a moment to leave.
 func (c *conn) passReset(survivor *socket) {
 	const poll = 5 * time.Millisecond
-	_ = survivor.SetNoDelay(true) // sends what was held back for a FIN
+	survivor.set(noDelay) // sends what was held back for a FIN
 	for waited := time.Duration(0); waited < c.server.timeouts.flush && survivor.unsent() > 0 && !survivor.dead(); waited += poll {
 		time.Sleep(poll)
 	}

@@ -131,11 +131,13 @@ func TestResetsArePassedOn(t *testing.T) {
 func TestUrgentDataDoesNotStallASplice(t *testing.T) {
 	_, client, origin := openRelay(t)
 	data := noise(1 << 20)
+	raw, err := client.SyscallConn()
+	must(t, err)
 	var sender sync.WaitGroup
 	defer sender.Wait()
 	sender.Go(func() {
 		_, _ = io.WriteString(client, data)
-		_ = newSocket(client.TCPConn).raw.Write(func(fd uintptr) bool { return !wouldBlock(unix.Send(int(fd), []byte("!"), unix.MSG_OOB)) })
+		_ = raw.Write(func(fd uintptr) bool { return !wouldBlock(unix.Send(int(fd), []byte("!"), unix.MSG_OOB)) })
 		_, _ = io.WriteString(client, "after")
 	})
 	origin.expect(data + "after")

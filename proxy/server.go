@@ -33,7 +33,7 @@ type Server struct {
 	// The network, which tests replace.
 	listeners   []listener
 	destination func(*socket) (netip.AddrPort, error)
-	dial        func(ctx context.Context, to netip.AddrPort, speaking bool) (*net.TCPConn, error)
+	dial        func(context.Context, attempt) (*socket, error)
 
 	conns   registry
 	pipes   pipePool
@@ -42,12 +42,6 @@ type Server struct {
 	crew    crew
 
 	warnTotal, warnSubject, warnAccept rate.Sometimes
-}
-
-type listener interface {
-	AcceptTCP() (*net.TCPConn, error)
-	Addr() net.Addr
-	Close() error
 }
 
 // Listen binds cfg.Addrs. Connections wait until Serve is called.
@@ -84,7 +78,7 @@ func Listen(cfg Config, subjects Subjects, resolver Resolver, recorder events.Re
 func (s *Server) Addrs() []netip.AddrPort {
 	addrs := make([]netip.AddrPort, len(s.listeners))
 	for i, l := range s.listeners {
-		addrs[i] = addrPortOf(l.Addr())
+		addrs[i] = l.addr()
 	}
 	return addrs
 }
@@ -92,7 +86,7 @@ func (s *Server) Addrs() []netip.AddrPort {
 // Close releases the ports of a server that will not be served. Serve does so itself.
 func (s *Server) Close() {
 	for _, l := range s.listeners {
-		_ = l.Close()
+		l.close()
 	}
 }
 
@@ -138,11 +132,11 @@ func (s *Server) accept(ctx context.Context, l listener) error {
 	const shortestPause, longestPause = 5 * time.Millisecond, 250 * time.Millisecond
 	pause := shortestPause
 	for {
-		client, err := l.AcceptTCP()
+		client, from, err := l.accept()
 		switch {
 		case err == nil:
 			pause = shortestPause
-			s.take(newSocket(client))
+			s.take(client, from.Addr())
 			continue
 		case ctx.Err() != nil:
 			return nil //nolint:nilerr // Serve has closed the listener
@@ -161,8 +155,7 @@ func (s *Server) accept(ctx context.Context, l listener) error {
 }
 
 // take starts work on a connection. One that is past a limit costs no goroutine.
-func (s *Server) take(client *socket) {
-	source := addrPortOf(client.RemoteAddr()).Addr()
+func (s *Server) take(client *socket, source netip.Addr) {
 	subject, active := s.subjects.Active(source)
 	if !active {
 		destination, _ := s.destination(client) // only for the record

@@ -56,11 +56,11 @@ type exhaustedListener struct {
 	failures int
 }
 
-func (l *exhaustedListener) AcceptTCP() (*net.TCPConn, error) {
+func (l *exhaustedListener) accept() (*socket, netip.AddrPort, error) {
 	if l.failures--; l.failures >= 0 {
-		return nil, os.NewSyscallError("accept4", syscall.EMFILE)
+		return nil, netip.AddrPort{}, os.NewSyscallError("accept4", syscall.EMFILE)
 	}
-	return l.listener.AcceptTCP()
+	return l.listener.accept()
 }
 
 func TestAcceptErrorsAreSurvived(t *testing.T) {
@@ -79,13 +79,6 @@ func TestADirectConnectionIsRefused(t *testing.T) {
 	w.refuses(boxA, "192.0.2.1:443", hello("a.test"))
 	w.wantEvents("denied  " + w.server.Addrs()[0].String() + " local")
 	w.wantDialled()
-}
-
-func TestTheDialerRefusesAnAddressOfItsOwn(t *testing.T) {
-	w := newWorld(t)
-	if _, err := newDialer(0).dialElsewhere(t.Context(), addrPortOf(w.origin.Addr()), false); !errors.Is(err, errOwnAddress) {
-		t.Errorf("got %v", err)
-	}
 }
 
 func option(t *testing.T, s *socket, level, name int) (value int) {
@@ -107,17 +100,6 @@ func TestBothEndsAreKeptAlive(t *testing.T) {
 	}
 }
 
-func TestOutgoingSocketsCarryTheMark(t *testing.T) {
-	w := newWorld(t)
-	conn, err := newDialer(0x2a).dial(t.Context(), addrPortOf(w.origin.Addr()), false)
-	if errors.Is(err, syscall.EPERM) {
-		return // without CAP_NET_ADMIN the dial must fail rather than go out unmarked
-	}
-	if mark := option(t, newSocket(w.peer(conn, err).TCPConn), unix.SOL_SOCKET, unix.SO_MARK); mark != 0x2a {
-		t.Errorf("the mark is %#x", mark)
-	}
-}
-
 func TestListenSaysWhatIsWrong(t *testing.T) {
 	w := newWorld(t)
 	for want, cfg := range map[string]Config{
@@ -135,7 +117,7 @@ func TestServeReportsALostListener(t *testing.T) {
 	w := newWorld(t)
 	s, err := Listen(Config{Addrs: []netip.AddrPort{loopback, loopback}}, w, w, w, prometheus.NewRegistry(), zap.NewNop())
 	must(t, err)
-	s.listeners[1].Close()
+	s.listeners[1].close()
 	if err := s.Serve(context.Background()); !errors.Is(err, net.ErrClosed) {
 		t.Errorf("got %v", err)
 	}

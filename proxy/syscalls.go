@@ -1,7 +1,6 @@
 package proxy
 
 import (
-	"encoding/binary"
 	"errors"
 	"io"
 	"net/netip"
@@ -46,11 +45,47 @@ func splice(from, to uintptr, limit int) (int, error) {
 
 func shutDownWriting(fd uintptr) { _, _, _ = unix.RawSyscall(unix.SYS_SHUTDOWN, fd, unix.SHUT_WR, 0) }
 
-// startConnecting takes an IPv4 address. The next connect on fd tells the outcome.
-func startConnecting(fd uintptr, to netip.AddrPort) {
-	port := binary.BigEndian.AppendUint16(make([]byte, 0, 2), to.Port())
-	address := unix.RawSockaddrInet4{Family: unix.AF_INET, Port: binary.NativeEndian.Uint16(port), Addr: to.Addr().As4()}
-	_, _, _ = unix.RawSyscall(unix.SYS_CONNECT, fd, uintptr(unsafe.Pointer(&address)), unix.SizeofSockaddrInet4)
+func openSocket(to netip.Addr) (uintptr, error) {
+	family := uintptr(unix.AF_INET6)
+	if to.Is4() {
+		family = unix.AF_INET
+	}
+	fd, err := result(unix.RawSyscall(unix.SYS_SOCKET, family, unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0))
+	return uintptr(fd), err
+}
+
+func connectTo(fd uintptr, to netip.AddrPort) error {
+	address := sockaddrOf(to)
+	_, err := result(unix.RawSyscall(unix.SYS_CONNECT, fd, uintptr(unsafe.Pointer(&address)), unsafe.Sizeof(address)))
+	return err
+}
+
+func acceptFrom(fd uintptr) (accepted int, from netip.AddrPort, err error) {
+	var address sockaddr
+	size := uint32(len(address))
+	accepted, err = result(unix.RawSyscall6(unix.SYS_ACCEPT4, fd, uintptr(unsafe.Pointer(&address)), uintptr(unsafe.Pointer(&size)), unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0, 0))
+	return accepted, address.addrPort(), err
+}
+
+// localAddress is invalid if the kernel does not say.
+func localAddress(fd uintptr) netip.AddrPort {
+	var address sockaddr
+	size := uint32(len(address))
+	_, _, _ = unix.RawSyscall(unix.SYS_GETSOCKNAME, fd, uintptr(unsafe.Pointer(&address)), uintptr(unsafe.Pointer(&size)))
+	return address.addrPort()
+}
+
+// originalAddress is the destination that conntrack has for the socket's flow.
+// The option has the same number in both families.
+func originalAddress(fd uintptr, local netip.Addr) (netip.AddrPort, error) {
+	level := uintptr(unix.SOL_IPV6)
+	if local.Is4() {
+		level = unix.SOL_IP
+	}
+	var address sockaddr
+	size := uint32(len(address))
+	_, err := result(unix.RawSyscall6(unix.SYS_GETSOCKOPT, fd, level, unix.SO_ORIGINAL_DST, uintptr(unsafe.Pointer(&address)), uintptr(unsafe.Pointer(&size)), 0))
+	return address.addrPort(), err
 }
 
 func (o socketOption) set(fd uintptr) error {

@@ -19,6 +19,7 @@ import (
 	"go.uber.org/goleak"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
+	"golang.org/x/sys/unix"
 
 	"fastlet-egress/internal/events"
 	"fastlet-egress/internal/policy"
@@ -51,7 +52,7 @@ type world struct {
 	mu                 sync.Mutex
 	subjects           map[netip.Addr]policy.Subject
 	leases, remembered map[netip.Addr]policy.Lease
-	zone               map[policy.Name]policy.Resolution
+	zone, cache        map[policy.Name]policy.Resolution
 	asked              []string
 	dialled            []string
 	events             []events.Event
@@ -68,7 +69,7 @@ func newWorld(t testing.TB, adjust ...func(*Server)) *world {
 		leases: map[netip.Addr]policy.Lease{}, remembered: map[netip.Addr]policy.Lease{},
 	}
 	var err error
-	w.origin, err = listen(loopback)
+	w.origin, err = net.ListenTCP("tcp", net.TCPAddrFromAddrPort(loopback))
 	must(t, err)
 	t.Cleanup(func() { w.origin.Close() })
 	w.server, err = Listen(Config{Addrs: []netip.AddrPort{loopback}}, w, w, w, prometheus.NewRegistry(), zap.New(core))
@@ -130,25 +131,41 @@ func (w *world) Addresses(_ context.Context, name policy.Name, ipv6 bool) (answe
 	return answer, err
 }
 
+func (w *world) CachedAddresses(name policy.Name, _ bool) (answer policy.Resolution, cached bool) {
+	w.with(func() { answer, cached = w.cache[name] })
+	return answer, cached
+}
+
 func (w *world) Record(event events.Event) { w.with(func() { w.events = append(w.events, event) }) }
 
 func (w *world) destination(client *socket) (netip.AddrPort, error) {
 	w.dialling.RLock()
 	defer w.dialling.RUnlock()
-	return w.destinations[addrPortOf(client.RemoteAddr())], nil
+	var from unix.Sockaddr
+	_ = client.raw.Control(func(fd uintptr) { from, _ = unix.Getpeername(int(fd)) })
+	source, connected := from.(*unix.SockaddrInet4)
+	if !connected {
+		return netip.AddrPort{}, unix.ENOTCONN
+	}
+	return w.destinations[netip.AddrPortFrom(netip.AddrFrom4(source.Addr), uint16(source.Port))], nil
 }
 
-func (w *world) dial(ctx context.Context, to netip.AddrPort, speaking bool) (*net.TCPConn, error) {
+func (w *world) dial(ctx context.Context, a attempt) (*socket, error) {
 	var hook func(context.Context, netip.AddrPort) error
-	w.with(func() { hook, w.dialled = w.beforeDial, append(w.dialled, to.String()) })
+	w.with(func() { hook, w.dialled = w.beforeDial, append(w.dialled, a.to.String()) })
 	if hook != nil {
-		if err := hook(ctx, to); err != nil {
+		ctx, cancel := context.WithDeadline(ctx, a.deadline)
+		defer cancel()
+		if err := hook(ctx, a.to); err != nil {
 			return nil, err
 		}
-		speaking = false // so that the origin sees even a connection that is reset unused
+		a.speaking = false // so that the origin sees even a connection that is reset unused
 	}
-	return newDialer(0).dial(ctx, addrPortOf(w.origin.Addr()), speaking)
+	a.to = addrPortOf(w.origin.Addr())
+	return newDialer(0).dial(ctx, a)
 }
+
+func addrPortOf(addr net.Addr) netip.AddrPort { return netip.MustParseAddrPort(addr.String()) }
 
 // bind publishes a policy written as "deny", "allow a.test", ...
 func (w *world) bind(source netip.Addr, defaultAction string, rules ...string) {
@@ -323,7 +340,11 @@ func (p peer) expectNothing() {
 	p.t.Helper()
 	p.expectError(50*time.Millisecond, os.ErrDeadlineExceeded)
 }
-func (p peer) reset() { newSocket(p.TCPConn).reset() }
+
+func (p peer) reset() {
+	_ = p.SetLinger(0)
+	p.Close()
+}
 
 func talk(client, origin peer) {
 	client.t.Helper()

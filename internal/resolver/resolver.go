@@ -204,13 +204,25 @@ func (r *Resolver) failover(ctx context.Context, servers upstreams, q Query) (*A
 // Addresses looks up a name's IPv4 or IPv6 addresses through the configured
 // servers. A name that has none is no error. The result is shared: read-only.
 func (r *Resolver) Addresses(ctx context.Context, name policy.Name, ipv6 bool) (policy.Resolution, error) {
-	q := Query{Name: name, Type: dns.TypeA}
-	if ipv6 {
-		q.Type = dns.TypeAAAA
-	}
-	answer, err := r.Resolve(ctx, q)
+	answer, err := r.Resolve(ctx, addressQuery(name, ipv6))
 	if err != nil {
 		return policy.Resolution{}, err
 	}
 	return answer.Resolution, nil
+}
+
+// CachedAddresses is Addresses from the cache alone.
+func (r *Resolver) CachedAddresses(name policy.Name, ipv6 bool) (policy.Resolution, bool) {
+	answer := r.Cached(addressQuery(name, ipv6))
+	if answer == nil {
+		return policy.Resolution{}, false
+	}
+	return answer.Resolution, true
+}
+
+func addressQuery(name policy.Name, ipv6 bool) Query {
+	if ipv6 {
+		return Query{Name: name, Type: dns.TypeAAAA}
+	}
+	return Query{Name: name, Type: dns.TypeA}
 }

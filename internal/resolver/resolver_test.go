@@ -237,8 +237,14 @@ func TestAddresses(t *testing.T) {
 		return q.Reply(dns.RcodeServerFailure)
 	}))
 	for ipv6, want := range map[bool]string{false: "192.0.2.1/60", true: "2001:db8::1/60"} {
+		if got, cached := r.CachedAddresses("a.test", ipv6); cached {
+			t.Errorf("%s is cached before it was asked for", summary(got))
+		}
 		if got, err := r.Addresses(t.Context(), "a.test", ipv6); err != nil || summary(got) != want {
 			t.Errorf("got %s, %v; want %s", summary(got), err, want)
+		}
+		if got, cached := r.CachedAddresses("a.test", ipv6); !cached || summary(got) != want {
+			t.Errorf("the cache gave %s, want %s", summary(got), want)
 		}
 	}
 	if got, err := r.Addresses(t.Context(), "gone.test", false); err != nil || got.Name != "gone.test" || len(got.Addrs) > 0 {
