@@ -96,6 +96,10 @@ type Installed struct {
 	Revision   string
 	Generation Generation // zero unless the subject was active
 	Leases     []Lease
+
+	// HalfChanged says that the process died between the two transactions of a
+	// change that judges flows again. Generation is then either of two.
+	HalfChanged bool
 }
 
 // Read returns the subjects that the table holds, by address.
@@ -108,6 +112,7 @@ func (t *Table) Read() (map[netip.Addr]*Installed, error) {
 		}),
 		t.eachElement(t.admitted, func(key []byte, _ attributes) {
 			if source, generation := t.cutSource(key); found[source] != nil {
+				found[source].HalfChanged = found[source].Generation != 0
 				found[source].Generation = Generation(binary.NativeEndian.Uint32(generation) >> generationShift)
 			}
 		}),

@@ -9,12 +9,13 @@ import (
 	"fastlet-egress/internal/policy"
 )
 
-// holdBack moves to later the lease edits that must not share a transaction with
-// the change's rules.
-//
 // A packet that is on its way during a commit goes on under the old rules, but
-// finds the new elements in the shared sets. With a lease that only a new rule
-// keeps it from using, it would pass where both policies drop it, and open a flow.
+// finds the new elements in the shared sets. So some edits of those sets wait for
+// a second transaction.
+
+// holdBack moves lease edits to later. With a lease that only a new rule keeps it
+// from using, a packet would pass where both policies drop it, and open a flow.
+// Without one that only the old rules need, it would be lost though both allow it.
 func (t *Table) holdBack(c Change, later *Change) Change {
 	if len(c.Put)+len(c.Remove) == 0 {
 		return c
@@ -35,18 +36,45 @@ func (t *Table) holdBack(c Change, later *Change) Change {
 		}
 		return policies[lease.Source] != nil && deniesSomeOf(policies[lease.Source].Addresses(), lease.Addr)
 	})
-	c.Revoke = moveTo(&later.Revoke, c.Revoke, func(lease Lease) bool { return lease.Kind == policy.Block })
+	c.Revoke = moveTo(&later.Revoke, c.Revoke, func(lease Lease) bool {
+		next := policies[lease.Source]
+		if next == nil || lease.Kind != policy.OpenAll && lease.Kind != policy.OpenPort {
+			return lease.Kind == policy.Block
+		}
+		return next.DefaultAllow() || inRanges(next.Addresses().Allow, lease.Addr)
+	})
 	return c
 }
 
+// overlap keeps a subject's last generation admitted beside its next one. Its open
+// flows are then judged again only once the rules and the leases are both new.
+func (tx *transaction) overlap(old, next *rendering) {
+	if old == nil || old.addr != next.addr || old.generation == 0 || next.generation == 0 || old.generation == next.generation {
+		return
+	}
+	next.elements = append(next.elements, tx.admission(old.addr, old.generation))
+	tx.overlapping = append(tx.overlapping, next)
+}
+
+func (tx *transaction) endOverlap(r *rendering) {
+	both, last := r.elements, len(r.elements)-1
+	tx.count(both[last:], -1)
+	r.elements = both[:last]
+	tx.undo = append(tx.undo, func() { r.elements = both })
+}
+
 func deniesSomeOf(plan policy.AddressPlan, addr netip.Addr) bool {
-	_, denied := slices.BinarySearchFunc(plan.Deny, addr, func(addrs netipx.IPRange, addr netip.Addr) int {
+	return inRanges(plan.Deny, addr) || slices.ContainsFunc(plan.PortDenies, func(rule policy.PortRule) bool { return rule.Addrs.Contains(addr) })
+}
+
+func inRanges(sorted []netipx.IPRange, addr netip.Addr) bool {
+	_, found := slices.BinarySearchFunc(sorted, addr, func(addrs netipx.IPRange, addr netip.Addr) int {
 		if addrs.Contains(addr) {
 			return 0
 		}
 		return addrs.From().Compare(addr)
 	})
-	return denied || slices.ContainsFunc(plan.PortDenies, func(rule policy.PortRule) bool { return rule.Addrs.Contains(addr) })
+	return found
 }
 
 // moveTo appends the leases that match to others, and returns the rest.

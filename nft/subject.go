@@ -2,6 +2,7 @@ package nft
 
 import (
 	"fmt"
+	"net/netip"
 	"slices"
 
 	"github.com/google/nftables"
@@ -31,6 +32,9 @@ type naming struct {
 // rendering is everything that one subject puts in the table.
 type rendering struct {
 	naming
+	addr       netip.Addr
+	generation Generation // zero unless it is active
+
 	sets     []filledSet
 	rules    []pendingRule
 	elements []element // of shared sets
@@ -81,14 +85,18 @@ func (r *rendering) ownSet(s *set, elements []nftables.SetElement) *set {
 func (l *layout) render(s Subject, names naming, overlay *StagedOverlay) *rendering {
 	revision := member(l.revisions, s.Addr.AsSlice())
 	revision.comment = s.Revision
-	r := &rendering{naming: names, elements: append(l.profile.memberships(s, names.chain), revision)}
+	r := &rendering{naming: names, addr: s.Addr, elements: append(l.profile.memberships(s, names.chain), revision)}
 	if s.Policy == nil {
 		r.rule("denying", dropFor(DropInactive))
 	} else {
-		r.elements = append(r.elements, member(l.admitted, l.keyOf(s.Addr, s.Generation.key())...))
+		r.generation, r.elements = s.Generation, append(r.elements, l.admission(s.Addr, s.Generation))
 		l.renderPolicy(r, s, overlay)
 	}
 	return r
+}
+
+func (l *layout) admission(source netip.Addr, generation Generation) element {
+	return member(l.admitted, l.keyOf(source, generation.key())...)
 }
 
 func (l *layout) jump(chain string, key []byte) element {

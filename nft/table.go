@@ -72,17 +72,22 @@ func (t *Table) send(b *batch) error {
 
 // Commit applies the changes as one transaction: all of them or, with an error
 // other than ErrUnknownOutcome, none. No two may concern the same subject or lease.
-// The few lease edits that holdBack picks follow in a second one.
+// What must not meet the old rules follows in a second one.
 func (t *Table) Commit(changes ...Change) error {
 	tx := t.begin()
 	var later Change
 	for _, change := range changes {
 		tx.apply(t.holdBack(change, &later))
 	}
-	if err := tx.commit(); err != nil || later.Empty() {
+	if err := tx.commit(); err != nil || later.Empty() && len(tx.overlapping) == 0 {
 		return err
 	}
-	if err := t.Commit(later); err != nil {
+	rest := t.begin()
+	rest.apply(later)
+	for _, subject := range tx.overlapping {
+		rest.endOverlap(subject)
+	}
+	if err := rest.commit(); err != nil {
 		return errors.Join(ErrUnknownOutcome, err) // half is in, so the caller has to rebuild
 	}
 	return nil

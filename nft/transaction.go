@@ -17,6 +17,8 @@ type transaction struct {
 	retire, build []func()
 	leases        leaseEdits
 	before        map[element]int // the count that each touched element had
+
+	overlapping []*rendering // whose last element is the generation that they had
 }
 
 func (t *Table) begin() *transaction {
@@ -94,6 +96,7 @@ func (tx *transaction) put(s Subject) {
 	next := tx.render(s, names, tx.overlay)
 	rules := next.rules
 	next.rules = nil // not worth keeping
+	tx.overlap(old, next)
 	newSets := tx.replace(s.UID, old, next)
 
 	tx.build = append(tx.build, func() {

@@ -180,7 +180,8 @@ func (r *Registry) adopt(v *view, recorded registration, left *nft.Installed) *s
 	if left == nil {
 		s.generation = r.nextGeneration(0)
 	}
-	r.rework(v, s, revised && s.DropEstablished || (revised || reloaded) && v.dropsEstablished(s), mode)
+	rejudge := revised && s.DropEstablished || (revised || reloaded) && v.dropsEstablished(s)
+	r.rework(v, s, rejudge || left != nil && left.HalfChanged, mode)
 	if then == now {
 		s.book.Adopt(openingsOf(left.Leases))
 	}

@@ -78,6 +78,25 @@ func TestRemovalThatTheDiskMissedHoldsAtARestart(t *testing.T) {
 	r.expect(len(r.Describe()) == 0 && !r.reaches(box, first), "the subject is not adopted")
 }
 
+// A death between the two transactions of a change leaves both generations admitted.
+func TestHalfAChangeIsFinishedAtARestart(t *testing.T) {
+	r := newRig(t)
+	box := r.create(r.Sandbox("a"), only(first, second))
+	forbidden, allowed := box.Open("udp", first, lab.UDPPort), box.Open("udp", second, lab.UDPPort)
+	r.must(r.replace(box, only(second), false))
+	r.expect(r.carries(forbidden), "the flow continues under its generation")
+	r.stop()
+
+	old := r.flowsOf(box)[first]
+	next := old%1000 + 1
+	r.Pod.MustRun("nft", fmt.Sprintf("add element inet opensandbox-fast-sandbox admitted { %s . %#x }", box.IP, uint32(next)<<16))
+	r.start()
+	r.expect(!r.carries(forbidden), "the forbidden flow has ended")
+	r.expect(r.carries(allowed), "the allowed flow continues")
+	now := r.flowsOf(box)[second]
+	r.expect(now != old && now != next, "neither generation is trusted")
+}
+
 func TestGuardHoldsWhileConntrackFails(t *testing.T) {
 	r := newRig(t)
 	box := r.create(r.Sandbox("a"), only(first, second))

@@ -1,6 +1,7 @@
 package endurance
 
 import (
+	"fmt"
 	"testing"
 
 	"fastlet-egress/verify/lab"
@@ -43,6 +44,40 @@ func TestPacketsThatStraddleAChangeOfLeases(t *testing.T) {
 			verify()
 			c.swap()
 			box.Passes(byPolicy, 443) // so there was a lease all along
+		})
+	}
+}
+
+// The other way round: the old rules need a lease that the change takes away.
+func TestOpenFlowsThatStraddleTheEndOfTheirLease(t *testing.T) {
+	byName := lab.DefaultDeny(lab.Allow(lab.Web), lab.Allow("allowed.test"))
+	for _, pair := range []struct {
+		name     string
+		to       target
+		policies []string
+	}{
+		{"to_default_allow", toLeased, []string{wideOpen, byName}},
+		{"to_a_port_lease", target{address: leased, tcp: true}, []string{
+			lab.DefaultDeny(lab.Allow(lab.Web), lab.Allow("allowed.test", floodPort)), byName,
+		}},
+		{"judged_at_each_packet", toLeased, []string{
+			fmt.Sprintf(`{"deny_out":[%q]}`, deniedNet), fmt.Sprintf(`{"allow_out":[%q,"allowed.test"]}`, lab.Web),
+		}},
+	} {
+		t.Run(pair.name, func(t *testing.T) {
+			l := lab.New(t)
+			l.World.Zone.AddTTL("allowed.test", 300, leased)
+			l.Egress.Start()
+			box := l.Sandbox("box").Activate(pair.policies[1])
+			box.Resolves("allowed.test", leased)
+			flood := newFlood(t, l, box, pair.to)
+			flood.provesItsPaths()
+			c := &changer{t: t, lab: l, box: box, random: seeded(t), policies: pair.policies, policy: 1, dropEstablished: true}
+			verify := flood.start(pair.to)
+			for range scaled(200) {
+				c.swap()
+			}
+			verify()
 		})
 	}
 }
