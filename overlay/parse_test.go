@@ -309,19 +309,3 @@ func FuzzParse(f *testing.F) {
 		}
 	})
 }
-
-func BenchmarkParse(b *testing.B) {
-	var ranges, names bytes.Buffer
-	for i := range uint32(100_000) {
-		scattered := i * 2654435761
-		fmt.Fprintf(&ranges, "%d.%d.%d.0/24\n", byte(scattered>>24), byte(scattered>>16), byte(scattered>>8))
-		fmt.Fprintf(&names, "0.0.0.0 host%d.example.test\n", i)
-	}
-	files := Files{KeyDeny: ranges.Bytes(), feed: names.Bytes()}
-	b.SetBytes(int64(ranges.Len() + names.Len()))
-	b.ReportAllocs()
-	for b.Loop() {
-		_, report := Parse(files)
-		must(b, report.Err())
-	}
-}
