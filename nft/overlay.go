@@ -20,6 +20,11 @@ const (
 	// rangesPerFill keeps one step of staging to some tens of milliseconds, which
 	// is how long a lease may have to wait behind it.
 	rangesPerFill = 8192
+
+	// The kernel goes through the whole set at each commit. So that a large set does
+	// not take the square of its size, a step adds at least this part of what it has.
+	fillDivisor = 8
+
 	bytesPerRange = 80 // on the wire, for IPv6
 )
 
@@ -46,6 +51,7 @@ type StagedOverlay struct {
 type unsentRanges struct {
 	set    *set
 	ranges []netipx.IPRange
+	sent   int
 }
 
 func (l *layout) overlayIn(b bank, rules *policy.Overlay) *StagedOverlay {
@@ -94,7 +100,7 @@ func (t *Table) Stage(rules *policy.Overlay) (*StagedOverlay, error) {
 
 	for _, f := range t.families {
 		denied, allowed := f.only(rules.Deny.Ranges()), f.only(rules.Allow.Ranges())
-		o.unsent = append(o.unsent, unsentRanges{o.deny[f], denied}, unsentRanges{o.allow[f], allowed})
+		o.unsent = append(o.unsent, unsentRanges{set: o.deny[f], ranges: denied}, unsentRanges{set: o.allow[f], ranges: allowed})
 		o.allowsAddresses = o.allowsAddresses || len(allowed) > 0
 		if len(denied) <= maxMirroredRanges {
 			o.mirror = append(o.mirror, denied...)
@@ -131,7 +137,7 @@ func (t *Table) Fill(o *StagedOverlay) error {
 		return nil
 	}
 	next := &o.unsent[0]
-	count := min(len(next.ranges), rangesPerFill, t.socket.sendRoom/2/bytesPerRange)
+	count := min(len(next.ranges), max(rangesPerFill, next.sent/fillDivisor), t.socket.sendRoom/2/bytesPerRange)
 	var elements []nftables.SetElement
 	for _, addrs := range next.ranges[:count] {
 		elements = appendRange(elements, addrs)
@@ -141,6 +147,7 @@ func (t *Table) Fill(o *StagedOverlay) error {
 	if err := t.send(b); err != nil {
 		return fmt.Errorf("staging the overlay: %w", err)
 	}
+	next.sent += count
 	if next.ranges = next.ranges[count:]; len(next.ranges) == 0 {
 		*next, o.unsent = unsentRanges{}, o.unsent[1:]
 	}
