@@ -23,6 +23,7 @@ const (
 
 	// The kernel goes through the whole set at each commit. So that a large set does
 	// not take the square of its size, a step adds at least this part of what it has.
+	// Its last steps are then longer, and so is a lease's wait.
 	fillDivisor = 8
 
 	bytesPerRange = 80 // on the wire, for IPv6

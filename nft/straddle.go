@@ -37,13 +37,15 @@ func (t *Table) holdBack(c Change, later *Change) Change {
 		return policies[lease.Source] != nil && deniesSomeOf(policies[lease.Source].Addresses(), lease.Addr)
 	})
 	c.Revoke = moveTo(&later.Revoke, c.Revoke, func(lease Lease) bool {
-		next := policies[lease.Source]
-		if next == nil || lease.Kind != policy.OpenAll && lease.Kind != policy.OpenPort {
-			return lease.Kind == policy.Block
-		}
-		return next.DefaultAllow() || inRanges(next.Addresses().Allow, lease.Addr)
+		return lease.Kind == policy.Block || isMoot(lease, policies[lease.Source])
 	})
 	return c
+}
+
+// isMoot reports whether a policy's chain decides before it comes to the lease.
+func isMoot(lease Lease, p *policy.Policy) bool {
+	comesLast := lease.Kind == policy.OpenAll || lease.Kind == policy.OpenPort
+	return comesLast && p != nil && (p.DefaultAllow() || inRanges(p.Addresses().Allow, lease.Addr))
 }
 
 // overlap keeps a subject's last generation admitted beside its next one. Its open

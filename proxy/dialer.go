@@ -91,6 +91,7 @@ func (s *socket) awaitHandshake(ctx context.Context, a attempt) (err error) {
 		err = connectTo(fd, a.to)
 		return !errors.Is(err, unix.EALREADY)
 	}
+	// A peer on this machine has answered within the first call, and needs no timer.
 	if _ = s.raw.Control(func(fd uintptr) { over(fd) }); errors.Is(err, unix.EALREADY) {
 		_ = s.file.SetWriteDeadline(a.deadline) // fails only once closed, and so does the wait
 		keep := context.AfterFunc(ctx, s.reset)

@@ -40,14 +40,14 @@ func listen(addr netip.AddrPort) (*tcpListener, error) {
 	if err != nil {
 		return nil, err
 	}
-	raw, _ := file.SyscallConn() // fails only for a nil file
+	s := socketOf(file)
 	// Accepted sockets inherit the options, which saves setting them on each.
 	var bound netip.AddrPort
-	_ = raw.Control(func(fd uintptr) { bound, err = localAddress(fd), setAll(fd, relayOptions) })
+	_ = s.raw.Control(func(fd uintptr) { bound, err = localAddress(fd), setAll(fd, relayOptions) })
 	if err != nil {
 		return nil, errors.Join(err, file.Close())
 	}
-	return &tcpListener{&socket{file: file, raw: raw}, bound}, nil
+	return &tcpListener{s, bound}, nil
 }
 
 func (l *tcpListener) addr() netip.AddrPort { return l.bound }

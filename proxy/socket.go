@@ -20,8 +20,9 @@ type socket struct {
 }
 
 // newSocket takes over a non-blocking descriptor.
-func newSocket(fd uintptr) *socket {
-	file := os.NewFile(fd, "socket")
+func newSocket(fd uintptr) *socket { return socketOf(os.NewFile(fd, "socket")) }
+
+func socketOf(file *os.File) *socket {
 	raw, _ := file.SyscallConn() // fails only for a nil file
 	return &socket{file: file, raw: raw}
 }
