@@ -58,15 +58,15 @@ type Subject struct {
 	UID     string
 	Addr    netip.Addr
 	Gateway netip.Addr // may be unset
-	Port    string     // the pod's end of its veth
+	Device  string     // the pod's end of its veth
 	MAC     MAC        // the sandbox's end; zero if unknown
 
 	Policy     *policy.Policy // nil while the subject is denying
 	Proxied    bool
 	Generation Generation
 
-	// Revision is kept in the table for the next process to read.
-	Revision string
+	// Fingerprint is kept in the table for the next process to read.
+	Fingerprint string
 }
 
 // MAC is an Ethernet address.
@@ -74,17 +74,17 @@ type MAC [6]byte
 
 // Topology is the network around the subjects: where sandboxes live, bound or not.
 type Topology struct {
-	Nets  []netip.Prefix // disjoint
-	Ports []string       // the ports of the slot bridge
+	Nets        []netip.Prefix // disjoint
+	BridgePorts []string       // the ports of the slot bridge
 
 	// Trusted is where a sidecar's own sockets may go whatever the overlay says.
 	Trusted []netip.AddrPort
 }
 
-// Lease is an opening of the subject at Source.
-type Lease struct {
+// LeaseElement is an opening of the subject at Source.
+type LeaseElement struct {
 	Source netip.Addr
-	policy.Opening
+	policy.LeaseKey
 	Until time.Time
 
 	// Held says that the kernel may have the element already.
@@ -102,7 +102,7 @@ type Change struct {
 	Put      []Subject
 
 	DropLeases    bool // all of them, before Grant
-	Grant, Revoke []Lease
+	Grant, Revoke []LeaseElement
 }
 
 // Empty reports whether the change leaves the kernel as it is.

@@ -46,11 +46,11 @@ type Flow struct {
 	Unanswered bool
 }
 
-// Fate is what a sweep does to a flow. The zero value leaves it alone.
-type Fate struct {
-	End     bool
-	Stamp   Generation
-	Unstamp bool // so that each of its packets is judged
+// FlowEdit is what a sweep does to a flow. The zero value leaves it alone.
+type FlowEdit struct {
+	End             bool
+	SetGeneration   Generation
+	ClearGeneration bool // so that each of its packets is judged
 }
 
 // Conntrack reads and edits the kernel's flow table, for one goroutine.
@@ -69,10 +69,10 @@ func OpenConntrack() (*Conntrack, error) {
 func (c *Conntrack) Close() { c.socket.close() }
 
 // Sweep shows every flow to judge and carries out what it says.
-func (c *Conntrack) Sweep(judge func(Flow) Fate) error {
+func (c *Conntrack) Sweep(judge func(Flow) FlowEdit) error {
 	var edits []message
 	err := c.socket.dump(request(unix.NFNL_SUBSYS_CTNETLINK, ctMessageGet, unix.AF_UNSPEC), func(entry message) {
-		if fate := judge(parseFlow(entry.attributes())); fate != (Fate{}) {
+		if fate := judge(parseFlow(entry.attributes())); fate != (FlowEdit{}) {
 			edits = append(edits, edit(entry, fate))
 		}
 	})
@@ -117,7 +117,7 @@ func parseFlow(entry attributes) Flow {
 	return flow
 }
 
-func edit(entry message, fate Fate) message {
+func edit(entry message, fate FlowEdit) message {
 	a := entry.attributes()
 	parts := [][]byte{attribute(ctaTupleOriginal|unix.NLA_F_NESTED, a.get(ctaTupleOriginal))}
 	if zone := a.get(ctaZone); zone != nil {
@@ -127,7 +127,7 @@ func edit(entry message, fate Fate) message {
 		// With the id, a newer flow that has taken the same ports is spared.
 		return request(unix.NFNL_SUBSYS_CTNETLINK, ctMessageDelete, entry.family(), append(parts, attribute(ctaID, a.get(ctaID)))...)
 	}
-	parts = append(parts, attribute(ctaMark, be32(uint32(fate.Stamp)<<generationShift)), attribute(ctaMarkMask, be32(generationMask)))
+	parts = append(parts, attribute(ctaMark, be32(uint32(fate.SetGeneration)<<generationShift)), attribute(ctaMarkMask, be32(generationMask)))
 	return request(unix.NFNL_SUBSYS_CTNETLINK, ctMessageNew, entry.family(), parts...)
 }
 

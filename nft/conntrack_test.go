@@ -16,7 +16,7 @@ import (
 )
 
 // sweep carries out judge on a sandbox's flows, and returns them as they were.
-func (r *rig) sweep(box *lab.Sandbox, judge func(nft.Flow) nft.Fate) map[nft.Flow]int {
+func (r *rig) sweep(box *lab.Sandbox, judge func(nft.Flow) nft.FlowEdit) map[nft.Flow]int {
 	r.t.Helper()
 	seen := map[nft.Flow]int{}
 	r.must(r.Pod.Do(func() error {
@@ -25,9 +25,9 @@ func (r *rig) sweep(box *lab.Sandbox, judge func(nft.Flow) nft.Fate) map[nft.Flo
 			return err
 		}
 		defer conntrack.Close()
-		return conntrack.Sweep(func(flow nft.Flow) nft.Fate {
+		return conntrack.Sweep(func(flow nft.Flow) nft.FlowEdit {
 			if flow.Source != addr(box.IP) {
-				return nft.Fate{}
+				return nft.FlowEdit{}
 			}
 			seen[flow]++
 			return judge(flow)
@@ -36,7 +36,7 @@ func (r *rig) sweep(box *lab.Sandbox, judge func(nft.Flow) nft.Fate) map[nft.Flo
 	return seen
 }
 
-func spare(nft.Flow) nft.Fate { return nft.Fate{} }
+func spare(nft.Flow) nft.FlowEdit { return nft.FlowEdit{} }
 
 func TestSweepShowsAndEditsFlows(t *testing.T) {
 	const theirBits = 0x1234
@@ -71,8 +71,8 @@ func TestSweepShowsAndEditsFlows(t *testing.T) {
 			t.Error(diff)
 		}
 	}
-	fates := map[netip.Addr]nft.Fate{addr(lab.Web): {End: true}, addr(lab.Web2): {Stamp: 0xfffe}, addr(lab.Other): {Unstamp: true}}
-	expect(r.sweep(box, func(f nft.Flow) nft.Fate { return fates[f.To.Addr] }),
+	fates := map[netip.Addr]nft.FlowEdit{addr(lab.Web): {End: true}, addr(lab.Web2): {SetGeneration: 0xfffe}, addr(lab.Other): {ClearGeneration: true}}
+	expect(r.sweep(box, func(f nft.Flow) nft.FlowEdit { return fates[f.To.Addr] }),
 		flow(lab.Web, true, 443, 7), flow(lab.Web2, true, 80, 7), flow(lab.Other, false, lab.UDPPort, 7), lookup)
 	expect(r.sweep(box, spare), flow(lab.Web2, true, 80, 0xfffe), flow(lab.Other, false, lab.UDPPort, 0), lookup)
 	ended.Ended() // although the policy allows it, it cannot start again without a SYN
@@ -102,11 +102,11 @@ func TestSweepOfManyFlowsSomeOfWhichEndMeanwhile(t *testing.T) {
 	r.Eventually("conntrack has every flow", func() bool { return len(r.sweep(box, spare)) == count })
 
 	shown := 0
-	r.sweep(box, func(nft.Flow) nft.Fate {
+	r.sweep(box, func(nft.Flow) nft.FlowEdit {
 		if shown++; shown == count {
-			r.sweep(box, func(f nft.Flow) nft.Fate { return nft.Fate{End: f.To.Addr.As4()[3]%4 == 0} })
+			r.sweep(box, func(f nft.Flow) nft.FlowEdit { return nft.FlowEdit{End: f.To.Addr.As4()[3]%4 == 0} })
 		}
-		return nft.Fate{End: true}
+		return nft.FlowEdit{End: true}
 	})
 	if left := r.sweep(box, spare); len(left) > 0 {
 		t.Errorf("%d of %d flows are left", len(left), count)

@@ -29,10 +29,7 @@ func (l *layout) fillDispatch(w chainWriter, overlay *StagedOverlay) {
 		w.add("deny.always", overlay.deny[f].has(), dropFor(DropDenyAlways))
 	}
 	l.profile.afterFloor(w)
-	for _, f := range l.families {
-		w.add("an open flow that is about to be judged again",
-			flowMark.hasAny(generationMask), l.leases[leaseSetKey{policy.Reprieve, f}].has(), accept)
-	}
+	l.acceptFlowsInGrace(w)
 	w.add("", l.subjects.follow())
 	w.add("", dropFor(DropInactive))
 }

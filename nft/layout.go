@@ -5,8 +5,6 @@ import (
 	"slices"
 
 	"github.com/google/nftables"
-
-	"fastlet-egress/internal/policy"
 )
 
 // TableName is the name of both tables of a Fastlet pod. It is OpenSandbox's, for its scripts.
@@ -29,19 +27,18 @@ type layout struct {
 	families []*family       // that subjects can use
 	reasons  []DropReason
 
-	// whose is the part of a key that picks the subject. A sidecar needs none.
-	whose []field
+	// subjectKey is the part of a key that picks the subject. A sidecar needs none.
+	subjectKey []field
 
 	sets []*set // all of those below and the profile's, in the order they are made
 
-	admitted      *set // the generation of each active subject
-	subjects      *set // to the subject's chain
-	revisions     *set // no rule uses it; its comments tell the next process what is installed
-	leases        map[leaseSetKey]*set
-	leaseSetNames map[policy.OpeningKind]string
-	doh           map[*family]*set
-	redirects     map[*family]*set
-	samples       *set // a rate limit for each subject, where there are several
+	admitted  *set // the generation of each active subject
+	subjects  *set // to the subject's chain
+	revisions *set // no rule uses it; its comments tell the next process what is installed
+	leases    map[leaseSetKey]*set
+	doh       map[*family]*set
+	redirects map[*family]*set
+	samples   *set // a rate limit for each subject, where there are several
 }
 
 // profile is how traffic gets to dispatch. From there on, both profiles share every rule.
@@ -60,25 +57,13 @@ type profile interface {
 	place(Topology) ([]element, func(*batch))
 }
 
-type leaseSetKey struct {
-	kind   policy.OpeningKind
-	family *family
-}
-
 func newLayout(cfg Config) *layout {
 	l := &layout{
 		Config:  cfg,
 		inet:    &nftables.Table{Family: nftables.TableFamilyINet},
 		reasons: slices.Clone(dropReasons),
 		leases:  map[leaseSetKey]*set{},
-		leaseSetNames: map[policy.OpeningKind]string{
-			policy.OpenAlways: "leases_always",
-			policy.OpenAll:    "leases",
-			policy.OpenPort:   "leases_by_port",
-			policy.Block:      "blocked",
-			policy.Reprieve:   "reprieved",
-		},
-		doh: map[*family]*set{}, redirects: map[*family]*set{},
+		doh:     map[*family]*set{}, redirects: map[*family]*set{},
 	}
 	if cfg.Scope == ScopeSidecar {
 		l.profile = newSidecar(l)
@@ -97,21 +82,13 @@ func (l *layout) declare(s *set, comment string) *set {
 // declareVerdictSets takes the field by which dispatch finds a subject's chain.
 func (l *layout) declareVerdictSets(chainKey field) {
 	for _, f := range l.families {
-		for kind := range policy.Reprieve + 1 {
-			key := append(slices.Clone(l.whose), f.destination)
-			if kind == policy.OpenPort {
-				key = append(key, flowPort)
-			}
-			s := l.declare(newSet(l.inet, l.leaseSetNames[kind]+f.suffix, key...), "")
-			s.HasTimeout = true
-			l.leases[leaseSetKey{kind, f}] = s
-		}
+		l.declareLeaseSets(f)
 		l.redirects[f] = l.declareRedirects(f)
 		if l.BlockDoH && l.DoHServers.Len() > 0 {
 			l.doh[f] = l.declare(newRangeSet(l.inet, "doh_block"+f.suffix, f.destination), "")
 		}
 	}
-	l.admitted = l.declare(newSet(l.inet, "admitted", append(slices.Clone(l.whose), flowGeneration)...), "each active subject's current generation")
+	l.admitted = l.declare(newSet(l.inet, "admitted", append(slices.Clone(l.subjectKey), flowGeneration)...), "each active subject's current generation")
 	l.revisions = l.declare(newSet(l.inet, "revisions", flowSource), "what is installed, for the next process to adopt")
 	l.subjects = l.declare(newSet(l.inet, "subjects", chainKey), "")
 	l.subjects.IsMap, l.subjects.DataType = true, nftables.TypeVerdict
@@ -119,7 +96,7 @@ func (l *layout) declareVerdictSets(chainKey field) {
 
 // keyOf puts what picks a subject ahead of the rest of a key.
 func (l *layout) keyOf(source netip.Addr, rest ...[]byte) [][]byte {
-	if len(l.whose) == 0 {
+	if len(l.subjectKey) == 0 {
 		return rest
 	}
 	return append([][]byte{source.AsSlice()}, rest...)
@@ -127,7 +104,7 @@ func (l *layout) keyOf(source netip.Addr, rest ...[]byte) [][]byte {
 
 // cutSource is the reverse of keyOf.
 func (l *layout) cutSource(key []byte) (source netip.Addr, rest []byte) {
-	if len(l.whose) == 0 {
+	if len(l.subjectKey) == 0 {
 		return netip.IPv4Unspecified(), key
 	}
 	return netip.AddrFrom4([4]byte(key)), key[4:]

@@ -3,6 +3,7 @@ package nft
 import (
 	"encoding/binary"
 	"net/netip"
+	"slices"
 	"time"
 
 	"github.com/google/nftables"
@@ -14,9 +15,45 @@ import (
 // timeout down to ticks, and a timeout of zero is permanent.
 const shortestTimeout = 20 * time.Millisecond
 
+type leaseSetKey struct {
+	kind   policy.LeaseKind
+	family *family
+}
+
+var leaseSetNames = [...]string{
+	policy.OpenAlways:        "leases_always",
+	policy.OpenAll:           "leases",
+	policy.OpenPort:          "leases_by_port",
+	policy.DenyAddress:       "blocked",
+	policy.GraceForOpenFlows: "reprieved",
+}
+
+func (l *layout) declareLeaseSets(f *family) {
+	for i, name := range leaseSetNames {
+		kind := policy.LeaseKind(i)
+		if kind == policy.OpenAll && l.Scope == ScopeSidecar {
+			name = "dyn_allow" // as in OpenSandbox's sidecar
+		}
+		key := append(slices.Clone(l.subjectKey), f.destination)
+		if kind == policy.OpenPort {
+			key = append(key, flowPort)
+		}
+		s := l.declare(newSet(l.inet, name+f.suffix, key...), "")
+		s.HasTimeout = true
+		l.leases[leaseSetKey{kind, f}] = s
+	}
+}
+
+func (l *layout) acceptFlowsInGrace(w chainWriter) {
+	for _, f := range l.families {
+		w.add("an open flow that is about to be judged again",
+			flowMark.hasAny(generationMask), l.leases[leaseSetKey{policy.GraceForOpenFlows, f}].has(), accept)
+	}
+}
+
 type leaseEdits struct {
 	dropAll       bool
-	grant, revoke []Lease
+	grant, revoke []LeaseElement
 }
 
 func (e *leaseEdits) add(c Change) {
@@ -32,7 +69,7 @@ func (e *leaseEdits) add(c Change) {
 func (e *leaseEdits) write(b *batch, l *layout) {
 	stale, fresh := elementsBySet{}, elementsBySet{}
 	now := time.Now()
-	file := func(into elementsBySet, lease Lease) {
+	file := func(into elementsBySet, lease LeaseElement) {
 		if s, key := l.leaseElement(lease); s != nil {
 			into.add(s.Set, nftables.SetElement{Key: key, Timeout: max(lease.Until.Sub(now), shortestTimeout)})
 		}
@@ -65,7 +102,7 @@ func (e *leaseEdits) write(b *batch, l *layout) {
 }
 
 // leaseElement returns no set for a family that subjects cannot use.
-func (l *layout) leaseElement(lease Lease) (*set, []byte) {
+func (l *layout) leaseElement(lease LeaseElement) (*set, []byte) {
 	parts := l.keyOf(lease.Source, lease.Addr.AsSlice())
 	if lease.Kind == policy.OpenPort {
 		parts = append(parts, be16(lease.Port))
@@ -74,7 +111,7 @@ func (l *layout) leaseElement(lease Lease) (*set, []byte) {
 }
 
 // parseLease is the reverse of leaseElement.
-func (l *layout) parseLease(in leaseSetKey, key []byte) (lease Lease) {
+func (l *layout) parseLease(in leaseSetKey, key []byte) (lease LeaseElement) {
 	size := in.family.destination.datatype.Bytes
 	lease.Kind, lease.Held = in.kind, true
 	lease.Source, key = l.cutSource(key)

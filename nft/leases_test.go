@@ -10,16 +10,16 @@ import (
 	"fastlet-egress/verify/lab"
 )
 
-func lease(box *lab.Sandbox, address string, left time.Duration) nft.Lease {
-	return nft.Lease{Source: addr(box.IP), Opening: policy.Opening{Addr: addr(address), Kind: policy.OpenAll}, Until: time.Now().Add(left)}
+func lease(box *lab.Sandbox, address string, left time.Duration) nft.LeaseElement {
+	return nft.LeaseElement{Source: addr(box.IP), LeaseKey: policy.LeaseKey{Addr: addr(address), Kind: policy.OpenAll}, Until: time.Now().Add(left)}
 }
 
-func held(l nft.Lease) nft.Lease {
+func held(l nft.LeaseElement) nft.LeaseElement {
 	l.Held = true
 	return l
 }
 
-func grant(leases ...nft.Lease) nft.Change { return nft.Change{Grant: leases} }
+func grant(leases ...nft.LeaseElement) nft.Change { return nft.Change{Grant: leases} }
 
 func leaseRig(t *testing.T) (*rig, *lab.Sandbox) {
 	t.Helper()
@@ -44,7 +44,7 @@ func TestLeaseOpensOneAddressToOneSubject(t *testing.T) {
 	r.dropped(box, lab.Web2)
 	r.dropped(sibling, lab.Web)
 
-	r.commit(nft.Change{Revoke: []nft.Lease{lease(box, lab.Web, 0)}})
+	r.commit(nft.Change{Revoke: []nft.LeaseElement{lease(box, lab.Web, 0)}})
 	r.dropped(box, lab.Web)
 }
 
@@ -83,16 +83,16 @@ func TestLeaseThatHasRunOutIsNotGranted(t *testing.T) {
 func TestRenewalAndRevocationTakeLeasesInAnyState(t *testing.T) {
 	r, box := leaseRig(t)
 	const live, expired, absent = lab.Web, lab.Web2, lab.Other
-	all := func(left time.Duration) []nft.Lease {
-		r.commit(nft.Change{DropLeases: true, Grant: []nft.Lease{lease(box, live, time.Minute), lease(box, expired, 20*time.Millisecond)}})
+	all := func(left time.Duration) []nft.LeaseElement {
+		r.commit(nft.Change{DropLeases: true, Grant: []nft.LeaseElement{lease(box, live, time.Minute), lease(box, expired, 20*time.Millisecond)}})
 		r.awaitNoLeases(box, expired, absent)
-		return []nft.Lease{held(lease(box, live, left)), held(lease(box, expired, left)), held(lease(box, absent, left))}
+		return []nft.LeaseElement{held(lease(box, live, left)), held(lease(box, expired, left)), held(lease(box, absent, left))}
 	}
 
 	r.commit(grant(all(time.Hour)...))
 	r.passes(box, live, expired, absent)
 	renewed := r.read()[addr(box.IP)].Leases
-	if len(renewed) != 3 || slices.ContainsFunc(renewed, func(l nft.Lease) bool { return time.Until(l.Until).Round(10*time.Minute) != time.Hour }) {
+	if len(renewed) != 3 || slices.ContainsFunc(renewed, func(l nft.LeaseElement) bool { return time.Until(l.Until).Round(10*time.Minute) != time.Hour }) {
 		t.Errorf("want three leases of an hour, got %v", renewed)
 	}
 
@@ -103,7 +103,7 @@ func TestRenewalAndRevocationTakeLeasesInAnyState(t *testing.T) {
 func TestManyLeasesArriveAndGoWhole(t *testing.T) {
 	const count = 2500 // more than one message holds
 	r, box := leaseRig(t)
-	var leases []nft.Lease
+	var leases []nft.LeaseElement
 	for n := range count {
 		leases = append(leases, lease(box, nth(n).String(), time.Hour))
 	}
@@ -122,11 +122,11 @@ func TestManyLeasesArriveAndGoWhole(t *testing.T) {
 func TestLeaseEditsUnderADenyArriveToo(t *testing.T) {
 	r, box := leaseRig(t)
 	block := lease(box, lab.Other, time.Hour)
-	block.Kind = policy.Block
+	block.Kind = policy.DenyAddress
 	r.commit(grant(block))
 
 	change := put(subject(box, lab.DefaultDeny(lab.Deny(lab.Web, 80), lab.Deny(lab.Web2)), 1))
-	change.Grant, change.Revoke = []nft.Lease{lease(box, lab.Web, time.Hour), lease(box, lab.Web2, time.Hour)}, []nft.Lease{block}
+	change.Grant, change.Revoke = []nft.LeaseElement{lease(box, lab.Web, time.Hour), lease(box, lab.Web2, time.Hour)}, []nft.LeaseElement{block}
 	r.commit(change)
 	r.passes(box, lab.Web)
 	r.dropped(box, lab.Web2)

@@ -93,9 +93,9 @@ func (t *Table) eachElement(s *set, visit func(key []byte, element attributes)) 
 
 // Installed is what an earlier process left in the kernel for one subject.
 type Installed struct {
-	Revision   string
-	Generation Generation // zero unless the subject was active
-	Leases     []Lease
+	Fingerprint string
+	Generation  Generation // zero unless the subject was active
+	Leases      []LeaseElement
 
 	// HalfChanged says that the process died between the two transactions of a
 	// change that judges flows again. Generation is then either of two.
@@ -108,7 +108,7 @@ func (t *Table) Read() (map[netip.Addr]*Installed, error) {
 	errs := []error{
 		t.eachElement(t.revisions, func(key []byte, element attributes) {
 			revision, _ := userdata.GetString(element.get(unix.NFTA_SET_ELEM_USERDATA), userdata.NFTNL_UDATA_SET_ELEM_COMMENT)
-			found[netip.AddrFrom4([4]byte(key))] = &Installed{Revision: revision}
+			found[netip.AddrFrom4([4]byte(key))] = &Installed{Fingerprint: revision}
 		}),
 		t.eachElement(t.admitted, func(key []byte, _ attributes) {
 			if source, generation := t.cutSource(key); found[source] != nil {

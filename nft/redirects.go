@@ -25,7 +25,7 @@ const (
 var packetSourcePort = headerField(expr.PayloadBaseTransportHeader, 0, nftables.TypeInetService)
 
 func (l *layout) declareRedirects(f *family) *set {
-	key := append(slices.Clone(l.whose), packetSourcePort, f.destination, flowPort)
+	key := append(slices.Clone(l.subjectKey), packetSourcePort, f.destination, flowPort)
 	s := l.declare(newSet(l.inet, "sampled_redirects"+f.suffix, key...), "where the latest samples were sent")
 	s.Dynamic, s.HasTimeout, s.Timeout, s.Size = true, true, redirectsKept, maxRedirects
 	return s
@@ -63,7 +63,7 @@ func (r *Redirects) Undo(sample Sample) Sample {
 		r.refresh()
 	}
 	source := sample.Source
-	if len(r.table.whose) == 0 {
+	if len(r.table.subjectKey) == 0 {
 		source = netip.IPv4Unspecified()
 	}
 	if to := r.sentTo[netip.AddrPortFrom(source, sample.sourcePort)]; to.IsValid() {

@@ -56,7 +56,7 @@ func (r *rig) must(err error) {
 
 // subject describes a sandbox. With no rules it is denying.
 func subject(box *lab.Sandbox, rules string, generation nft.Generation) nft.Subject {
-	s := nft.Subject{UID: box.UID, Addr: addr(box.IP), Gateway: addr(lab.Gateway), Port: box.Veth, Revision: "of " + box.UID}
+	s := nft.Subject{UID: box.UID, Addr: addr(box.IP), Gateway: addr(lab.Gateway), Device: box.Veth, Fingerprint: "of " + box.UID}
 	if rules != "" {
 		s.Policy, s.Generation = policy.MustParse(rules), generation
 	}

@@ -51,7 +51,6 @@ type sidecar struct {
 
 func newSidecar(l *layout) *sidecar {
 	l.inet.Name, l.families = SidecarTableName, []*family{ipv4, ipv6}
-	l.leaseSetNames[policy.OpenAll] = "dyn_allow"
 	l.reasons = slices.DeleteFunc(l.reasons, func(reason DropReason) bool {
 		return slices.Contains([]DropReason{DropIPv6, DropSibling, DropPod, DropFlowLimit}, reason)
 	})

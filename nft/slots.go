@@ -29,7 +29,7 @@ type ownership struct{ addresses, ports, owners *set }
 func newSlots(shared *layout) *slots {
 	l := &slots{layout: shared}
 	l.inet.Name, l.bridge = TableName, &nftables.Table{Family: nftables.TableFamilyBridge, Name: TableName}
-	l.families, l.whose = []*family{ipv4}, []field{flowSource} // slots have no IPv6
+	l.families, l.subjectKey = []*family{ipv4}, []field{flowSource} // slots have no IPv6
 	l.declareVerdictSets(flowSource)
 
 	l.active = l.declare(newSet(l.inet, "active", flowSource), "")
@@ -73,7 +73,7 @@ func (l *slots) names(uid string, taken map[string]bool) (chain, setPrefix strin
 }
 
 func (l *slots) memberships(s Subject, chain string) []element {
-	addr, port := s.Addr.AsSlice(), interfaceKey(s.Port)
+	addr, port := s.Addr.AsSlice(), interfaceKey(s.Device)
 	elements := []element{l.jump(chain, addr)}
 	for _, own := range []ownership{l.routed, l.bridged} {
 		elements = append(elements, member(own.addresses, addr), member(own.ports, port), member(own.owners, port, addr))
@@ -98,7 +98,7 @@ func (l *slots) memberships(s Subject, chain string) []element {
 }
 
 func (l *slots) place(topology Topology) (ports []element, write func(*batch)) {
-	for _, port := range topology.Ports {
+	for _, port := range topology.BridgePorts {
 		ports = append(ports, member(l.bridgePortsInScope, interfaceKey(port)))
 	}
 	var nets []netipx.IPRange

@@ -26,7 +26,7 @@ const (
 // naming is what a subject keeps for as long as it is installed.
 type naming struct {
 	chain, setPrefix string
-	sparing          bool // it has sets only for long lists
+	inlineRanges     bool // it has sets only for long lists
 }
 
 // rendering is everything that one subject puts in the table.
@@ -84,7 +84,7 @@ func (r *rendering) ownSet(s *set, elements []nftables.SetElement) *set {
 
 func (l *layout) render(s Subject, names naming, overlay *StagedOverlay) *rendering {
 	revision := member(l.revisions, s.Addr.AsSlice())
-	revision.comment = s.Revision
+	revision.comment = s.Fingerprint
 	r := &rendering{naming: names, addr: s.Addr, elements: append(l.profile.memberships(s, names.chain), revision)}
 	if s.Policy == nil {
 		r.rule("denying", dropFor(DropInactive))
@@ -116,7 +116,7 @@ func (l *layout) renderPolicy(r *rendering, s Subject, overlay *StagedOverlay) {
 		}
 		r.rule(comment, match, admit)
 	}
-	leased := func(kind policy.OpeningKind, f *family) clause { return l.leases[leaseSetKey{kind, f}].has() }
+	leased := func(kind policy.LeaseKind, f *family) clause { return l.leases[leaseSetKey{kind, f}].has() }
 
 	for _, f := range l.families {
 		if overlay.allowsAddresses {
@@ -128,7 +128,7 @@ func (l *layout) renderPolicy(r *rendering, s Subject, overlay *StagedOverlay) {
 	}
 	l.renderPorts(r, plan.PortDenies, dropFor(DropPortDeny))
 	l.renderPorts(r, plan.Holes, admit)
-	if !r.sparing {
+	if !r.inlineRanges {
 		plan.Deny = mergeRanges(plan.Deny, overlay.mirror)
 	}
 	for _, f := range l.families {
@@ -141,7 +141,7 @@ func (l *layout) renderPolicy(r *rendering, s Subject, overlay *StagedOverlay) {
 	}
 	for _, f := range l.families {
 		if s.Policy.ExactLeases() {
-			r.rule("an address of a denied name", leased(policy.Block, f), dropFor(DropDenySet))
+			r.rule("an address of a denied name", leased(policy.DenyAddress, f), dropFor(DropDenySet))
 		}
 		for _, allowed := range l.matchRanges(r, "allow", f, plan.Allow) {
 			admitWhileItLasts("", allowed)
@@ -165,7 +165,7 @@ func (l *layout) renderPolicy(r *rendering, s Subject, overlay *StagedOverlay) {
 // matchRanges lists the ways for a flow to go to one of the family's ranges.
 func (l *layout) matchRanges(r *rendering, name string, f *family, ranges []netipx.IPRange) (ways []clause) {
 	ranges = f.only(slices.Values(ranges))
-	if !r.sparing || len(ranges) > maxInlineRanges {
+	if !r.inlineRanges || len(ranges) > maxInlineRanges {
 		own := newRangeSet(l.inet, r.setPrefix+name+f.suffix, f.destination)
 		return []clause{r.ownSet(own, f.rangeElements(slices.Values(ranges))).has()}
 	}

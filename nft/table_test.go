@@ -79,8 +79,8 @@ func TestRefusedCommitChangesNothing(t *testing.T) {
 func TestNextProcessReadsWhatIsInstalled(t *testing.T) {
 	r := newRig(t)
 	active, denying := r.Sandbox("active"), r.Sandbox("denying")
-	var leases []nft.Lease
-	for kind := range policy.Reprieve + 1 {
+	var leases []nft.LeaseElement
+	for kind := range policy.GraceForOpenFlows + 1 {
 		l := held(lease(active, nth(int(kind)).String(), time.Duration(kind+1)*time.Hour))
 		if l.Kind = kind; kind == policy.OpenPort {
 			l.Port = 8443
@@ -95,10 +95,10 @@ func TestNextProcessReadsWhatIsInstalled(t *testing.T) {
 	}
 	r.passes(active, lab.Web)
 	got := r.read()
-	slices.SortFunc(got[addr(active.IP)].Leases, func(a, b nft.Lease) int { return a.Addr.Compare(b.Addr) })
+	slices.SortFunc(got[addr(active.IP)].Leases, func(a, b nft.LeaseElement) int { return a.Addr.Compare(b.Addr) })
 	want := map[netip.Addr]*nft.Installed{
-		addr(active.IP):  {Revision: "of active", Generation: 0xabcd, Leases: leases},
-		addr(denying.IP): {Revision: "of denying"},
+		addr(active.IP):  {Fingerprint: "of active", Generation: 0xabcd, Leases: leases},
+		addr(denying.IP): {Fingerprint: "of denying"},
 	}
 	if diff := cmp.Diff(want, got, cmpopts.EquateComparable(netip.Addr{}), cmpopts.EquateApproxTime(time.Minute)); diff != "" {
 		t.Error(diff)

@@ -87,7 +87,7 @@ func (tx *transaction) remove(uid string) {
 
 func (tx *transaction) put(s Subject) {
 	old := tx.installed[s.UID]
-	names := naming{sparing: len(tx.installed) >= subjectsWithSets}
+	names := naming{inlineRanges: len(tx.installed) >= subjectsWithSets}
 	if old != nil {
 		names = old.naming
 	} else {

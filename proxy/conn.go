@@ -50,7 +50,7 @@ type conn struct {
 }
 
 func newConn(s *Server, client *socket, source netip.Addr, subject policy.Subject) *conn {
-	c := &conn{server: s, client: client, source: source, uid: subject.UID, binding: subject.Binding, subjectAddr: subject.Addr}
+	c := &conn{server: s, client: client, source: source, uid: subject.UID, binding: subject.Activation, subjectAddr: subject.Addr}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
 	return c
 }
@@ -111,7 +111,7 @@ func peerOf(relay policy.Relay) netip.AddrPort {
 // snapshot returns the subject as it is now, if it is still the one that connected.
 func (c *conn) snapshot() (policy.Subject, bool) {
 	subject, active := c.server.subjects.Active(c.source)
-	return subject, active && subject.UID == c.uid && subject.Binding == c.binding
+	return subject, active && subject.UID == c.uid && subject.Activation == c.binding
 }
 
 // lease lets a connection outlive the lease that admitted it.

@@ -182,7 +182,7 @@ func (w *world) bind(source netip.Addr, defaultAction string, rules ...string) {
 	own := policy.MustParse(`{"defaultAction":"` + defaultAction + `","egress":[` + strings.Join(list, ",") + `]}`)
 	w.with(func() {
 		w.subjects[source] = policy.Subject{
-			UID: "box-" + source.String(), Addr: source, Binding: w.subjects[source].Binding,
+			UID: "box-" + source.String(), Addr: source, Activation: w.subjects[source].Activation,
 			Rules: policy.Evaluator{Pod: pod, Overlay: &policy.Overlay{}, Policy: own},
 		}
 	})
@@ -191,7 +191,7 @@ func (w *world) bind(source netip.Addr, defaultAction string, rules ...string) {
 func (w *world) rebind(source netip.Addr) {
 	w.with(func() {
 		subject := w.subjects[source]
-		subject.Binding++
+		subject.Activation++
 		w.subjects[source] = subject
 	})
 }

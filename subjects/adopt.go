@@ -114,7 +114,7 @@ func (r *Registry) adoptSlots(v *view, installed map[netip.Addr]*nft.Installed, 
 		left := installed[s.Network.Addr]
 		if !hadTable {
 			left = nil
-		} else if left == nil || parseStamp(left.Revision).binding != stampOf(&s, v.overlay).binding {
+		} else if left == nil || parseStamp(left.Fingerprint).binding != stampOf(&s, v.overlay).binding {
 			continue // it was being removed, or had not got as far as the kernel
 		}
 		if v.byAddr[s.Network.Addr] == nil && r.reattach(v, &s) {
@@ -147,7 +147,7 @@ func (r *Registry) loadRecords() (recorded []registration, err error) {
 // adopt carries on with a subject. left is what the kernel has of it, or nil if the table was gone.
 func (r *Registry) adopt(v *view, recorded registration, left *nft.Installed) *subject {
 	if left != nil {
-		recorded.mac = parseStamp(left.Revision).mac // the sandbox may have given its end a sibling's since
+		recorded.mac = parseStamp(left.Fingerprint).mac // the sandbox may have given its end a sibling's since
 	}
 	s := &subject{registration: recorded}
 	if left != nil && left.Generation == 0 && !s.quarantined {
@@ -169,7 +169,7 @@ func (r *Registry) adopt(v *view, recorded registration, left *nft.Installed) *s
 
 	then, now := stamp{}, stampOf(&recorded, v.overlay)
 	if left != nil {
-		then, s.generation = parseStamp(left.Revision), left.Generation
+		then, s.generation = parseStamp(left.Fingerprint), left.Generation
 	}
 	reloaded := left != nil && then.overlay != now.overlay
 	revised := left != nil && then.policy != now.policy
@@ -188,10 +188,10 @@ func (r *Registry) adopt(v *view, recorded registration, left *nft.Installed) *s
 	return s
 }
 
-func openingsOf(held []nft.Lease) []leases.Timed {
-	openings := make([]leases.Timed, len(held))
+func openingsOf(held []nft.LeaseElement) []leases.Element {
+	openings := make([]leases.Element, len(held))
 	for i, lease := range held {
-		openings[i] = leases.Timed{Opening: lease.Opening, Until: lease.Until, Held: true}
+		openings[i] = leases.Element{LeaseKey: lease.LeaseKey, Until: lease.Until, Held: true}
 	}
 	return openings
 }

@@ -69,7 +69,7 @@ func (r *Registry) NoteDials(note func(uid string, dial events.Dial)) error {
 		return err
 	}
 	defer flows.Close()
-	return flows.Sweep(func(flow nft.Flow) nft.Fate {
+	return flows.Sweep(func(flow nft.Flow) nft.FlowEdit {
 		s := v.at(flow.Source)
 		// The address may have found a new tenant since v.
 		if s.isActive() && r.goesStraightOut(v, flow) && !v.openedByLookup(s, flow.To.Addr) && r.view().same(v.public(s)) != nil {
@@ -79,7 +79,7 @@ func (r *Registry) NoteDials(note func(uid string, dial events.Dial)) error {
 			}
 			note(s.uid, dial)
 		}
-		return nft.Fate{}
+		return nft.FlowEdit{}
 	})
 }
 

@@ -114,7 +114,7 @@ type faultyConntrack struct {
 	*faults
 }
 
-func (c faultyConntrack) Sweep(judge func(nft.Flow) nft.Fate) error {
+func (c faultyConntrack) Sweep(judge func(nft.Flow) nft.FlowEdit) error {
 	return c.around(sweep, nil, func() error { return c.Conntrack.Sweep(judge) })
 }
 

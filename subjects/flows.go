@@ -127,7 +127,7 @@ func (r *Registry) sweepUntilDone(ctx context.Context) {
 // anew, or an idle one would be judged at its next packet, by whatever holds then.
 func (r *Registry) sweep(purge func(source netip.Addr) bool) error {
 	v, now := r.view(), time.Now()
-	return r.Conntrack.Sweep(func(flow nft.Flow) nft.Fate {
+	return r.Conntrack.Sweep(func(flow nft.Flow) nft.FlowEdit {
 		fate := r.fateOf(v, flow, now)
 		// A query that we are about to answer would lose its answer, and gains nothing by staying.
 		asking := flow.To.Port == policy.PortDNS && !flow.To.TCP && flow.RedirectPort != 0 && flow.Unanswered
@@ -140,34 +140,34 @@ func (r *Registry) sweep(purge func(source netip.Addr) bool) error {
 		}
 		if v.pod.Sidecar && !flow.To.TCP {
 			// Without its entry, the peer's next datagram would open an inbound flow, and those may be answered.
-			return nft.Fate{Unstamp: true}
+			return nft.FlowEdit{ClearGeneration: true}
 		}
-		return nft.Fate{End: true}
+		return nft.FlowEdit{End: true}
 	})
 }
 
-func (r *Registry) fateOf(v *view, flow nft.Flow, now time.Time) nft.Fate {
+func (r *Registry) fateOf(v *view, flow nft.Flow, now time.Time) nft.FlowEdit {
 	// A generation that was issued after v belongs to a change with its own sweep.
 	newer := uint32(flow.Generation-nft.Generation(v.issued)-1) < r.issued.Load()-v.issued
 	if flow.Generation == 0 || flow.Generation == nft.OwnGeneration || newer {
-		return nft.Fate{}
+		return nft.FlowEdit{}
 	}
 	s := v.at(flow.Source)
 	switch {
 	case !s.isActive():
 		// On a node, other software may use the same bits of the mark.
-		return nft.Fate{End: r.cfg.Scope != nft.ScopeNode || v.inSlots(flow.Source)}
+		return nft.FlowEdit{End: r.cfg.Scope != nft.ScopeNode || v.inSlots(flow.Source)}
 	case flow.Generation == s.generation:
-		return nft.Fate{}
+		return nft.FlowEdit{}
 	case flow.To.TCP && flow.RedirectPort == r.cfg.ProxyPort:
-		return nft.Fate{Stamp: s.generation} // a relay, which the proxy has judged
+		return nft.FlowEdit{SetGeneration: s.generation} // a relay, which the proxy has judged
 	}
 	rules := v.rules(s.Policy)
 	if verdict := rules.Flow(flow.To, s.book.Remembered(rules, flow.To.Addr, now)); !verdict.Allowed {
-		return nft.Fate{End: true}
+		return nft.FlowEdit{End: true}
 	}
 	if s.Policy.ExactLeases() && !flow.To.TCP {
-		return nft.Fate{Unstamp: true}
+		return nft.FlowEdit{ClearGeneration: true}
 	}
-	return nft.Fate{Stamp: s.generation}
+	return nft.FlowEdit{SetGeneration: s.generation}
 }

@@ -71,11 +71,11 @@ type answerGroup struct {
 func (r *Registry) admit(ctx context.Context, asker policy.Subject, answer leases.Answer) (policy.Lookup, error) {
 	q := &r.queue
 	q.mu.Lock()
-	group := q.answers[asker.Binding]
+	group := q.answers[asker.Activation]
 	if group == nil {
 		group = &answerGroup{job: job{uid: asker.UID, operation: opLease}}
 		group.plan = func(v *view) (step, error) { return r.planAnswers(v, group), nil }
-		q.answers[asker.Binding] = group
+		q.answers[asker.Activation] = group
 		q.push(&group.job)
 	}
 	mine := len(group.answers)
@@ -95,7 +95,7 @@ func (r *Registry) admit(ctx context.Context, asker policy.Subject, answer lease
 
 func (r *Registry) planAnswers(v *view, group *answerGroup) step {
 	r.queue.mu.Lock()
-	if binding := group.askers[0].Binding; r.queue.answers[binding] == group {
+	if binding := group.askers[0].Activation; r.queue.answers[binding] == group {
 		delete(r.queue.answers, binding) // later answers start a new group
 	}
 	r.queue.mu.Unlock()

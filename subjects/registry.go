@@ -53,7 +53,7 @@ type Kernel interface {
 
 // Conntrack is the kernel's flow table. *nft.Conntrack is one.
 type Conntrack interface {
-	Sweep(judge func(nft.Flow) nft.Fate) error
+	Sweep(judge func(nft.Flow) nft.FlowEdit) error
 }
 
 // Monitor notices foreign changes to the ruleset. *nft.Monitor is one.

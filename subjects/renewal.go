@@ -25,7 +25,7 @@ func (r *Registry) renewLeases() {
 	if len(uses) == 0 {
 		return
 	}
-	err := r.Conntrack.Sweep(func(flow nft.Flow) nft.Fate {
+	err := r.Conntrack.Sweep(func(flow nft.Flow) nft.FlowEdit {
 		if s := v.at(flow.Source); uses[s] != nil && flow.To.Port != policy.PortDNS && s.book.Knows(flow.To.Addr) {
 			use := leases.Open
 			if flow.Live {
@@ -33,7 +33,7 @@ func (r *Registry) renewLeases() {
 			}
 			uses[s][flow.To.Addr] = max(uses[s][flow.To.Addr], use)
 		}
-		return nft.Fate{}
+		return nft.FlowEdit{}
 	})
 	if err != nil {
 		r.metrics.sweepFailures.Inc()

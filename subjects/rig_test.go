@@ -236,11 +236,11 @@ func (r *rig) flowsOf(box *lab.Sandbox) map[string]nft.Generation {
 			return err
 		}
 		defer conntrack.Close()
-		return conntrack.Sweep(func(flow nft.Flow) nft.Fate {
+		return conntrack.Sweep(func(flow nft.Flow) nft.FlowEdit {
 			if flow.Source.String() == box.IP {
 				flows[flow.To.Addr.String()] = flow.Generation
 			}
-			return nft.Fate{}
+			return nft.FlowEdit{}
 		})
 	}))
 	return flows

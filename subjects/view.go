@@ -72,25 +72,25 @@ func (v *view) rules(p *policy.Policy) policy.Evaluator {
 }
 
 func (v *view) public(s *subject) policy.Subject {
-	return policy.Subject{UID: s.uid, Addr: s.Network.Addr, Binding: s.binding, Rules: v.rules(s.Policy)}
+	return policy.Subject{UID: s.uid, Addr: s.Network.Addr, Activation: s.binding, Rules: v.rules(s.Policy)}
 }
 
 // same finds the subject again, unless it has been closed since.
 func (v *view) same(earlier policy.Subject) *subject {
-	if s := v.byUID[earlier.UID]; s.isActive() && s.binding == earlier.Binding {
+	if s := v.byUID[earlier.UID]; s.isActive() && s.binding == earlier.Activation {
 		return s
 	}
 	return nil
 }
 
 func (v *view) topology() *nft.Topology {
-	return &nft.Topology{Nets: v.pod.SlotNets, Ports: v.slotPorts, Trusted: v.trusted}
+	return &nft.Topology{Nets: v.pod.SlotNets, BridgePorts: v.slotPorts, Trusted: v.trusted}
 }
 
 func (v *view) forKernel(s *subject) nft.Subject {
 	k := nft.Subject{
-		UID: s.uid, Addr: s.Network.Addr, Gateway: s.Network.Gateway, Port: s.Network.Port, MAC: s.mac,
-		Revision: stampOf(&s.registration, v.overlay).String(),
+		UID: s.uid, Addr: s.Network.Addr, Gateway: s.Network.Gateway, Device: s.Network.Port, MAC: s.mac,
+		Fingerprint: stampOf(&s.registration, v.overlay).String(),
 	}
 	if s.active() {
 		k.Policy, k.Proxied, k.Generation = s.Policy, v.rules(s.Policy).Proxied(), s.generation
@@ -110,10 +110,10 @@ func (v *view) whole() nft.Change {
 	return state
 }
 
-func (s *subject) leases(openings []leases.Timed) []nft.Lease {
-	list := make([]nft.Lease, len(openings))
+func (s *subject) leases(openings []leases.Element) []nft.LeaseElement {
+	list := make([]nft.LeaseElement, len(openings))
 	for i, t := range openings {
-		list[i] = nft.Lease{Source: s.Network.Addr, Opening: t.Opening, Until: t.Until, Held: t.Held}
+		list[i] = nft.LeaseElement{Source: s.Network.Addr, LeaseKey: t.LeaseKey, Until: t.Until, Held: t.Held}
 	}
 	return list
 }

@@ -69,7 +69,7 @@ func (d *daemon) open() error {
 		return invalid
 	}
 	// Before anything else can fail, so that a process that never starts leaves nothing open.
-	if err := errors.Join(invalid, d.closeTheGate()); err != nil {
+	if err := errors.Join(invalid, d.installClosedTable()); err != nil {
 		return err
 	}
 	d.log.Info("starting", zap.String("version", version), zap.String("profile", string(d.Profile)), zap.String("mode", string(d.Mode)))
@@ -77,19 +77,12 @@ func (d *daemon) open() error {
 		d.log.Warn(warning)
 	}
 	limitMemory()
-	for _, step := range []func() error{d.bindHTTP, d.openState, d.openResolver, d.openEvents, d.openRegistry, d.bindDataPath} {
+	for _, step := range []func() error{d.bindHTTP, d.openState, d.openResolver, d.openEvents, d.openRegistry, d.listenDNS, d.listenProxy} {
 		if err := step(); err != nil {
 			return err
 		}
 	}
 	return nil
-}
-
-func (d *daemon) closeTheGate() (err error) {
-	if d.table, err = nft.Open(d.kernel()); err == nil {
-		d.hadTable, err = d.table.EnsureClosed()
-	}
-	return err
 }
 
 // limitMemory makes the collector work harder before the cgroup's limit is hit.
@@ -115,22 +108,6 @@ func (d *daemon) bindHTTP() (err error) {
 	return nil
 }
 
-func (d *daemon) openResolver() error {
-	const resolvConf = "/etc/resolv.conf"
-	servers, search, err := resolver.ReadResolvConf(resolvConf)
-	if d.search = search; len(d.Upstreams) == 0 {
-		d.Upstreams = servers
-	}
-	if len(d.Upstreams) == 0 {
-		return errors.Join(fmt.Errorf("%sDNS_UPSTREAM: required, as %s names no resolver", envPrefix, resolvConf), err)
-	}
-	d.resolver, err = resolver.New(resolver.Config{
-		Servers: d.Upstreams, Timeout: d.UpstreamTimeout, ProbeName: d.ProbeName, ProbeInterval: d.ProbeInterval,
-		Mark: d.mark(), Unmarked: d.ExemptResolvers,
-	}, d.metrics, d.log)
-	return err
-}
-
 func (d *daemon) openRegistry() error {
 	conntrack, err := nft.OpenConntrack()
 	if err != nil {
@@ -145,20 +122,6 @@ func (d *daemon) openRegistry() error {
 	d.registry.OnDeparture(d.events.Forget)
 	d.events.SetSubjects(d.registry)
 	return nil
-}
-
-// bindDataPath binds the ports that the kernel redirects to. The proxy listens in
-// every mode, as an allow_out policy needs it in any.
-func (d *daemon) bindDataPath() (err error) {
-	d.dns, err = dns.Listen(dns.Config{Addrs: d.redirectedTo(dnsPort), IPv6: d.Profile == sidecar, SearchDomains: d.search},
-		d.registry, d.resolver, d.events, d.metrics, d.log)
-	if err != nil {
-		return err
-	}
-	d.proxy, err = proxy.Listen(
-		proxy.Config{Addrs: d.redirectedTo(proxyPort), Mark: d.mark(), MaxRelays: d.MaxRelays, MaxRelaysPerSubject: d.MaxRelaysPerSubject},
-		d.registry, d.resolver, d.events, d.metrics, d.log)
-	return err
 }
 
 func (d *daemon) redirectedTo(port uint16) []netip.AddrPort {

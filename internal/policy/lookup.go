@@ -15,9 +15,9 @@ type Subject struct {
 	UID  string
 	Addr netip.Addr
 
-	// Binding changes whenever the subject is closed, so that work begun for one
+	// Activation changes whenever the subject is closed, so that work begun for one
 	// tenant of an address is never finished for the next.
-	Binding uint64
+	Activation uint64
 
 	Rules Evaluator
 }

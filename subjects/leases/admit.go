@@ -150,7 +150,7 @@ func addClaim(claims []claim, c claim, limit int) []claim {
 type admission struct {
 	claims   map[netip.Addr][]claim
 	aliases  []claim
-	openings map[policy.Opening]time.Time
+	openings map[policy.LeaseKey]time.Time
 	weight   int
 }
 
@@ -158,7 +158,7 @@ var errTooLarge = fmt.Errorf("the answers in flight would open more than %d leas
 
 // Admit judges each answer and works out the leases and aliases that they earn.
 func (b *Book) Admit(rules policy.Evaluator, answers []Answer, now time.Time) (Edit, []Outcome) {
-	a := admission{claims: map[netip.Addr][]claim{}, openings: map[policy.Opening]time.Time{}}
+	a := admission{claims: map[netip.Addr][]claim{}, openings: map[policy.LeaseKey]time.Time{}}
 	outcomes := make([]Outcome, len(answers))
 	for i, answer := range answers {
 		var paths []path
@@ -218,24 +218,24 @@ func (b *Book) gather(a *admission, rules policy.Evaluator, answer Answer, paths
 }
 
 // want notes the openings that a live claim needs.
-func (b *Book) want(openings map[policy.Opening]time.Time, rules policy.Evaluator, c claim, addr netip.Addr) {
-	for _, opening := range rules.Openings(addr, earns(rules, c, addr)) {
+func (b *Book) want(openings map[policy.LeaseKey]time.Time, rules policy.Evaluator, c claim, addr netip.Addr) {
+	for _, opening := range rules.LeaseKeys(addr, earns(rules, c, addr)) {
 		openings[opening] = later(openings[opening], b.until(rules, c))
 	}
 }
 
 // lacking lists the openings that the kernel does not hold for as long as they are wanted.
-func (b *Book) lacking(wanted map[policy.Opening]time.Time) (grants []Timed) {
+func (b *Book) lacking(wanted map[policy.LeaseKey]time.Time) (grants []Element) {
 	for opening, until := range wanted {
 		e := b.entries[opening.Addr]
 		if at := e.holding(opening); at < 0 || e.held[at].until.Before(until) {
-			grants = append(grants, Timed{opening, until, at >= 0})
+			grants = append(grants, Element{opening, until, at >= 0})
 		}
 	}
 	return grants
 }
 
-func (b *Book) record(a *admission, granted []Timed, now time.Time) {
+func (b *Book) record(a *admission, granted []Element, now time.Time) {
 	for addr, claims := range a.claims {
 		b.change(addr, func(e *entry) {
 			e.used = now

@@ -56,21 +56,21 @@ type claim struct {
 
 // holding is an opening that the kernel has, or had until a moment ago.
 type holding struct {
-	kind  policy.OpeningKind
+	kind  policy.LeaseKind
 	port  uint16
 	until time.Time
 }
 
-// Timed is an opening and when it ends.
-type Timed struct {
-	policy.Opening
+// Element is an opening and when it ends.
+type Element struct {
+	policy.LeaseKey
 	Until time.Time
 	Held  bool // the kernel may have it already
 }
 
 // Edit is a change that the kernel has yet to accept.
 type Edit struct {
-	Grant, Revoke []Timed
+	Grant, Revoke []Element
 
 	// What had to go to keep the book within its share.
 	EvictedLeases, EvictedAliases int
@@ -109,19 +109,19 @@ func earns(rules policy.Evaluator, c claim, addr netip.Addr) policy.Lease {
 	return rules.Earns(rules.Chain(c.name, c.via), addr)
 }
 
-func (h holding) timed(addr netip.Addr) Timed {
-	return Timed{policy.Opening{Addr: addr, Kind: h.kind, Port: h.port}, h.until, true}
+func (h holding) timed(addr netip.Addr) Element {
+	return Element{policy.LeaseKey{Addr: addr, Kind: h.kind, Port: h.port}, h.until, true}
 }
 
-func (e *entry) holding(o policy.Opening) int {
+func (e *entry) holding(o policy.LeaseKey) int {
 	if e == nil {
 		return -1
 	}
 	return slices.IndexFunc(e.held, func(h holding) bool { return h.kind == o.Kind && h.port == o.Port })
 }
 
-func (e *entry) hold(t Timed) {
-	if at := e.holding(t.Opening); at >= 0 {
+func (e *entry) hold(t Element) {
+	if at := e.holding(t.LeaseKey); at >= 0 {
 		e.held[at].until = t.Until
 	} else {
 		e.held = append(e.held, holding{t.Kind, t.Port, t.Until})
@@ -198,7 +198,7 @@ func (e *entry) remembered(rules policy.Evaluator, addr netip.Addr) (lease polic
 }
 
 // Held lists all that the kernel may hold.
-func (b *Book) Held() (held []Timed) {
+func (b *Book) Held() (held []Element) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for addr, e := range b.entries {
@@ -250,7 +250,7 @@ func (b *Book) List(rules policy.Evaluator, now time.Time) (list []Summary) {
 	for addr, e := range b.entries {
 		s := Summary{Addr: addr, Lease: e.heldLease(addr, now)}
 		for _, h := range e.held {
-			if h.kind != policy.Reprieve {
+			if h.kind != policy.GraceForOpenFlows {
 				s.Until = later(s.Until, h.until)
 			}
 		}

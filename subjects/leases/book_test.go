@@ -153,7 +153,7 @@ func TestADroppedNameOnlyKeepsItsFlows(t *testing.T) {
 	r.use(web, LiveTCP, time.Hour)
 	r.change(allowA, Rejudge)
 	r.holds(web, "")
-	reprieve := policy.Opening{Addr: web, Kind: policy.Reprieve}
+	reprieve := policy.LeaseKey{Addr: web, Kind: policy.GraceForOpenFlows}
 	if !r.book.Remembered(r.rules, web, r.now).Open || !r.kernel[reprieve].After(r.now) {
 		t.Fatal("the open flow would end")
 	}

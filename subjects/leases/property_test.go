@@ -33,7 +33,7 @@ func TestTheKernelHoldsWhatTheNamesEarn(t *testing.T) {
 				t.Fatalf("allowed: %t, but %s", allowed, verdict)
 			}
 			due := r.book.until(r.rules, claim{expires: r.now.Add(ttl)}).Add(-2 * r.book.slack(r.rules))
-			for _, opening := range r.rules.Openings(addr, r.rules.Earns(verdict, addr)) {
+			for _, opening := range r.rules.LeaseKeys(addr, r.rules.Earns(verdict, addr)) {
 				if due.After(r.now) && r.kernel[opening].Before(due) {
 					t.Fatalf("the answer left with %+v held until %v, want %v", opening, r.kernel[opening], due)
 				}
@@ -58,7 +58,7 @@ func TestTheKernelHoldsWhatTheNamesEarn(t *testing.T) {
 					t.Fatalf("%+v came back as %+v", before, after)
 				}
 				for _, t := range r.book.Held() {
-					r.kernel[t.Opening] = t.Until
+					r.kernel[t.LeaseKey] = t.Until
 				}
 			},
 			"": func(*rapid.T) { r.checkInvariants() },
@@ -74,7 +74,7 @@ func (r *rig) checkInvariants() {
 			if s.Addr != addr || !r.book.live(r.rules, c, r.now) {
 				continue
 			}
-			for _, opening := range r.rules.Openings(addr, earns(r.rules, c, addr)) {
+			for _, opening := range r.rules.LeaseKeys(addr, earns(r.rules, c, addr)) {
 				earned = earned.Join(opening.Lease())
 			}
 		}

@@ -41,7 +41,7 @@ func (b *Book) Renew(rules policy.Evaluator, uses map[netip.Addr]Use, seen, now 
 	renews := func(addr netip.Addr, c claim) bool { return !c.retired && !c.blocks && due(addr, b.until(rules, c)) }
 
 	// The kernel must hold all that a renewed claim earns, or Covers would vouch for a lease that is not there.
-	wanted := map[policy.Opening]time.Time{}
+	wanted := map[policy.LeaseKey]time.Time{}
 	for addr, e := range b.entries {
 		for _, c := range e.claims {
 			if renews(addr, c) {
@@ -50,8 +50,8 @@ func (b *Book) Renew(rules policy.Evaluator, uses map[netip.Addr]Use, seen, now 
 			}
 		}
 		for _, h := range e.held {
-			if h.kind != policy.Block && h.kind != policy.Reprieve && due(addr, h.until) {
-				wanted[h.timed(addr).Opening] = renewed
+			if h.kind != policy.DenyAddress && h.kind != policy.GraceForOpenFlows && due(addr, h.until) {
+				wanted[h.timed(addr).LeaseKey] = renewed
 			}
 		}
 	}

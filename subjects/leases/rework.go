@@ -39,7 +39,7 @@ func (b *Book) Rework(rules policy.Evaluator, mode Mode, now time.Time) (*Book, 
 	for _, addr := range slices.Backward(order) {
 		old := b.entries[addr]
 		var claims []claim
-		var wanted map[policy.Opening]time.Time
+		var wanted map[policy.LeaseKey]time.Time
 		if overShare(len(next.entries), next.weight) {
 			edit.EvictedLeases++
 		} else {
@@ -50,15 +50,15 @@ func (b *Book) Rework(rules policy.Evaluator, mode Mode, now time.Time) (*Book, 
 			for opening, until := range wanted {
 				at := old.holding(opening)
 				if at < 0 || old.held[at].until.Sub(until).Abs() > b.slack(rules) {
-					edit.Grant = append(edit.Grant, Timed{opening, until, at >= 0})
+					edit.Grant = append(edit.Grant, Element{opening, until, at >= 0})
 				} else {
 					until = old.held[at].until
 				}
-				e.hold(Timed{Opening: opening, Until: until})
+				e.hold(Element{LeaseKey: opening, Until: until})
 			}
 		})
 		for _, h := range old.held {
-			if _, kept := wanted[h.timed(addr).Opening]; !kept {
+			if _, kept := wanted[h.timed(addr).LeaseKey]; !kept {
 				edit.Revoke = append(edit.Revoke, h.timed(addr))
 			}
 		}
@@ -82,9 +82,9 @@ func mayLead(rules policy.Evaluator, c claim) bool {
 	return len(lookup.Servers) == 0 && lookup.Fault == nil && rules.Through(lookup.Verdict, c.via).Allowed
 }
 
-func (b *Book) reworkClaims(rules policy.Evaluator, mode Mode, addr netip.Addr, old *entry, now time.Time) ([]claim, map[policy.Opening]time.Time) {
+func (b *Book) reworkClaims(rules policy.Evaluator, mode Mode, addr netip.Addr, old *entry, now time.Time) ([]claim, map[policy.LeaseKey]time.Time) {
 	claims := slices.DeleteFunc(slices.Clone(old.claims), func(c claim) bool { return c.blocks && !rules.Blocks(c.name) })
-	wanted := map[policy.Opening]time.Time{}
+	wanted := map[policy.LeaseKey]time.Time{}
 	for i, c := range claims {
 		if !c.blocks && (mode == DropAll || !mayLead(rules, c)) {
 			claims[i].retired = true
@@ -96,9 +96,9 @@ func (b *Book) reworkClaims(rules policy.Evaluator, mode Mode, addr netip.Addr, 
 		return claims, wanted
 	}
 	remembered := old.remembered(rules, addr)
-	unleased := slices.ContainsFunc(rules.Openings(addr, remembered), func(o policy.Opening) bool { return wanted[o].IsZero() })
+	unleased := slices.ContainsFunc(rules.LeaseKeys(addr, remembered), func(o policy.LeaseKey) bool { return wanted[o].IsZero() })
 	if unleased && rules.Flow(policy.Flow{Addr: addr}, remembered.Join(policy.Lease{Open: true})).Allowed {
-		wanted[policy.Opening{Addr: addr, Kind: policy.Reprieve}] = now.Add(reprieveTime)
+		wanted[policy.LeaseKey{Addr: addr, Kind: policy.GraceForOpenFlows}] = now.Add(reprieveTime)
 	}
 	return claims, wanted
 }

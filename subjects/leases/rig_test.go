@@ -50,23 +50,23 @@ type rig struct {
 	book   *Book
 	rules  policy.Evaluator
 	now    time.Time
-	kernel map[policy.Opening]time.Time
+	kernel map[policy.LeaseKey]time.Time
 }
 
 func newRig(t rapid.TB, rules string) *rig {
-	return &rig{t, NewBook(grace), rulesOf(rules), time.Unix(1e9, 0), map[policy.Opening]time.Time{}}
+	return &rig{t, NewBook(grace), rulesOf(rules), time.Unix(1e9, 0), map[policy.LeaseKey]time.Time{}}
 }
 
 func (r *rig) commit(edit Edit) Edit {
 	r.t.Helper()
 	for _, t := range edit.Revoke {
-		delete(r.kernel, t.Opening)
+		delete(r.kernel, t.LeaseKey)
 	}
 	for _, t := range edit.Grant {
-		if r.kernel[t.Opening].After(r.now) && !t.Held {
+		if r.kernel[t.LeaseKey].After(r.now) && !t.Held {
 			r.t.Fatalf("%+v is granted as new, but the kernel has it", t)
 		}
-		r.kernel[t.Opening] = t.Until
+		r.kernel[t.LeaseKey] = t.Until
 	}
 	edit.Apply()
 	return edit

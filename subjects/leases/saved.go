@@ -65,12 +65,12 @@ func Restore(grace time.Duration, saved []Saved, now time.Time) *Book {
 }
 
 // Adopt adds what an earlier process left in the kernel under the same rules.
-func (b *Book) Adopt(held []Timed) {
+func (b *Book) Adopt(held []Element) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	for _, t := range held {
 		b.change(t.Addr, func(e *entry) {
-			if at := e.holding(t.Opening); at < 0 || e.held[at].until.Before(t.Until) {
+			if at := e.holding(t.LeaseKey); at < 0 || e.held[at].until.Before(t.Until) {
 				e.hold(t)
 			}
 		})

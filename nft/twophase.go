@@ -25,8 +25,8 @@ func (t *Table) holdBack(c Change, later *Change) Change {
 		policies[s.Addr] = s.Policy
 	}
 	newCap := c.Overlay != nil && t.overlay != nil && !slices.Equal(c.Overlay.rules.PortCap, t.overlay.rules.PortCap)
-	c.Grant = moveTo(&later.Grant, c.Grant, func(lease Lease) bool {
-		if lease.Kind == policy.Block || lease.Kind == policy.Reprieve {
+	c.Grant = moveTo(&later.Grant, c.Grant, func(lease LeaseElement) bool {
+		if lease.Kind == policy.DenyAddress || lease.Kind == policy.GraceForOpenFlows {
 			return false
 		}
 		if c.Overlay != nil {
@@ -36,14 +36,14 @@ func (t *Table) holdBack(c Change, later *Change) Change {
 		}
 		return policies[lease.Source] != nil && deniesSomeOf(policies[lease.Source].Addresses(), lease.Addr)
 	})
-	c.Revoke = moveTo(&later.Revoke, c.Revoke, func(lease Lease) bool {
-		return lease.Kind == policy.Block || isMoot(lease, policies[lease.Source])
+	c.Revoke = moveTo(&later.Revoke, c.Revoke, func(lease LeaseElement) bool {
+		return lease.Kind == policy.DenyAddress || isShadowedByPolicy(lease, policies[lease.Source])
 	})
 	return c
 }
 
-// isMoot reports whether a policy's chain decides before it comes to the lease.
-func isMoot(lease Lease, p *policy.Policy) bool {
+// isShadowedByPolicy reports whether a policy's chain decides before it comes to the lease.
+func isShadowedByPolicy(lease LeaseElement, p *policy.Policy) bool {
 	comesLast := lease.Kind == policy.OpenAll || lease.Kind == policy.OpenPort
 	return comesLast && p != nil && (p.DefaultAllow() || inRanges(p.Addresses().Allow, lease.Addr))
 }
@@ -80,7 +80,7 @@ func inRanges(sorted []netipx.IPRange, addr netip.Addr) bool {
 }
 
 // moveTo appends the leases that match to others, and returns the rest.
-func moveTo(others *[]Lease, leases []Lease, matches func(Lease) bool) (rest []Lease) {
+func moveTo(others *[]LeaseElement, leases []LeaseElement, matches func(LeaseElement) bool) (rest []LeaseElement) {
 	for _, lease := range leases {
 		if matches(lease) {
 			*others = append(*others, lease)

@@ -1,0 +1,11 @@
+package main
+
+import "fastlet-egress/proxy"
+
+// listenProxy runs in every mode, because an allow_out policy needs the proxy in any of them.
+func (d *daemon) listenProxy() (err error) {
+	d.proxy, err = proxy.Listen(
+		proxy.Config{Addrs: d.redirectedTo(proxyPort), Mark: d.mark(), MaxRelays: d.MaxRelays, MaxRelaysPerSubject: d.MaxRelaysPerSubject},
+		d.registry, d.resolver, d.events, d.metrics, d.log)
+	return err
+}
