@@ -17,6 +17,9 @@ import (
 
 // Config holds the stream's settings.
 type Config struct {
+	// Subjects answers the stream's questions. If it is nil, every UID counts as a subject.
+	Subjects Subjects
+
 	// SandboxID is what the webhook calls the sidecar's subject.
 	SandboxID string
 
@@ -46,6 +49,9 @@ type Stream struct {
 // New returns a stream. Until Run runs, log lines and alerts only queue.
 func New(cfg Config, reg prometheus.Registerer, log *zap.Logger) (*Stream, error) {
 	s := &Stream{log: newLogbook(reg, log)}
+	if cfg.Subjects != nil {
+		s.SetSubjects(cfg.Subjects)
+	}
 	// Counting from the clock keeps a reader's cursor good across a restart.
 	s.sequence.Store(uint64(time.Now().UnixMicro()))
 	s.ringRoom.fill(sharedEvents)
