@@ -1,5 +1,5 @@
-// Package events carries the stream of decisions from where they are made to
-// whoever wants to know.
+// Package events takes the decisions that the DNS server, the proxy and the kernel
+// make, and passes each to its sinks: a journal for each subject, the log and the webhook.
 package events
 
 import (
@@ -24,7 +24,7 @@ const PodSubject = "pod"
 
 // Event is one decision.
 type Event struct {
-	// Sequence orders the events of one stream, which sets it.
+	// Sequence orders the events. Stream.Record sets it.
 	Sequence uint64 `json:"sequence"`
 
 	Time    time.Time  `json:"time"`
@@ -36,15 +36,15 @@ type Event struct {
 
 	Name policy.Name `json:"name,omitempty"`
 
-	// Of a lookup.
+	// These fields describe a lookup.
 	Type       string       `json:"type,omitempty"`          // "A", "TXT", ...
 	Addrs      []netip.Addr `json:"addresses,omitempty"`     // the answer; shared, so read-only
-	MoreAddrs  int          `json:"moreAddresses,omitempty"` // how many the stream left out
+	MoreAddrs  int          `json:"moreAddresses,omitempty"` // how many more addresses the answer had
 	Cached     bool         `json:"cached,omitempty"`        // no upstream was asked
-	Records    int          `json:"-"`                       // how many the answer has, of any type
+	Records    int          `json:"-"`                       // how many records the answer has, of any type
 	SearchList bool         `json:"searchList,omitempty"`    // the name lies under one of the pod's search domains
 
-	// Of a connection or packet.
+	// These fields describe a connection or a packet.
 	Protocol    string         `json:"protocol,omitempty"`
 	Destination netip.AddrPort `json:"destination,omitzero"`
 
@@ -57,6 +57,7 @@ type Recorder interface {
 	Record(Event)
 }
 
-// routine is true of what an operator who asks "why was it blocked?" does not
-// need to see first. A resolver tries every search domain before the name itself.
+// routine reports whether the event is of no interest to an operator who asks why something
+// was blocked. That includes denied names under a search domain, which a client's resolver
+// tries before the name itself.
 func (e *Event) routine() bool { return e.Error == "" && (e.Allowed || e.SearchList) }

@@ -2,40 +2,43 @@ package events
 
 import (
 	"iter"
-	"sync"
 	"sync/atomic"
 )
 
-// A ring starts at ownEvents and doubles up to maxEvents while the pod's
-// sharedEvents last. So a few subjects have long memories, and thousands short ones.
+// A ring starts with ownEvents slots, and doubles up to maxEvents while the pod's
+// sharedEvents last. So a pod with few subjects keeps more events of each.
 const (
 	ownEvents    = 8
 	maxEvents    = 512
 	sharedEvents = 16384
 )
 
-// journal is all that the stream keeps about one subject.
+// journal is one subject's history. Denials and failures have a ring of their own,
+// so that routine events do not overwrite them.
 type journal struct {
-	mu               sync.Mutex
-	closed           bool
-	latest           uint64 // the last Sequence
-	routine, notable lane
+	latest           uint64 // the Sequence of the last event
+	routine, notable ring
 	counters         Counters
 	uses             uses
-	alerts           sender
 }
 
-// lane keeps denials and failures apart from the routine that would bury them.
-type lane struct {
-	ring ring
-	log  logShare
+// journalSink adds events to their subject's journal.
+type journalSink struct {
+	ringSlots, useSlots pool
 }
 
-func (j *journal) lane(e *Event) *lane {
+func (k *journalSink) accept(e Event, subject *subjectState) {
+	j := &subject.journal
+	j.latest = e.Sequence
+	j.counters.count(&e)
 	if e.routine() {
-		return &j.routine
+		j.routine.add(&e, &k.ringSlots)
+	} else {
+		j.notable.add(&e, &k.ringSlots)
 	}
-	return &j.notable
+	if !subject.unknown && e.usedName() {
+		remember(&j.uses, &j.uses.names, e.Name, &k.useSlots)
+	}
 }
 
 // Counters count a subject's events since it was bound, or since the process started.
@@ -66,59 +69,60 @@ func (c *Counters) count(e *Event) {
 
 // Counters returns a subject's counters.
 func (s *Stream) Counters(uid string) Counters {
-	j := s.find(uid)
-	if j == nil {
+	subject := s.find(uid)
+	if subject == nil {
 		return Counters{}
 	}
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	return j.counters
+	subject.mu.Lock()
+	defer subject.mu.Unlock()
+	return subject.journal.counters
 }
 
-// budget is room that all subjects draw on.
-type budget struct {
+// pool counts the slots that all subjects share.
+type pool struct {
 	size int
 	left atomic.Int64
 }
 
-// modest is how much a subject may hold and still draw on the second half of a
-// budget. That half is what a few floods leave for everybody else.
-const modest = 64
+// A subject that holds guaranteedSlots gets more only while half of the pool is
+// free. So a few floods leave the other half for everybody else.
+const guaranteedSlots = 64
 
-func (b *budget) fill(size int) {
-	b.size = size
-	b.give(size)
+func (p *pool) fill(size int) {
+	p.size = size
+	p.give(size)
 }
 
-// take is for a subject that holds so much already.
-func (b *budget) take(n, held int) bool {
+// take reports whether a subject that has held slots gets n more.
+func (p *pool) take(n, held int) bool {
 	need := n
-	if held >= modest {
-		need += b.size / 2
+	if held >= guaranteedSlots {
+		need += p.size / 2
 	}
 	for {
-		left := b.left.Load()
+		left := p.left.Load()
 		if left < int64(need) {
 			return false
 		}
-		if b.left.CompareAndSwap(left, left-int64(n)) {
+		if p.left.CompareAndSwap(left, left-int64(n)) {
 			return true
 		}
 	}
 }
 
-func (b *budget) give(n int) { b.left.Add(int64(n)) }
+func (p *pool) give(n int) { p.left.Add(int64(n)) }
 
+// ring keeps the latest events.
 type ring struct {
-	slots       []Event // an unused one has no Sequence
+	slots       []Event // an unused slot has Sequence zero
 	next        int
 	overwritten uint64 // the Sequence of the last event to be lost
 }
 
-func (r *ring) add(e *Event, room *budget) {
+func (r *ring) add(e *Event, shared *pool) {
 	if size := len(r.slots); size == 0 {
 		r.slots = make([]Event, ownEvents)
-	} else if r.slots[r.next].Sequence != 0 && size < maxEvents && room.take(size, size) {
+	} else if r.slots[r.next].Sequence != 0 && size < maxEvents && shared.take(size, size) {
 		larger := make([]Event, 2*size)
 		copy(larger[copy(larger, r.slots[r.next:]):], r.slots[:r.next])
 		r.slots, r.next = larger, size
@@ -128,8 +132,8 @@ func (r *ring) add(e *Event, room *budget) {
 	r.next = (r.next + 1) % len(r.slots)
 }
 
-func (r *ring) release(room *budget) {
-	room.give(max(0, len(r.slots)-ownEvents))
+func (r *ring) release(shared *pool) {
+	shared.give(max(0, len(r.slots)-ownEvents))
 	*r = ring{}
 }
 

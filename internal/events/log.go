@@ -13,103 +13,107 @@ import (
 	"fastlet-egress/internal/policy"
 )
 
-// Each lane of a subject may log lineBurst lines at once and then one each
-// linePeriod. All together stay within podLinesPerSecond.
+// A subject may log lineBurst lines at once and then one each linePeriod. Its routine
+// events and its denials are limited apart. All subjects together stay within podLinesPerSecond.
 const (
 	lineBurst         = 50
 	linePeriod        = 200 * time.Millisecond
 	podLinesPerSecond = 200
 )
 
-// logbook writes events to the log.
-type logbook struct {
+// logSink writes events to the log.
+type logSink struct {
 	log        *zap.Logger
 	enabled    bool
 	start      time.Time
 	skip       atomic.Pointer[policy.List]
-	queue      outbox
+	queue      queue
 	suppressed prometheus.Counter
 }
 
-// logShare is one lane's allowance. It is a bare deadline because a
-// rate.Limiter would cost more than the rest of Record.
-type logShare struct {
-	sender
-	paidUntil  time.Duration // since the logbook's start
+// logLimiter is a token bucket, kept as one time because a rate.Limiter would
+// cost more than the rest of Record.
+type logLimiter struct {
+	queued     atomic.Int32
+	fullAt     time.Duration // when the bucket is full again, counted from logSink.start
 	suppressed uint64
 }
 
-func newLogbook(reg prometheus.Registerer, log *zap.Logger) *logbook {
-	return &logbook{
-		log: log, enabled: log.Core().Enabled(zap.InfoLevel), start: time.Now(), queue: make(outbox, allPlaces),
+func newLogSink(reg prometheus.Registerer, log *zap.Logger) *logSink {
+	return &logSink{
+		log: log, enabled: log.Core().Enabled(zap.InfoLevel), start: time.Now(), queue: make(queue, maxLength),
 		suppressed: promauto.With(reg).NewCounter(prometheus.CounterOpts{
 			Name: "egress_log_lines_suppressed_total", Help: "Decisions that were not logged because their subject was over its rate.",
 		}),
 	}
 }
 
-func (b *logbook) offer(e *Event, share *logShare) {
-	if !b.enabled || !b.worthALine(e) {
+func (k *logSink) accept(e Event, subject *subjectState) {
+	if !k.enabled || !k.shouldLog(&e) {
 		return
 	}
-	now := e.Time.Sub(b.start)
-	if share.paidUntil-now >= lineBurst*linePeriod || !b.queue.put(e, share.suppressed, &share.sender) {
-		share.suppressed++
-		b.suppressed.Inc()
+	limiter := &subject.notableLog
+	if e.routine() {
+		limiter = &subject.routineLog
+	}
+	now := e.Time.Sub(k.start)
+	if limiter.fullAt-now >= lineBurst*linePeriod || !k.queue.put(&e, limiter.suppressed, &limiter.queued) {
+		limiter.suppressed++
+		k.suppressed.Inc()
 		return
 	}
-	share.paidUntil, share.suppressed = max(share.paidUntil, now)+linePeriod, 0
+	limiter.fullAt, limiter.suppressed = max(limiter.fullAt, now)+linePeriod, 0
 }
 
-func (b *logbook) worthALine(e *Event) bool {
+func (k *logSink) shouldLog(e *Event) bool {
 	if !e.routine() {
 		return true
 	}
 	if e.Kind == Lookup && len(e.Addrs) == 0 && (e.SearchList || e.Cached) {
 		return false
 	}
-	if skip := b.skip.Load(); skip != nil && e.Name != "" {
+	if skip := k.skip.Load(); skip != nil && e.Name != "" {
 		_, skipped := skip.MatchName(e.Name)
 		return !skipped
 	}
 	return true
 }
 
-func (b *logbook) run(ctx context.Context) {
-	pace := rate.NewLimiter(podLinesPerSecond, allPlaces)
+func (k *logSink) run(ctx context.Context) {
+	pace := rate.NewLimiter(podLinesPerSecond, maxLength)
 	for pace.Wait(ctx) == nil {
-		if l, ok := b.queue.take(ctx); ok {
-			b.write(&l)
+		if e, ok := k.queue.take(ctx); ok {
+			k.write(&e)
 		}
 	}
 	// The last decisions before a stop are the ones that somebody will look for.
-	for range len(b.queue) {
-		l := <-b.queue
-		b.write(&l)
+	for range len(k.queue) {
+		e := <-k.queue
+		k.write(&e)
 	}
 }
 
-func (b *logbook) write(l *letter) {
+func (k *logSink) write(e *queuedEvent) {
 	message, event := "egress outbound", "egress.outbound"
-	if !l.Allowed {
+	if !e.Allowed {
 		message, event = "egress denied", "egress.denied"
 	}
-	fields := []zap.Field{zap.String("opensandbox.event", event), zap.String("kind", string(l.Kind)), zap.Stringer("source", l.Source)}
+	fields := []zap.Field{zap.String("opensandbox.event", event), zap.String("kind", string(e.Kind)), zap.Stringer("source", e.Source)}
 	for _, text := range [][2]string{
-		{"subject", l.Subject}, {"rule", l.Rule}, {"target.host", string(l.Name)}, {"type", l.Type}, {"protocol", l.Protocol}, {"error", l.Error},
+		{"subject", e.Subject}, {"rule", e.Rule}, {"target.host", string(e.Name)}, {"type", e.Type}, {"protocol", e.Protocol}, {"error", e.Error},
 	} {
 		if text[1] != "" {
 			fields = append(fields, zap.String(text[0], text[1]))
 		}
 	}
-	if len(l.Addrs) > 0 {
-		fields = append(fields, zap.Stringers("target.ips", l.Addrs))
+	if len(e.Addrs) > 0 {
+		fields = append(fields, zap.Stringers("target.ips", e.Addrs))
 	}
-	if l.Destination.IsValid() {
-		fields = append(fields, zap.Strings("target.ips", []string{l.Destination.Addr().String()}), zap.Uint16("target.port", l.Destination.Port()))
+	if e.Destination.IsValid() {
+		fields = append(fields, zap.Strings("target.ips", []string{e.Destination.Addr().String()}), zap.Uint16("target.port", e.Destination.Port()))
 	}
-	if l.suppressed > 0 {
-		fields = append(fields, zap.Uint64("suppressed", l.suppressed))
+	if e.suppressed > 0 {
+		fields = append(fields, zap.Uint64("suppressed", e.suppressed))
 	}
-	b.log.Info(message, fields...)
+	k.log.Info(message, fields...)
 }

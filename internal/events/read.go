@@ -6,7 +6,7 @@ import (
 	"slices"
 )
 
-// pageEvents bounds a page, which all journals share equally.
+// pageEvents bounds a page. Each journal gets an equal part of it.
 const pageEvents = 8192
 
 // Query selects events.
@@ -15,8 +15,8 @@ type Query struct {
 	Subject string // empty for all
 	Denied  bool   // only denials
 
-	// Tail, unless zero, takes only so many of each subject's latest routine
-	// events, and as many of its others.
+	// Tail, unless zero, is the most events to take of each subject. Its routine
+	// events and its denials are counted apart.
 	Tail int
 }
 
@@ -33,26 +33,27 @@ type Page struct {
 // Read returns the events that are still kept.
 func (s *Stream) Read(q Query) Page {
 	page := Page{Cursor: s.sequence.Load()}
-	if q.After > page.Cursor { // from before a restart, and the clock went back
+	if q.After > page.Cursor { // the cursor is from before a restart, and the clock went back
 		q.After = 0
 	}
-	journals := map[string]*journal{}
+	subjects := map[string]*subjectState{}
 	if q.Subject == "" {
-		journals[""] = &s.strays
-		for uid, j := range s.journals.Range {
-			journals[uid.(string)] = j.(*journal)
+		subjects[""] = &s.unknown
+		for uid, state := range s.states.Range {
+			subjects[uid.(string)] = state.(*subjectState)
 		}
-	} else if j := s.find(q.Subject); j != nil {
-		journals[q.Subject] = j
+	} else if subject := s.find(q.Subject); subject != nil {
+		subjects[q.Subject] = subject
 	}
 
-	maps.DeleteFunc(journals, func(_ string, j *journal) bool { return !j.hasNews(q.After) })
-	if share := max(1, pageEvents/max(1, 2*len(journals))); q.Tail == 0 || q.Tail > share {
-		q.Tail = share
+	maps.DeleteFunc(subjects, func(_ string, subject *subjectState) bool { return !subject.hasEventsAfter(q.After) })
+	if part := max(1, pageEvents/max(1, 2*len(subjects))); q.Tail == 0 || q.Tail > part {
+		q.Tail = part
 	}
-	for uid, j := range journals {
-		found, missed := j.read(q, page.Cursor)
-		if page.Events = append(page.Events, found...); missed {
+	for uid, subject := range subjects {
+		found, missed := subject.read(q, page.Cursor)
+		page.Events = append(page.Events, found...)
+		if missed {
 			page.Missed = append(page.Missed, uid)
 		}
 	}
@@ -61,23 +62,23 @@ func (s *Stream) Read(q Query) Page {
 	return page
 }
 
-func (j *journal) hasNews(after uint64) bool {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	return j.latest > after
+func (s *subjectState) hasEventsAfter(after uint64) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.journal.latest > after
 }
 
-func (j *journal) read(q Query, upTo uint64) (found []Event, missed bool) {
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	missed = j.notable.ring.overwritten > q.After || !q.Denied && j.routine.ring.overwritten > q.After
-	for _, r := range []*ring{&j.routine.ring, &j.notable.ring} {
-		room := q.Tail
+func (s *subjectState) read(q Query, upTo uint64) (found []Event, missed bool) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	missed = s.journal.notable.overwritten > q.After || !q.Denied && s.journal.routine.overwritten > q.After
+	for _, r := range []*ring{&s.journal.routine, &s.journal.notable} {
+		full := len(found) + q.Tail
 		for e := range r.newest(q.After) {
 			if e.Sequence > upTo || q.Denied && e.Allowed {
 				continue
 			}
-			if room--; room < 0 {
+			if len(found) == full {
 				missed = true
 				break
 			}

@@ -23,7 +23,7 @@ type Config struct {
 	// SandboxID is what the webhook calls the sidecar's subject.
 	SandboxID string
 
-	// Webhook is the URL that hears of denied lookups, or empty. Dial connects to it.
+	// Webhook is the URL that denied lookups are posted to, or empty. Dial connects to it.
 	Webhook string
 	Dial    func(ctx context.Context, network, address string) (net.Conn, error)
 }
@@ -31,33 +31,53 @@ type Config struct {
 // keptAddrs bounds an event, since whoever owns a name chooses the size of its answer.
 const keptAddrs = 8
 
-// Stream keeps a journal for each subject, and feeds the log and the webhook.
-// Subjects share no ring and no rate, so none can crowd out another.
-// Run starts all its goroutines and waits for them.
+// sink is a destination of events.
+type sink interface {
+	// accept is called with subject.mu held, and must not wait. The event is a
+	// copy, because a pointer passed through an interface would cost an allocation.
+	accept(e Event, subject *subjectState)
+}
+
+// subjectState is what the sinks keep about one subject. Subjects share no ring
+// and no rate limit, so none can crowd out another.
+type subjectState struct {
+	unknown bool // it stands for all the sources that are no subject
+
+	mu                     sync.Mutex // guards the fields below
+	forgotten              bool
+	journal                journal
+	routineLog, notableLog logLimiter
+	queuedAlerts           atomic.Int32
+}
+
+// Stream passes events to its sinks. Run starts all its goroutines and waits for them.
 type Stream struct {
-	journals sync.Map // UID to *journal
-	strays   journal  // of sources that are no subject
+	states   sync.Map // from UID to *subjectState
+	unknown  subjectState
 	subjects atomic.Pointer[Subjects]
+	sequence atomic.Uint64
 
-	sequence          atomic.Uint64
-	ringRoom, useRoom budget
-
-	log     *logbook
-	webhook *webhook // nil if there is none
+	sinks    []sink
+	journals journalSink
+	log      *logSink
+	webhook  *webhook
 }
 
 // New returns a stream. Until Run runs, log lines and alerts only queue.
 func New(cfg Config, reg prometheus.Registerer, log *zap.Logger) (*Stream, error) {
-	s := &Stream{log: newLogbook(reg, log)}
+	s := &Stream{unknown: subjectState{unknown: true}, log: newLogSink(reg, log)}
 	if cfg.Subjects != nil {
 		s.SetSubjects(cfg.Subjects)
 	}
-	// Counting from the clock keeps a reader's cursor good across a restart.
+	// Counting from the clock keeps a reader's cursor valid across a restart.
 	s.sequence.Store(uint64(time.Now().UnixMicro()))
-	s.ringRoom.fill(sharedEvents)
-	s.useRoom.fill(sharedUses)
+	s.journals.ringSlots.fill(sharedEvents)
+	s.journals.useSlots.fill(sharedUses)
+	s.sinks = []sink{&s.journals, s.log}
 	var err error
-	s.webhook, err = newWebhook(cfg, reg, log)
+	if s.webhook, err = newWebhook(cfg, reg, log); s.webhook != nil {
+		s.sinks = append(s.sinks, s.webhook)
+	}
 	return s, err
 }
 
@@ -73,15 +93,17 @@ func (s *Stream) Run(ctx context.Context) {
 	tasks.Wait()
 }
 
-// SetLogSkip names what is not logged when it succeeds.
+// SetLogSkip sets the names whose allowed lookups and connections are not logged.
 func (s *Stream) SetLogSkip(names policy.List) { s.log.skip.Store(&names) }
 
 // Subjects is what a stream asks about the subjects.
 type Subjects interface {
-	// Exists keeps an event that comes after Forget from bringing a journal back.
+	// Exists reports whether the subject is still there. An event that comes after
+	// Forget must not create its journal again.
 	Exists(uid string) bool
 
-	// UIDAt names the subject at a source. DNS and the proxy know only active ones.
+	// UIDAt returns the subject that has a source address, active or not. The DNS
+	// server and the proxy know only active subjects.
 	UIDAt(source netip.Addr) string
 
 	// NeedsAddressRule reports whether allowing the names that the subject has
@@ -92,7 +114,7 @@ type Subjects interface {
 // SetSubjects may be called at any time. Until then, every UID counts as a subject.
 func (s *Stream) SetSubjects(subjects Subjects) { s.subjects.Store(&subjects) }
 
-// Record takes an event. It waits for no I/O and no reader's pace.
+// Record takes an event. It never waits for I/O or for a reader.
 func (s *Stream) Record(event Event) {
 	if extra := len(event.Addrs) - keptAddrs; extra > 0 {
 		event.Addrs, event.MoreAddrs = slices.Clone(event.Addrs[:keptAddrs]), extra
@@ -104,66 +126,56 @@ func (s *Stream) Record(event Event) {
 	case event.Kind == Connection && event.Allowed && event.Error == "" && (*subjects).NeedsAddressRule(event):
 		s.Dialled(event.Subject, Dial{event.Destination.Addr(), event.Destination.Port()})
 	}
-	j := s.journal(event.Subject)
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	if j.closed {
+	subject := s.stateOf(event.Subject)
+	subject.mu.Lock()
+	defer subject.mu.Unlock()
+	if subject.forgotten {
 		return
 	}
-	// Under the lock, so that a reader who sees a number also finds its event.
+	// The number is drawn under the lock, so that a reader who sees it also finds its event.
 	event.Sequence = s.sequence.Add(1)
-	j.latest = event.Sequence
-	j.counters.count(&event)
-	lane := j.lane(&event)
-	lane.ring.add(&event, &s.ringRoom)
-	if j != &s.strays {
-		j.uses.note(&event, &s.useRoom)
-	}
-	s.log.offer(&event, &lane.log)
-	if s.webhook != nil {
-		s.webhook.offer(&event, &j.alerts)
+	for _, sink := range s.sinks {
+		sink.accept(event, subject)
 	}
 }
 
-func (s *Stream) journal(uid string) *journal {
-	if uid == "" {
-		return &s.strays
+// stateOf returns a subject's state, and creates it at the subject's first event.
+func (s *Stream) stateOf(uid string) *subjectState {
+	if subject := s.find(uid); subject != nil {
+		return subject
 	}
-	if j := s.find(uid); j != nil {
-		return j
+	if uid == "" || !s.exists(uid) {
+		return &s.unknown
 	}
-	if !s.known(uid) {
-		return &s.strays
-	}
-	j, _ := s.journals.LoadOrStore(uid, &journal{})
-	if !s.known(uid) { // it left meanwhile, and Forget may have come too early
+	state, _ := s.states.LoadOrStore(uid, &subjectState{})
+	if !s.exists(uid) { // the subject left meanwhile, and Forget may have found nothing yet
 		s.Forget(uid)
 	}
-	return j.(*journal)
+	return state.(*subjectState)
 }
 
-func (s *Stream) find(uid string) *journal {
-	found, _ := s.journals.Load(uid)
-	j, _ := found.(*journal)
-	return j
+func (s *Stream) find(uid string) *subjectState {
+	state, _ := s.states.Load(uid)
+	subject, _ := state.(*subjectState)
+	return subject
 }
 
-func (s *Stream) known(uid string) bool {
+func (s *Stream) exists(uid string) bool {
 	subjects := s.subjects.Load()
 	return subjects == nil || (*subjects).Exists(uid)
 }
 
 // Forget drops all that is kept about a subject. Call it once the subject has gone.
 func (s *Stream) Forget(uid string) {
-	found, ok := s.journals.LoadAndDelete(uid)
+	state, ok := s.states.LoadAndDelete(uid)
 	if !ok {
 		return
 	}
-	j := found.(*journal)
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	j.closed = true
-	j.routine.ring.release(&s.ringRoom)
-	j.notable.ring.release(&s.ringRoom)
-	j.uses.release(&s.useRoom)
+	subject := state.(*subjectState)
+	subject.mu.Lock()
+	defer subject.mu.Unlock()
+	subject.forgotten = true
+	subject.journal.routine.release(&s.journals.ringSlots)
+	subject.journal.notable.release(&s.journals.ringSlots)
+	subject.journal.uses.release(&s.journals.useSlots)
 }

@@ -114,11 +114,11 @@ func TestManyFloodsLeaveRoomForALatecomer(t *testing.T) {
 			s.Record(resolved(fmt.Sprint(loud), numbered(i)))
 		}
 	}
-	for i := range modest {
+	for i := range guaranteedSlots {
 		s.Record(resolved("late", numbered(i)))
 	}
-	same(t, len(s.Read(Query{Subject: "late"}).Events), modest)
-	same(t, len(s.Usage("late").Names), modest)
+	same(t, len(s.Read(Query{Subject: "late"}).Events), guaranteedSlots)
+	same(t, len(s.Usage("late").Names), guaranteedSlots)
 	if page := s.Read(Query{}); len(page.Events) > pageEvents || page.Events[0].Subject != "0" {
 		t.Errorf("a page of %d events starts with subject %s", len(page.Events), page.Events[0].Subject)
 	}
@@ -161,8 +161,8 @@ func TestHistoryGoesWithItsSubject(t *testing.T) {
 	}
 	subjects.gone.Store("a", true)
 	s.Forget("a")
-	same(t, s.ringRoom.left.Load(), sharedEvents)
-	same(t, s.useRoom.left.Load(), sharedUses)
+	same(t, s.journals.ringSlots.left.Load(), sharedEvents)
+	same(t, s.journals.useSlots.left.Load(), sharedUses)
 
 	s.Record(resolved("a", "late.test"))
 	s.Dialled("a", Dial{Addr: web})
@@ -209,8 +209,8 @@ func TestUsageIsBounded(t *testing.T) {
 	same(t, used.Overflowed && len(used.Names) == MaxUses && len(used.Dials) == 0, true)
 
 	// A subject keeps its own part when others have taken all that is shared.
-	s.useRoom.left.Store(0)
-	s.ringRoom.left.Store(0)
+	s.journals.useSlots.left.Store(0)
+	s.journals.ringSlots.left.Store(0)
 	for i := range 2 * ownUses {
 		s.Record(resolved("b", numbered(i)))
 	}

@@ -16,7 +16,7 @@ const (
 	sharedUses = 32768
 )
 
-// Dial is a destination that a subject reached without a name's help.
+// Dial is a destination that a subject reached by its address, with no lookup.
 type Dial struct {
 	Addr netip.Addr
 	Port uint16 // zero for anything but TCP, which is all that a rule can narrow
@@ -26,7 +26,7 @@ type Dial struct {
 type Usage struct {
 	Names      []policy.Name
 	Dials      []Dial
-	Overflowed bool // there was more
+	Overflowed bool // the subject used more than the history holds
 }
 
 type uses struct {
@@ -37,13 +37,7 @@ type uses struct {
 
 func (u *uses) len() int { return len(u.names) + len(u.dials) }
 
-func (u *uses) note(e *Event, room *budget) {
-	if e.usedName() {
-		remember(u, &u.names, e.Name, room)
-	}
-}
-
-// usedName reports whether the name led somewhere.
+// usedName reports whether the subject got an answer or a connection for the name.
 func (e *Event) usedName() bool {
 	switch {
 	case !e.Allowed || e.Error != "" || e.Name == "":
@@ -55,11 +49,11 @@ func (e *Event) usedName() bool {
 	return e.Records > 0 && (e.Type == "SRV" || e.Type == "TXT" || e.Type == "MX")
 }
 
-func remember[K comparable](u *uses, set *map[K]struct{}, key K, room *budget) {
+func remember[K comparable](u *uses, set *map[K]struct{}, key K, shared *pool) {
 	if _, known := (*set)[key]; known {
 		return
 	}
-	if held := u.len(); held >= MaxUses || held >= ownUses && !room.take(1, held) {
+	if held := u.len(); held >= MaxUses || held >= ownUses && !shared.take(1, held) {
 		u.overflowed = true
 		return
 	}
@@ -69,30 +63,30 @@ func remember[K comparable](u *uses, set *map[K]struct{}, key K, room *budget) {
 	(*set)[key] = struct{}{}
 }
 
-func (u *uses) release(room *budget) {
-	room.give(max(0, u.len()-ownUses))
+func (u *uses) release(shared *pool) {
+	shared.give(max(0, u.len()-ownUses))
 	*u = uses{}
 }
 
-// Dialled adds to a subject's history what no event tells: the kernel passes such flows unseen.
+// Dialled adds a destination to a subject's history. The kernel passes such
+// flows by itself, so they cause no event.
 func (s *Stream) Dialled(uid string, dial Dial) {
-	j := s.journal(uid)
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	if !j.closed && j != &s.strays {
-		remember(&j.uses, &j.uses.dials, dial, &s.useRoom)
+	subject := s.stateOf(uid)
+	subject.mu.Lock()
+	defer subject.mu.Unlock()
+	if used := &subject.journal.uses; !subject.forgotten && !subject.unknown {
+		remember(used, &used.dials, dial, &s.journals.useSlots)
 	}
 }
 
 // Usage returns a subject's history.
 func (s *Stream) Usage(uid string) Usage {
-	j := s.find(uid)
-	if j == nil {
+	subject := s.find(uid)
+	if subject == nil {
 		return Usage{}
 	}
-	j.mu.Lock()
-	defer j.mu.Unlock()
-	return Usage{
-		Names: slices.Collect(maps.Keys(j.uses.names)), Dials: slices.Collect(maps.Keys(j.uses.dials)), Overflowed: j.uses.overflowed,
-	}
+	subject.mu.Lock()
+	defer subject.mu.Unlock()
+	used := &subject.journal.uses
+	return Usage{Names: slices.Collect(maps.Keys(used.names)), Dials: slices.Collect(maps.Keys(used.dials)), Overflowed: used.overflowed}
 }

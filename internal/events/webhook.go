@@ -26,8 +26,8 @@ const (
 	maxReplyBytes  = 64 << 10
 )
 
-// alert is the body that OpenSandbox's egress posts. Where a pod has many
-// subjects it gains the last two fields.
+// alert is the body that OpenSandbox's egress posts. The last two fields are ours,
+// and a sidecar leaves them out.
 type alert struct {
 	Hostname  policy.Name `json:"hostname"`
 	Timestamp string      `json:"timestamp"`
@@ -41,7 +41,7 @@ type alert struct {
 type webhook struct {
 	cfg        Config
 	client     *http.Client
-	queue      outbox
+	queue      queue
 	firstPause time.Duration // doubles with each retry
 
 	log                        *zap.Logger
@@ -49,7 +49,7 @@ type webhook struct {
 	delivered, failed, dropped prometheus.Counter
 }
 
-// CheckWebhook returns a URL that will do. Its error does not quote it, as it often holds a secret.
+// CheckWebhook returns the URL if it is valid. The error does not quote the URL, which often holds a secret.
 func CheckWebhook(text string) (string, error) {
 	if u, err := url.Parse(text); err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "" {
 		return "", errors.New("the webhook is not an http:// or https:// URL with a host")
@@ -74,7 +74,7 @@ func newWebhook(cfg Config, reg prometheus.Registerer, log *zap.Logger) (*webhoo
 	if cfg.Dial == nil {
 		return nil, errors.New("the webhook has no dialer")
 	}
-	w.queue = make(outbox, allPlaces)
+	w.queue = make(queue, maxLength)
 	w.client = &http.Client{
 		Timeout:       attemptTimeout,
 		Transport:     &http.Transport{DialContext: cfg.Dial, MaxIdleConnsPerHost: webhookWorkers, IdleConnTimeout: time.Minute},
@@ -83,9 +83,9 @@ func newWebhook(cfg Config, reg prometheus.Registerer, log *zap.Logger) (*webhoo
 	return w, nil
 }
 
-func (w *webhook) offer(e *Event, from *sender) {
+func (w *webhook) accept(e Event, subject *subjectState) {
 	byPolicy := e.Kind == Lookup && !e.Allowed && e.Subject != "" && e.Rule != policy.ReasonInactive.String()
-	if byPolicy && !e.SearchList && !w.queue.put(e, 0, from) {
+	if byPolicy && !e.SearchList && !w.queue.put(&e, 0, &subject.queuedAlerts) {
 		w.dropped.Inc()
 	}
 }
@@ -93,11 +93,11 @@ func (w *webhook) offer(e *Event, from *sender) {
 func (w *webhook) run(ctx context.Context) {
 	defer w.client.CloseIdleConnections()
 	for {
-		l, ok := w.queue.take(ctx)
+		e, ok := w.queue.take(ctx)
 		if !ok {
 			return
 		}
-		switch err := w.deliver(ctx, &l.Event); {
+		switch err := w.deliver(ctx, &e.Event); {
 		case err == nil:
 			w.delivered.Inc()
 		case ctx.Err() != nil:
@@ -142,7 +142,7 @@ func (w *webhook) post(ctx context.Context, body []byte) (final bool, err error)
 		return false, errors.Unwrap(err) // without the URL
 	}
 	defer reply.Body.Close()
-	_, _ = io.CopyN(io.Discard, reply.Body, maxReplyBytes) // so that the connection serves again
+	_, _ = io.CopyN(io.Discard, reply.Body, maxReplyBytes) // so that the connection can be reused
 	if reply.StatusCode < http.StatusMultipleChoices {
 		return true, nil
 	}

@@ -100,8 +100,8 @@ func TestAFloodLeavesRoomForOtherAlerts(t *testing.T) {
 		s.Record(denied("loud", "a.test"))
 	}
 	s.Record(denied("quiet", "a.test"))
-	same(t, len(s.webhook.queue), openPlaces+1)
-	same(t, testutil.ToFloat64(s.webhook.dropped), 1000-openPlaces)
+	same(t, len(s.webhook.queue), busyLength+1)
+	same(t, testutil.ToFloat64(s.webhook.dropped), 1000-busyLength)
 }
 
 func TestTheURLStaysOutOfMessages(t *testing.T) {
