@@ -8,8 +8,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// batchSize is how many datagrams one system call moves, and so how many of a
-// flooding sandbox's queries are served before the next sandbox has its turn.
+// batchSize is how many datagrams one system call moves. It is also how many
+// queries of a flooding sandbox are served before the next sandbox has its turn.
 const batchSize = 32
 
 // peer is where a datagram came from and which of our addresses it reached, in
@@ -41,8 +41,8 @@ type message struct {
 	length uint32
 }
 
-// point makes the message describe one datagram in buf, to or from p.
-func (m *message) point(p *peer, iov *unix.Iovec, buf []byte) {
+// describe points the message at one datagram in buf, to or from p.
+func (m *message) describe(p *peer, iov *unix.Iovec, buf []byte) {
 	iov.Base = &buf[0]
 	iov.SetLen(len(buf))
 	m.header = unix.Msghdr{
@@ -61,7 +61,7 @@ type batch struct {
 
 	in, out       [batchSize]message
 	inIov, outIov [batchSize]unix.Iovec
-	outcomes      [batchSize]outcome // of out
+	outcomes      [batchSize]outcome // of the replies in out
 	received      int
 	queued        int
 }
@@ -73,10 +73,11 @@ func (b *batch) receive(fd int) (int, error) {
 	for i := range b.received {
 		p := &b.peers[i]
 		p.nameLen, p.controlLen = unix.SizeofSockaddrInet6, int(unsafe.Sizeof(p.control))
-		b.in[i].point(p, &b.inIov[i], b.buffers[i][:])
+		b.in[i].describe(p, &b.inIov[i], b.buffers[i][:])
 	}
 	var errno unix.Errno
-	switch b.received, errno = transfer(unix.SYS_RECVMMSG, fd, b.in[:]); errno {
+	b.received, errno = transfer(unix.SYS_RECVMMSG, fd, b.in[:])
+	switch errno {
 	case 0, unix.EAGAIN, unix.EINTR, unix.ENOMEM, unix.ENOBUFS:
 	default:
 		return 0, os.NewSyscallError("recvmmsg", errno)
@@ -96,12 +97,12 @@ func (b *batch) packet(i int) []byte { return b.buffers[i][:b.in[i].length] }
 
 // queue adds the reply to datagram i to those that flush sends.
 func (b *batch) queue(i int, reply []byte, o outcome) {
-	b.out[b.queued].point(&b.peers[i], &b.outIov[b.queued], reply)
+	b.out[b.queued].describe(&b.peers[i], &b.outIov[b.queued], reply)
 	b.outcomes[b.queued] = o
 	b.queued++
 }
 
-// flush sends the queued replies. One that cannot leave at once is counted and
+// flush sends the queued replies. A reply that cannot be sent at once is counted and
 // dropped, since waiting for one sandbox would stall the others.
 func (b *batch) flush(fd int, m *metrics) {
 	for next := 0; next < b.queued; {
@@ -120,13 +121,13 @@ func (p *peer) send(fd int, reply []byte) bool {
 		messages [1]message
 		iov      unix.Iovec
 	}
-	single.messages[0].point(p, &single.iov, reply)
+	single.messages[0].describe(p, &single.iov, reply)
 	sent, _ := transfer(unix.SYS_SENDMMSG, fd, single.messages[:])
 	return sent == 1
 }
 
-// transfer calls recvmmsg or sendmmsg. The sockets never block, so the
-// scheduler need not be told.
+// transfer calls recvmmsg or sendmmsg. The sockets never block, so Go's
+// scheduler need not be told of the call.
 func transfer(call uintptr, fd int, messages []message) (int, unix.Errno) {
 	n, _, errno := unix.RawSyscall6(call, uintptr(fd), uintptr(unsafe.Pointer(&messages[0])), uintptr(len(messages)), 0, 0, 0)
 	if errno != 0 {

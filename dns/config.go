@@ -1,10 +1,10 @@
 // Package dns is the DNS server that sandboxes talk to. It judges each question
 // under the policy of the subject that sent it, and lets no answer leave before
-// the kernel holds the leases that the answer earns.
+// the kernel holds the leases for its addresses.
 //
-// One piece of code decides (lookup.go) between two ways to read and write the
-// wire: miekg/dns for any message (plain.go), and a short cut for the common
-// ones (fast.go), which the tests hold to the first.
+// All decisions are made in lookup.go. Messages are parsed and packed in one of two
+// ways: by miekg/dns, which takes any message (general.go), or by a fast path for
+// common queries (fast.go). The tests check that both give the same replies.
 package dns
 
 import (
@@ -43,7 +43,7 @@ type Config struct {
 	// would end musl's walk along the search list.
 	SearchDomains []policy.Name
 
-	QueriesPerSubject     int // waiting for an upstream; as many again may wait for a lease alone
+	QueriesPerSubject     int // that wait for an upstream; as many cached answers may wait for a lease
 	ConnectionsPerSubject int // over TCP
 
 	IdleTimeout     time.Duration // of a TCP connection between queries
@@ -75,12 +75,12 @@ func (c Config) withDefaults() (Config, error) {
 type Subjects interface {
 	// Ask judges a question from source, and never blocks. wantsAddress is true
 	// for A and AAAA. An unknown or inactive source gets the zero Subject and
-	// policy.ReasonInactive. The root name is asked to learn whose a new TCP
-	// connection is.
+	// policy.ReasonInactive. The server asks about the root name to learn
+	// which subject a new TCP connection belongs to.
 	Ask(source netip.Addr, name policy.Name, wantsAddress bool) (policy.Subject, policy.Lookup)
 
 	// Leased reports whether the answer is allowed under subject.Rules and the
-	// kernel already holds all that it earns. It never blocks.
+	// kernel already holds all its leases. It never blocks.
 	Leased(subject policy.Subject, answer policy.Resolution) bool
 
 	// Admit judges the answer, CNAME chain included, under the policy in force

@@ -49,8 +49,8 @@ func (r *request) parseFast(packet []byte) bool {
 		return false
 	}
 	r.name = policy.Name(text[1 : length-1])
-	r.spellingLen = copy(r.spelling[:], body[:length])
-	r.simple = true
+	r.wireNameLen = copy(r.wireName[:], body[:length])
+	r.fastPath = true
 	return true
 }
 
@@ -106,11 +106,11 @@ func (l *lookup) packFast(buf []byte, now time.Time) (reply []byte) {
 	if l.answer != nil {
 		reply = l.answer.AppendTo(buf, now, l.maxAnswer())
 		l.echoHeader(reply)
-		copy(reply[headerSize:], l.spelling[:l.spellingLen])
+		copy(reply[headerSize:], l.wireName[:l.wireNameLen])
 	} else {
 		reply = l.appendHeader(buf, l.rcode)
 		reply[questionCount] = 1
-		reply = append(reply, l.spelling[:l.spellingLen]...)
+		reply = append(reply, l.wireName[:l.wireNameLen]...)
 		reply = binary.BigEndian.AppendUint16(reply, l.qtype)
 		reply = binary.BigEndian.AppendUint16(reply, l.qclass)
 		if l.soa {

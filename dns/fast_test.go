@@ -14,7 +14,7 @@ import (
 var sources = []netip.Addr{picky, open, refusing, tenant, stranger}
 
 // checkPaths answers a packet, checks what holds for every reply, and holds the
-// fast path to the plain one. It reports whether the fast path took the packet.
+// fast path to the general one. It reports whether the fast path took the packet.
 func checkPaths(t *testing.T, s *Server, source netip.Addr, packet []byte, overTCP bool) bool {
 	var l lookup
 	if !s.begin(&l, source, packet, overTCP) {
@@ -29,21 +29,21 @@ func checkPaths(t *testing.T, s *Server, source netip.Addr, packet []byte, overT
 	if len(reply) > l.maxReply() || !got.Response || got.Id != binary.BigEndian.Uint16(packet) || !l.verdict.Allowed && len(got.Answer) > 0 {
 		t.Fatalf("%x got %d bytes: %v", packet, len(reply), got)
 	}
-	if !l.simple {
+	if !l.fastPath {
 		return false
 	}
 
-	plain := l
-	rcode := plain.parsePlain(packet)
-	plain.overTCP, plain.simple = overTCP, true
-	if rcode != dns.RcodeSuccess || plain.request != l.request {
-		t.Fatalf("%x is read as %+v, but by miekg/dns as %+v (rcode %d)", packet, l.request, plain.request, rcode)
+	general := l
+	rcode := general.parseGeneral(packet)
+	general.overTCP, general.fastPath = overTCP, true
+	if rcode != dns.RcodeSuccess || general.request != l.request {
+		t.Fatalf("%x is read as %+v, but by miekg/dns as %+v (rcode %d)", packet, l.request, general.request, rcode)
 	}
-	plain.simple = false
-	want := unpack(t, s.appendReply(nil, &plain))
+	general.fastPath = false
+	want := unpack(t, s.appendReply(nil, &general))
 	// The case of names in records depends on how they are compressed.
 	if got.Question[0] != want.Question[0] || !strings.EqualFold(got.String(), want.String()) {
-		t.Fatalf("%x: the fast path replies\n%v\nand the plain one\n%v", packet, got, want)
+		t.Fatalf("%x: the fast path replies\n%v\nand the general one\n%v", packet, got, want)
 	}
 	return true
 }
@@ -84,7 +84,7 @@ func randomQuery(t testing.TB, rng *rand.Rand) []byte {
 	return packet
 }
 
-func TestFastPathAgreesWithPlain(t *testing.T) {
+func TestFastPathAgreesWithGeneralPath(t *testing.T) {
 	const rounds = 4000
 	r, rng := listen(t, setup{resolver: new(instantResolver)}), rand.New(rand.NewPCG(1, 2))
 	fast := 0

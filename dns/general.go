@@ -21,9 +21,9 @@ func denialSOA() *dns.SOA {
 	}
 }
 
-// parsePlain reads any packet that has a whole header. An rcode other than
+// parseGeneral reads any packet that has a whole header. An rcode other than
 // NOERROR is the reply.
-func (r *request) parsePlain(packet []byte) (rcode int) {
+func (r *request) parseGeneral(packet []byte) (rcode int) {
 	*r = request{}
 	r.parseHeader(packet)
 	if r.opcode != dns.OpcodeQuery {
@@ -41,11 +41,11 @@ func (r *request) parsePlain(packet []byte) (rcode int) {
 		return dns.RcodeFormatError
 	}
 	question := msg.Question[0]
-	length, err := dns.PackDomainName(question.Name, r.spelling[:], 0, nil, false)
+	length, err := dns.PackDomainName(question.Name, r.wireName[:], 0, nil, false)
 	if err != nil {
 		return dns.RcodeFormatError
 	}
-	r.spellingLen = length
+	r.wireNameLen = length
 	r.name, r.qtype, r.qclass = policy.NameFromDNS(question.Name), question.Qtype, question.Qclass
 
 	for _, rr := range msg.Extra {
@@ -64,9 +64,9 @@ func (r *request) parsePlain(packet []byte) (rcode int) {
 	return rcode
 }
 
-// packPlain packs any reply, cut to the size that the client can take.
-func (l *lookup) packPlain(now time.Time) ([]byte, error) {
-	if l.spellingLen == 0 {
+// packGeneral packs any reply, cut to the size that the client can take.
+func (l *lookup) packGeneral(now time.Time) ([]byte, error) {
+	if l.wireNameLen == 0 {
 		return l.appendHeader(nil, l.rcode), nil
 	}
 	msg, err := l.message(now)
@@ -81,14 +81,14 @@ func (l *lookup) packPlain(now time.Time) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	copy(reply[headerSize:], l.spelling[:l.spellingLen])
+	copy(reply[headerSize:], l.wireName[:l.wireNameLen])
 	return reply, nil
 }
 
 // message builds the reply with its question in lower case, because miekg/dns
 // compresses only names whose case matches.
 func (l *lookup) message(now time.Time) (*dns.Msg, error) {
-	asked, _, err := dns.UnpackDomainName(l.spelling[:l.spellingLen], 0)
+	asked, _, err := dns.UnpackDomainName(l.wireName[:l.wireNameLen], 0)
 	if err != nil {
 		return nil, err
 	}

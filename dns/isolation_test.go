@@ -15,7 +15,7 @@ import (
 	"fastlet-egress/internal/resolver/resolvertest"
 )
 
-func TestSlowLookupsUseUpOnlyTheirOwnShare(t *testing.T) {
+func TestSlowLookupsUseUpOnlyTheirOwnQuota(t *testing.T) {
 	overBothTransports(t, func(t *testing.T, network string) {
 		r := start(t, setup{Config: Config{QueriesPerSubject: 4}})
 		greedy, quiet := r.dial(network, picky), r.dial(network, open)
@@ -64,21 +64,21 @@ func (r *rig) connects(source netip.Addr) bool {
 	return err == nil
 }
 
-func TestConnectionShares(t *testing.T) {
+func TestConnectionQuotas(t *testing.T) {
 	r := start(t, setup{Config: Config{ConnectionsPerSubject: 2}})
 	first := r.dial("tcp", picky)
 	first.expect("a.test", dns.TypeA, addrOfA)
 	if !r.connects(picky) || r.connects(picky) {
-		t.Error("the share is not two connections")
+		t.Error("the quota is not two connections")
 	}
 	unknown := netip.MustParseAddr("127.0.1.1")
-	for range strangerLimits().total {
+	for range unknownSourceLimits().total {
 		if unknown = unknown.Next(); !r.connects(unknown) {
 			t.Fatalf("%s was turned away", unknown)
 		}
 	}
 	if r.connects(stranger) || !r.connects(open) {
-		t.Error("unknown sources do not share one pool of their own")
+		t.Error("unknown sources do not perSubject one pool of their own")
 	}
 	for _, limit := range []string{"connections", "unknown_connections"} {
 		if got := r.metric("egress_dns_turned_away_total", limit); got != 1 {
@@ -89,7 +89,7 @@ func TestConnectionShares(t *testing.T) {
 	resolvertest.Eventually(t, "the place is free again", func() bool { return r.connects(picky) })
 }
 
-// However many flood before them, each of a pod's 256 subjects gets its floor.
+// However many flood before them, each of a pod's 256 subjects gets what is guaranteed.
 func TestQuotaKeepsRoomForQuietSubjects(t *testing.T) {
 	for _, l := range []limits{queryLimits(DefaultQueriesPerSubject), connectionLimits(DefaultConnectionsPerSubject)} {
 		q := newQuota(l, prometheus.NewCounter(prometheus.CounterOpts{Name: "refused"}), time.Now)
@@ -99,7 +99,7 @@ func TestQuotaKeepsRoomForQuietSubjects(t *testing.T) {
 			for q.take(uid) {
 				taken = append(taken, uid)
 			}
-			if got := len(taken) - before; got > l.share || subject == 0 && got < l.share || subject < 256 && got < l.floor {
+			if got := len(taken) - before; got > l.perSubject || subject == 0 && got < l.perSubject || subject < 256 && got < l.guaranteed {
 				t.Fatalf("subject %d got %d under %+v", subject, got, l)
 			}
 		}

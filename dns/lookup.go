@@ -22,13 +22,13 @@ var (
 type outcome uint8
 
 const (
-	outcomeFailed outcome = iota // the zero value gives nothing away
+	outcomeFailed outcome = iota // the zero value, so that an undecided lookup fails
 	outcomeAnswered
 	outcomeDenied
 	outcomeUnknownSource
 	outcomeUnsupported
 	outcomeMalformed
-	outcomes // their number
+	outcomes // the number of outcomes
 )
 
 // lookup is one query on its way from packet to reply.
@@ -39,7 +39,7 @@ type lookup struct {
 	verdict policy.Lookup
 	cached  bool
 
-	// quota is set while the lookup holds a place there, and has yet to finish.
+	// quota is the quota that counts the lookup while it waits, or nil.
 	quota *quota
 
 	outcome outcome
@@ -52,7 +52,7 @@ type lookup struct {
 // waits reports whether finish has to run before there is a reply.
 func (l *lookup) waits() bool { return l.quota != nil }
 
-// release gives up the place of a lookup that waited.
+// release takes a lookup that waited off its quota.
 func (l *lookup) release() { l.quota.release(l.subject.UID) }
 
 // begin does all that needs no waiting. It returns false if the packet gets no reply.
@@ -63,7 +63,7 @@ func (s *Server) begin(l *lookup, source netip.Addr, packet []byte, overTCP bool
 	}
 	*l = lookup{source: source}
 	if !l.parseFast(packet) {
-		l.rcode = l.parsePlain(packet)
+		l.rcode = l.parseGeneral(packet)
 	}
 	l.overTCP = overTCP
 	if l.rcode != dns.RcodeSuccess {
@@ -71,7 +71,8 @@ func (s *Server) begin(l *lookup, source netip.Addr, packet []byte, overTCP bool
 		s.metrics.queries[outcomeMalformed].Inc()
 		return true
 	}
-	if s.judge(l); !l.waits() {
+	s.judge(l)
+	if !l.waits() {
 		s.report(l)
 	}
 	return true
@@ -127,7 +128,8 @@ func (s *Server) finish(ctx context.Context, l *lookup) {
 		l.fail(fmt.Errorf("leasing the answer: %w", err))
 		return
 	}
-	switch l.verdict = verdict; {
+	l.verdict = verdict
+	switch {
 	case !verdict.Allowed:
 		s.deny(l)
 	case verdict.Fault != nil:
@@ -175,10 +177,10 @@ func (s *Server) onSearchList(name policy.Name) bool {
 // appendReply packs the reply into buf, which must be empty.
 func (s *Server) appendReply(buf []byte, l *lookup) []byte {
 	now := s.cfg.Now()
-	if l.simple {
+	if l.fastPath {
 		return l.packFast(buf, now)
 	}
-	reply, err := l.packPlain(now)
+	reply, err := l.packGeneral(now)
 	if err != nil {
 		s.metrics.replyFailed[l.outcome].Inc()
 		return l.appendHeader(buf, dns.RcodeServerFailure)

@@ -11,22 +11,23 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Waking a thread costs as much as answering a query, and the sender pays half.
-// So when queries come thick and fast, the poller naps and lets them gather, as a
-// network card does with its interrupts.
+// Waking a thread costs as much as answering a query, and the sender pays half of
+// that. So under load the poller sleeps briefly and lets queries gather, as a
+// network card coalesces its interrupts.
 const (
-	napTime = 100 * time.Microsecond
+	sleepTime = 100 * time.Microsecond
 
-	// worthANap is how many queries a round must have had. A client that waits for
-	// each answer never gets there, and is never slowed down.
-	worthANap = 3
+	// minQueriesToSleep is how many queries the last round must have had. A client that
+	// waits for each answer never reaches that number, so it is never slowed down.
+	minQueriesToSleep = 3
 
-	// lingerMilliseconds is how long a busy poller waits without giving up its
-	// processor, which sets Go's scheduler off. A signal from that ends the wait.
-	lingerMilliseconds = 1
+	// busyWaitMilliseconds is how long a busy poller waits in a raw system call, which keeps
+	// its processor. An ordinary call would wake Go's scheduler. A preemption signal ends the wait.
+	busyWaitMilliseconds = 1
 )
 
-// poller waits for sockets outside Go's own poller, whose thread every datagram would wake too.
+// poller waits for sockets with its own epoll instance. With Go's poller, every
+// datagram would wake a second thread.
 type poller struct {
 	epoll, stop int
 	stopped     chan struct{}
@@ -36,7 +37,7 @@ type poller struct {
 	ready  []int
 }
 
-// newPoller returns one whose wait ends with ctx.
+// newPoller returns a poller whose wait ends with ctx.
 func newPoller(ctx context.Context, sockets []int) (_ *poller, err error) {
 	p := &poller{stopped: make(chan struct{}), events: make([]unix.EpollEvent, len(sockets)+1)}
 	if p.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
@@ -66,20 +67,21 @@ func (p *poller) close() {
 	closeAll([]int{p.epoll, p.stop})
 }
 
-// wait returns the sockets that have queries, which may be none. It is told how
-// many the last round answered, and whether it left work for other goroutines.
+// wait returns the sockets that have queries, which may be none. answered is how many
+// queries the last round answered, and deferred whether it left work for other goroutines.
 func (p *poller) wait(answered int, deferred bool) (ready []int, err error) {
 	var count int
 	switch {
 	case deferred || answered == 0 || runtime.GOMAXPROCS(0) == 1:
 		count, err = unix.EpollWait(p.epoll, p.events, -1)
 	default:
-		if answered >= worthANap && answered < batchSize {
-			nap := unix.NsecToTimespec(int64(napTime))
-			_, _, _ = unix.RawSyscall(unix.SYS_NANOSLEEP, uintptr(unsafe.Pointer(&nap)), 0, 0) // a short one is as good
+		if answered >= minQueriesToSleep && answered < batchSize {
+			sleep := unix.NsecToTimespec(int64(sleepTime))
+			_, _, _ = unix.RawSyscall(unix.SYS_NANOSLEEP, uintptr(unsafe.Pointer(&sleep)), 0, 0) // an interrupted sleep does no harm
 		}
-		n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(p.epoll), uintptr(unsafe.Pointer(&p.events[0])), uintptr(len(p.events)), lingerMilliseconds, 0, 0)
-		if count = int(n); errno != 0 {
+		n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(p.epoll), uintptr(unsafe.Pointer(&p.events[0])), uintptr(len(p.events)), busyWaitMilliseconds, 0, 0)
+		count = int(n)
+		if errno != 0 {
 			err = errno
 		}
 	}

@@ -7,32 +7,34 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 )
 
-// limits share out something scarce. Once the pod as a whole has reached busy,
-// a subject gets no more than floor, so the rest of total is kept for quiet ones.
+// limits divide a resource between subjects. Once the pod as a whole has reached busy,
+// a subject gets no more than guaranteed, so the rest of total is kept for quiet ones.
 type limits struct {
-	share, floor int // for one subject
-	busy, total  int // for the pod
+	perSubject, guaranteed int // for one subject
+	busy, total            int // for the pod
 }
 
-// The gap between busy and total holds the floors of 256 subjects.
-func queryLimits(share int) limits { return limits{share: share, floor: 8, busy: 2048, total: 4096} }
-func connectionLimits(share int) limits {
-	return limits{share: share, floor: 2, busy: 512, total: 1024}
+// The gap between busy and total holds what is guaranteed to 256 subjects.
+func queryLimits(perSubject int) limits {
+	return limits{perSubject: perSubject, guaranteed: 8, busy: 2048, total: 4096}
+}
+func connectionLimits(perSubject int) limits {
+	return limits{perSubject: perSubject, guaranteed: 2, busy: 512, total: 1024}
 }
 
 // Unknown sources may use any address, so they all count as one subject.
-func strangerLimits() limits { return limits{share: 32, floor: 32, busy: 32, total: 32} }
+func unknownSourceLimits() limits { return limits{perSubject: 32, guaranteed: 32, busy: 32, total: 32} }
 
 // A subject that is refused floodRefusals times within floodWindow is not waiting
-// for its answers. While it keeps that up it gets a part of its share, since the
-// work on a whole one would keep the others' queries waiting for the processor.
+// for its answers. While it keeps that up it gets a part of its quota, since the
+// work on a whole quota would keep the others' queries waiting for the processor.
 const (
 	floodRefusals = 2000
 	floodWindow   = time.Second
 	floodDivisor  = 16
 )
 
-// quota counts what each subject holds, and how often it was refused of late.
+// quota counts what each subject holds, and how often it was refused recently.
 type quota struct {
 	limits
 	refused prometheus.Counter
@@ -54,11 +56,11 @@ func newQuota(l limits, refused prometheus.Counter, now func() time.Time) *quota
 func (q *quota) take(uid string) bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	held, share := q.held[uid], q.share
-	if held >= q.floor && q.floods(uid) {
-		share /= floodDivisor
+	held, perSubject := q.held[uid], q.perSubject
+	if held >= q.guaranteed && q.floods(uid) {
+		perSubject /= floodDivisor
 	}
-	if held >= share || q.inUse >= q.total || q.inUse >= q.busy && held >= q.floor {
+	if held >= perSubject || q.inUse >= q.total || q.inUse >= q.busy && held >= q.guaranteed {
 		q.refused.Inc()
 		q.refusals[uid]++
 		return false

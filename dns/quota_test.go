@@ -7,7 +7,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 )
 
-func TestAFloodShrinksItsOwnShareWhileItLasts(t *testing.T) {
+func TestAFloodShrinksItsOwnQuotaWhileItLasts(t *testing.T) {
 	now := time.Unix(1, 0)
 	q := newQuota(queryLimits(256), prometheus.NewCounter(prometheus.CounterOpts{Name: "refused"}), func() time.Time { return now })
 	granted := func(uid string, tries int) (count int) {

@@ -98,6 +98,6 @@ func newMetrics(reg prometheus.Registerer, dropped func() float64) *metrics {
 	return m
 }
 
-func (m *metrics) turnedAway(limit string) prometheus.Counter {
+func (m *metrics) refusals(limit string) prometheus.Counter {
 	return m.overLimit.WithLabelValues(limit)
 }

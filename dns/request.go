@@ -42,13 +42,13 @@ type request struct {
 	name          policy.Name
 	qtype, qclass uint16
 
-	// spelling is the name as the client sent it, in wire form. Its length is
+	// wireName is the name as the client sent it, in wire form. Its length is
 	// zero if the question could not be read.
-	spelling    [maxWireName]byte
-	spellingLen int
+	wireName    [maxWireName]byte
+	wireNameLen int
 
-	// simple says that spelling differs from name by letter case at most.
-	simple bool
+	// fastPath is set by parseFast. It means that wireName differs from name by letter case at most.
+	fastPath bool
 
 	edns     bool
 	dnssecOK bool

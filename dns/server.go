@@ -27,10 +27,10 @@ type Server struct {
 	metrics  *metrics
 	rules    ruleTexts
 
-	// Cached answers that only lack a lease have a quota of their own, so that a
-	// subject's slow lookups never stand in their way.
-	resolving, leasing     *quota
-	connections, strangers *quota
+	// Cached answers that only lack a lease have a quota of their own, so that they
+	// never wait behind a subject's slow lookups.
+	resolving, leasing          *quota
+	connections, unknownSources *quota
 
 	addrs     []netip.AddrPort
 	listeners []*net.TCPListener
@@ -53,15 +53,15 @@ func Listen(cfg Config, subjects Subjects, upstream Resolver, recorder events.Re
 		}
 	}
 	s.metrics = newMetrics(reg, s.udp.dropped)
-	s.resolving = newQuota(queryLimits(cfg.QueriesPerSubject), s.metrics.turnedAway("queries"), cfg.Now)
-	s.leasing = newQuota(queryLimits(cfg.QueriesPerSubject), s.metrics.turnedAway("lease_waits"), cfg.Now)
-	s.connections = newQuota(connectionLimits(cfg.ConnectionsPerSubject), s.metrics.turnedAway("connections"), cfg.Now)
-	s.strangers = newQuota(strangerLimits(), s.metrics.turnedAway("unknown_connections"), cfg.Now)
+	s.resolving = newQuota(queryLimits(cfg.QueriesPerSubject), s.metrics.refusals("queries"), cfg.Now)
+	s.leasing = newQuota(queryLimits(cfg.QueriesPerSubject), s.metrics.refusals("lease_waits"), cfg.Now)
+	s.connections = newQuota(connectionLimits(cfg.ConnectionsPerSubject), s.metrics.refusals("connections"), cfg.Now)
+	s.unknownSources = newQuota(unknownSourceLimits(), s.metrics.refusals("unknown_connections"), cfg.Now)
 	return s, nil
 }
 
 // bind takes the TCP port first. That fails if another egress process is
-// running, whose UDP sockets ours would otherwise join without a word.
+// running, whose SO_REUSEPORT group our UDP sockets would otherwise join silently.
 func (s *Server) bind(addr netip.AddrPort) error {
 	network := "tcp6"
 	if addr.Addr().Is4() {

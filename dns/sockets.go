@@ -13,20 +13,20 @@ import (
 
 const (
 	// queuesPerWildcard is the number of sockets behind an unspecified address.
-	// The last byte of the source picks one, so each sandbox of a /24 has a
-	// kernel queue to itself and a flood overflows only that.
+	// The last byte of the source picks the socket, so each sandbox of a /24 has a
+	// kernel queue to itself and a flood overflows only that queue.
 	queuesPerWildcard = 256
 
 	// The kernel doubles these sizes, and charges about 900 bytes a query.
 	// Memory is used only while datagrams wait.
-	queueBuffer = 256 << 10
-	soleBuffer  = 2 << 20
+	queueBuffer       = 256 << 10
+	singleQueueBuffer = 2 << 20
 )
 
 // udpSockets are bare descriptors, outside Go's poller: the workers choose the
 // order in which they are served.
 type udpSockets struct {
-	mu       sync.Mutex // keeps a scrape away from closed descriptors
+	mu       sync.Mutex // guards the fields below, so that a metrics scrape uses no closed descriptor
 	fds      []int
 	lastDrop float64
 }
@@ -81,7 +81,7 @@ func configureUDP(fd int, addr netip.Addr) (err error) {
 	set := func(level, option, value int) {
 		err = errors.Join(err, unix.SetsockoptInt(fd, level, option, value))
 	}
-	size := soleBuffer
+	size := singleQueueBuffer
 	if addr.Is6() {
 		set(unix.IPPROTO_IPV6, unix.IPV6_V6ONLY, 1)
 	}
@@ -94,7 +94,7 @@ func configureUDP(fd int, addr netip.Addr) (err error) {
 			set(unix.IPPROTO_IPV6, unix.IPV6_RECVPKTINFO, 1)
 		}
 	}
-	// Forcing passes the node's limits, but is refused in a user namespace.
+	// The FORCE options override the node's limits, but are refused in a user namespace.
 	if unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, size) != nil {
 		set(unix.SOL_SOCKET, unix.SO_RCVBUF, size)
 	}
@@ -124,7 +124,7 @@ func steerBySource(fd int, ipv4 bool) error {
 		fd, unix.SOL_SOCKET, unix.SO_ATTACH_REUSEPORT_CBPF, &unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}))
 }
 
-// split deals the sockets out into at most n groups.
+// split divides the sockets into at most n groups.
 func (u *udpSockets) split(n int) [][]int {
 	groups := make([][]int, min(n, len(u.fds)))
 	for i, fd := range u.fds {

@@ -45,7 +45,7 @@ func (s *Server) accept(ctx context.Context, conn *net.TCPConn) {
 	subject, verdict := s.subjects.Ask(source, "", false)
 	quota := s.connections
 	if !verdict.Allowed && verdict.Reason == policy.ReasonInactive {
-		quota = s.strangers
+		quota = s.unknownSources
 	}
 	if !quota.take(subject.UID) {
 		reset(conn)
@@ -53,7 +53,7 @@ func (s *Server) accept(ctx context.Context, conn *net.TCPConn) {
 	}
 	s.handlers.Go(func() {
 		defer quota.release(subject.UID)
-		(&stream{server: s, conn: conn, source: source}).serve(ctx)
+		(&tcpClient{server: s, conn: conn, source: source}).serve(ctx)
 	})
 }
 
@@ -63,24 +63,24 @@ func reset(conn *net.TCPConn) {
 	conn.Close()
 }
 
-// stream is one TCP connection. Its replies leave as they become ready, in any
+// tcpClient is one TCP connection. Its replies leave as they become ready, in any
 // order (RFC 7766).
-type stream struct {
+type tcpClient struct {
 	server *Server
 	conn   *net.TCPConn
 	source netip.Addr
 
-	writing sync.Mutex
+	writing sync.Mutex // held while a reply is packed and written
 }
 
-// streamSendBuffer holds the largest reply. Left to grow, the buffers of
+// tcpSendBuffer holds the largest reply. Left to grow, the buffers of
 // clients that do not read would take megabytes each.
-const streamSendBuffer = 64 << 10
+const tcpSendBuffer = 64 << 10
 
-func (c *stream) serve(ctx context.Context) {
+func (c *tcpClient) serve(ctx context.Context) {
 	defer c.conn.Close()
 	defer context.AfterFunc(ctx, func() { c.conn.Close() })()
-	_ = c.conn.SetWriteBuffer(streamSendBuffer)
+	_ = c.conn.SetWriteBuffer(tcpSendBuffer)
 
 	// A client that has finished sending still gets its replies.
 	var waiting sync.WaitGroup
@@ -97,7 +97,7 @@ func (c *stream) serve(ctx context.Context) {
 		case !c.server.begin(l, c.source, packet, true):
 		case l.waits():
 			waiting.Go(func() {
-				defer l.release() // last, so that unread replies count against the share
+				defer l.release() // last, so that unread replies count against the quota
 				c.server.finish(ctx, l)
 				c.write(l)
 			})
@@ -107,9 +107,9 @@ func (c *stream) serve(ctx context.Context) {
 	}
 }
 
-// read returns the next message. Of one that is too long, it keeps just enough
-// to show that.
-func (c *stream) read(reader *bufio.Reader) ([]byte, error) {
+// read returns the next message. A message that is too long is cut to one
+// byte over the limit, so that the parser refuses it.
+func (c *tcpClient) read(reader *bufio.Reader) ([]byte, error) {
 	if err := c.conn.SetReadDeadline(time.Now().Add(c.server.cfg.IdleTimeout)); err != nil {
 		return nil, err
 	}
@@ -133,7 +133,7 @@ func (c *stream) read(reader *bufio.Reader) ([]byte, error) {
 }
 
 // write packs under the lock, so a connection holds one packed reply at most.
-func (c *stream) write(l *lookup) {
+func (c *tcpClient) write(l *lookup) {
 	c.writing.Lock()
 	defer c.writing.Unlock()
 	err := c.conn.SetWriteDeadline(time.Now().Add(c.server.cfg.TransferTimeout))

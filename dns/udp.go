@@ -13,7 +13,7 @@ func udpWorkers() int { return min(max(runtime.GOMAXPROCS(0)/2, 1), 4) }
 type udpWorker struct {
 	*Server
 	*batch
-	answered int  // at once, in this round
+	answered int  // queries of this round that did not have to wait
 	deferred bool // a query of this round has to wait
 }
 
@@ -63,7 +63,7 @@ func (w *udpWorker) serveBatch(ctx context.Context, fd int) error {
 func (s *Server) finishLater(ctx context.Context, fd int, client peer, l lookup) {
 	s.handlers.Go(func() {
 		s.finish(ctx, &l)
-		l.release() // first, or the query that this reply sets off could find no place
+		l.release() // before the reply, or the client's next query could find the quota full
 		if !client.send(fd, s.appendReply(nil, &l)) {
 			s.metrics.replyFailed[l.outcome].Inc()
 		}

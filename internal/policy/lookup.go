@@ -15,7 +15,7 @@ type Subject struct {
 	UID  string
 	Addr netip.Addr
 
-	// Activation changes whenever the subject is closed, so that work begun for one
+	// Activation changes whenever the subject stops being active, so that work begun for one
 	// tenant of an address is never finished for the next.
 	Activation uint64
 
@@ -71,8 +71,9 @@ func (e Evaluator) Chain(asked Name, via []Name) Verdict {
 	return e.Through(e.Lookup(asked).Verdict, via)
 }
 
-// Through lets a name's verdict stand unless deny.always holds one of the CNAME
-// targets, or the subject denies one by rule and allow.always does not hold the name.
+// Through applies a name's CNAME targets to its verdict. A target in deny.always denies
+// the name. So does a target that one of the subject's rules denies, unless the name
+// is in allow.always.
 func (e Evaluator) Through(verdict Verdict, via []Name) Verdict {
 	if !verdict.Allowed {
 		return verdict

@@ -36,12 +36,12 @@ type Answer struct {
 	received time.Time     // every TTL counts down from here
 	lifetime time.Duration // of the shortest-lived record; zero if it may not be cached
 
-	// Packed, since that is a fraction of the records' size and can be sent as it is.
+	// The answer is kept packed, since that is a fraction of the records' size and can be sent as it is.
 	wire        []byte
 	questionEnd uint16
 	records     []recordOffsets
 
-	withoutECH *Answer // nil if there is none to remove
+	withoutECH *Answer // nil if the answer has no ech parameter
 }
 
 // recordOffsets says where in Answer.wire a record has its TTL, and where it ends.
@@ -50,7 +50,7 @@ type recordOffsets struct{ ttl, end uint16 }
 // NewAnswer makes an Answer of the reply to q that arrived at the given time.
 // It takes over the reply's records.
 func NewAnswer(q Query, reply *dns.Msg, received time.Time) (*Answer, error) {
-	if !final(reply.Rcode) {
+	if !isFinal(reply.Rcode) {
 		return nil, fmt.Errorf("%w %s", errRcode, rcodeText(reply.Rcode))
 	}
 	chain, err := followChain(q.Name, reply.Answer)
@@ -96,7 +96,7 @@ func rcodeText(rcode int) string {
 	return fmt.Sprintf("rcode %d", rcode)
 }
 
-// capTTLs holds every TTL to policy.MaxTTL and returns the shortest.
+// capTTLs limits every TTL to policy.MaxTTL and returns the shortest.
 func capTTLs(msg *dns.Msg) time.Duration {
 	const limit = uint32(policy.MaxTTL / time.Second)
 	shortest := limit
@@ -122,8 +122,8 @@ func (a *Answer) resolve(name policy.Name, records []dns.RR) {
 	}
 }
 
-// pack stores msg and finds its TTLs. Reading each record back also proves that
-// the odd ones that miekg/dns accepts have survived the trip.
+// pack stores msg and finds its TTLs. Reading each record back also checks
+// that it was packed properly, since miekg/dns accepts some records that it cannot pack.
 func (a *Answer) pack(msg *dns.Msg) error {
 	wire, err := msg.Pack()
 	if err != nil {
@@ -172,7 +172,7 @@ func (a *Answer) size() int {
 	return size
 }
 
-// Records counts those of the answer section.
+// Records counts the records of the answer section.
 func (a *Answer) Records() int { return int(binary.BigEndian.Uint16(a.wire[answerCount:])) }
 
 // WithoutECH returns the answer with no ech parameter in its HTTPS and SVCB records.

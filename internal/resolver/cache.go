@@ -15,7 +15,7 @@ const entryOverhead = 200
 type cache struct {
 	maxBytes int
 
-	mu      sync.Mutex
+	mu      sync.Mutex // guards the fields below
 	entries *simplelru.LRU[key, *Answer]
 	bytes   int
 }

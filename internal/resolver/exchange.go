@@ -60,12 +60,12 @@ func (r *Resolver) exchange(ctx context.Context, server netip.AddrPort, q Query)
 func (r *Resolver) dialer(server netip.AddrPort) *net.Dialer {
 	dialer := &net.Dialer{Deadline: time.Now().Add(r.cfg.Timeout), KeepAlive: -1}
 	if r.cfg.Mark != 0 && !slices.Contains(r.cfg.Unmarked, server.Addr()) {
-		dialer.Control = r.mark
+		dialer.Control = r.setMark
 	}
 	return dialer
 }
 
-func (r *Resolver) mark(_, _ string, conn syscall.RawConn) error {
+func (r *Resolver) setMark(_, _ string, conn syscall.RawConn) error {
 	var err error
 	controlErr := conn.Control(func(fd uintptr) {
 		err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_MARK, int(r.cfg.Mark))
@@ -183,7 +183,7 @@ func (x *attempt) match(packet []byte, cut bool) *dns.Msg {
 	}
 	switch len(reply.Question) {
 	case 0: // Servers often leave the question out when they have no answer to give.
-		if reply.Truncated || !final(reply.Rcode) {
+		if reply.Truncated || !isFinal(reply.Rcode) {
 			return reply
 		}
 	case 1:
@@ -195,4 +195,5 @@ func (x *attempt) match(packet []byte, cut bool) *dns.Msg {
 	return nil
 }
 
-func final(rcode int) bool { return rcode == dns.RcodeSuccess || rcode == dns.RcodeNameError }
+// isFinal reports whether an rcode answers the question, so that no other server need be asked.
+func isFinal(rcode int) bool { return rcode == dns.RcodeSuccess || rcode == dns.RcodeNameError }

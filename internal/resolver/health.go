@@ -17,22 +17,22 @@ const (
 	// replies to something sooner.
 	demotion = 30 * time.Second
 
-	// probeAttempts is above one so that a lost datagram does not bench a server.
+	// probeAttempts is above one so that one lost datagram does not put a server out of use.
 	probeAttempts = 2
 
-	// maxForeignLists bounds the lists of Query.Servers whose timeouts are remembered.
-	maxForeignLists = 1024
+	// maxCustomLists bounds the lists of Query.Servers whose timeouts are remembered.
+	maxCustomLists = 1024
 )
 
 // upstream is a server and what is known of its health.
 type upstream struct {
 	addr     netip.AddrPort
 	silent   atomic.Bool               // it did not reply to the last probe
-	timedOut atomic.Pointer[time.Time] // when, if it has not replied since
+	timedOut atomic.Pointer[time.Time] // when it last timed out; nil if it has replied since
 }
 
-// note records how an exchange ended. A reply with any rcode is a sign of life.
-func (u *upstream) note(err error, now time.Time) {
+// record notes how an exchange ended. A reply with any rcode is a sign of life.
+func (u *upstream) record(err error, now time.Time) {
 	switch {
 	case err == nil:
 		u.timedOut.Store(nil)
@@ -84,17 +84,17 @@ func (list upstreams) ranked(now time.Time, withSilent bool) upstreams {
 
 func (r *Resolver) upstreamsFor(k key, q Query) upstreams {
 	if len(q.Servers) == 0 {
-		return r.own
+		return r.configured
 	}
-	if list, ok := r.foreign.Get(k.servers); ok {
+	if list, ok := r.custom.Get(k.servers); ok {
 		return list
 	}
 	addrs := make([]netip.AddrPort, len(q.Servers))
 	for i, addr := range q.Servers {
-		addrs[i] = netip.AddrPortFrom(addr, r.foreignPort)
+		addrs[i] = netip.AddrPortFrom(addr, r.customPort)
 	}
 	list := newUpstreams(addrs)
-	r.foreign.Add(k.servers, list)
+	r.custom.Add(k.servers, list)
 	return list
 }
 
@@ -102,7 +102,7 @@ func (r *Resolver) upstreamsFor(k key, q Query) upstreams {
 // returns nil when ctx has ended and its goroutines are gone.
 func (r *Resolver) Run(ctx context.Context) error {
 	var probers sync.WaitGroup
-	for _, server := range r.own {
+	for _, server := range r.configured {
 		probers.Go(func() {
 			tick := time.NewTicker(r.cfg.ProbeInterval)
 			defer tick.Stop()
@@ -134,7 +134,7 @@ func (r *Resolver) probe(ctx context.Context, server *upstream) {
 	if ctx.Err() != nil {
 		return
 	}
-	server.note(err, r.cfg.Now())
+	server.record(err, r.cfg.Now())
 	switch wasSilent := server.silent.Swap(err != nil); {
 	case err != nil && !wasSilent:
 		r.log.Warn("upstream resolver does not answer", zap.Stringer("resolver", server.addr), zap.Error(err))

@@ -15,7 +15,7 @@ type metrics struct {
 	failedUpstream, failedEmpty, failedRcode prometheus.Counter
 }
 
-func newMetrics(reg prometheus.Registerer, cache *cache, own upstreams) *metrics {
+func newMetrics(reg prometheus.Registerer, cache *cache, configured upstreams) *metrics {
 	with := promauto.With(reg)
 	with.NewGaugeFunc(prometheus.GaugeOpts{Name: "egress_dns_cache_entries", Help: "Answers in the DNS cache."}, func() float64 {
 		entries, _ := cache.usage()
@@ -25,7 +25,7 @@ func newMetrics(reg prometheus.Registerer, cache *cache, own upstreams) *metrics
 		_, bytes := cache.usage()
 		return float64(bytes)
 	})
-	for _, server := range own {
+	for _, server := range configured {
 		with.NewGaugeFunc(prometheus.GaugeOpts{
 			Name:        "egress_dns_upstream_up",
 			Help:        "0 if this configured resolver did not reply to its last probe, else 1.",

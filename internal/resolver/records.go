@@ -30,7 +30,7 @@ type link struct {
 
 func followChain(name policy.Name, records []dns.RR) (chain, error) {
 	cnames := map[policy.Name]*dns.CNAME{}
-	for _, rr := range slices.Backward(records) { // of rival CNAMEs, the first counts
+	for _, rr := range slices.Backward(records) { // if a name has several CNAMEs, the first counts
 		if cname, ok := rr.(*dns.CNAME); ok && usable(rr) && cname.Target != "" {
 			cnames[policy.NameFromDNS(cname.Hdr.Name)] = cname
 		}
@@ -66,7 +66,7 @@ func (c chain) relevant(qtype uint16, reply *dns.Msg) []dns.RR {
 		}
 		header := rr.Header()
 		owner := policy.NameFromDNS(header.Name)
-		if subjectType(rr) == dns.TypeDNAME {
+		if coveredType(rr) == dns.TypeDNAME {
 			if i := slices.IndexFunc(c, func(l link) bool { return l.name.Below(owner) }); i >= 0 {
 				groups[2*i] = append(groups[2*i], rr)
 				continue
@@ -98,10 +98,10 @@ func (c chain) relevant(qtype uint16, reply *dns.Msg) []dns.RR {
 }
 
 // authority keeps what a client needs of the authority section: the SOA that
-// times a negative answer, and DNSSEC's proofs of absence.
+// gives a negative answer its TTL, and DNSSEC's proofs of absence.
 func authority(records []dns.RR, negative bool) (kept []dns.RR) {
 	for _, rr := range records {
-		about := subjectType(rr)
+		about := coveredType(rr)
 		if usable(rr) && (about == dns.TypeSOA && negative || about == dns.TypeNSEC || about == dns.TypeNSEC3) {
 			if soa, ok := rr.(*dns.SOA); ok {
 				soa.Hdr.Ttl = min(soa.Hdr.Ttl, soa.Minttl)
@@ -118,8 +118,8 @@ func usable(rr dns.RR) bool {
 	return header.Class == dns.ClassINET && header.Rrtype != dns.TypeOPT && header.Rrtype != dns.TypeTSIG
 }
 
-// subjectType is a record's type or, for a signature, the type that it signs.
-func subjectType(rr dns.RR) uint16 {
+// coveredType is a record's type or, for a signature, the type that it signs.
+func coveredType(rr dns.RR) uint16 {
 	if sig, ok := rr.(*dns.RRSIG); ok {
 		return sig.TypeCovered
 	}

@@ -1,6 +1,6 @@
 // Package resolver asks upstream DNS servers and keeps their answers in one
 // cache, which the DNS server and the TCP proxy share. It judges nothing: an
-// Answer carries what policy needs to know, and nothing that escapes it.
+// Answer tells the evaluator of every address and CNAME that a client will see in it.
 package resolver
 
 import (
@@ -53,11 +53,11 @@ type Resolver struct {
 	metrics *metrics
 	cache   *cache
 
-	own         upstreams
-	foreign     *lru.Cache[string, upstreams] // by key.servers
-	foreignPort uint16
+	configured upstreams
+	custom     *lru.Cache[string, upstreams] // the lists of Query.Servers, by key.servers
+	customPort uint16
 
-	mu      sync.Mutex
+	mu      sync.Mutex // guards flights, and is taken before cache.mu
 	flights map[key]*flight
 }
 
@@ -77,14 +77,14 @@ func New(cfg Config, reg prometheus.Registerer, log *zap.Logger) (*Resolver, err
 	if err != nil {
 		return nil, err
 	}
-	r := &Resolver{cfg: cfg, log: log, own: newUpstreams(cfg.Servers), foreignPort: policy.PortDNS, flights: map[key]*flight{}}
+	r := &Resolver{cfg: cfg, log: log, configured: newUpstreams(cfg.Servers), customPort: policy.PortDNS, flights: map[key]*flight{}}
 	if r.cache, err = newCache(cfg.CacheEntries, cfg.CacheBytes); err != nil {
 		return nil, err
 	}
-	if r.foreign, err = lru.New[string, upstreams](maxForeignLists); err != nil {
+	if r.custom, err = lru.New[string, upstreams](maxCustomLists); err != nil {
 		return nil, err
 	}
-	r.metrics = newMetrics(reg, r.cache, r.own)
+	r.metrics = newMetrics(reg, r.cache, r.configured)
 	return r, nil
 }
 
@@ -118,7 +118,7 @@ func (r *Resolver) Resolve(ctx context.Context, q Query) (*Answer, error) {
 			r.mu.Unlock()
 			return answer, nil
 		}
-		f = r.launch(k, q)
+		f = r.startFlight(k, q)
 		r.flights[k] = f
 	}
 	f.waiters++
@@ -134,7 +134,7 @@ func (r *Resolver) Resolve(ctx context.Context, q Query) (*Answer, error) {
 	}
 }
 
-func (r *Resolver) launch(k key, q Query) *flight {
+func (r *Resolver) startFlight(k key, q Query) *flight {
 	ctx, cancel := context.WithCancel(context.Background())
 	f := &flight{cancel: cancel, done: make(chan struct{})}
 	go func() {
@@ -155,7 +155,7 @@ func (r *Resolver) launch(k key, q Query) *flight {
 	return f
 }
 
-// abandon takes one waiter off a flight. The last one ends it, so there are
+// abandon takes one waiter off a flight. The last waiter ends the flight, so there are
 // never more upstream sockets than callers.
 func (r *Resolver) abandon(k key, f *flight) {
 	r.mu.Lock()
@@ -177,7 +177,7 @@ func (r *Resolver) forget(k key, f *flight) {
 	}
 }
 
-// failover asks one server after another until an answer is final.
+// failover asks one server after another until one says NOERROR or NXDOMAIN.
 func (r *Resolver) failover(ctx context.Context, servers upstreams, q Query) (*Answer, error) {
 	var failures error
 	for _, server := range servers.inOrder(r.cfg.Now()) {
@@ -185,7 +185,7 @@ func (r *Resolver) failover(ctx context.Context, servers upstreams, q Query) (*A
 		if ctx.Err() != nil {
 			return nil, ctx.Err()
 		}
-		server.note(err, r.cfg.Now())
+		server.record(err, r.cfg.Now())
 		if err == nil {
 			var answer *Answer
 			if answer, err = NewAnswer(q, reply, r.cfg.Now()); err == nil {

@@ -118,7 +118,7 @@ func TestCacheLifetime(t *testing.T) {
 func TestCacheKey(t *testing.T) {
 	upstream := resolvertest.Start(t, replies(dns.RcodeSuccess, soa))
 	r := newRig(t, Config{}, upstream)
-	r.foreignPort = upstream.Addr.Port()
+	r.customPort = upstream.Addr.Port()
 	queries := []Query{
 		queryA("a.test"), queryA("b.test"), {Name: "a.test", Type: dns.TypeTXT},
 		{Name: "a.test", Type: dns.TypeA, DNSSECOK: true}, {Name: "a.test", Type: dns.TypeA, CheckingDisabled: true},
@@ -201,15 +201,15 @@ func TestTheLastCallerEndsTheQuery(t *testing.T) {
 	if _, err := r.Resolve(ctx, queryA("a.test")); !errors.Is(err, context.Canceled) {
 		t.Errorf("got %v", err)
 	}
-	if len(r.flights) != 0 || r.own[0].demoted(r.clock.Now()) || r.metric("egress_dns_query_failed_total", "upstream_error") != 0 {
+	if len(r.flights) != 0 || r.configured[0].demoted(r.clock.Now()) || r.metric("egress_dns_query_failed_total", "upstream_error") != 0 {
 		t.Error("a cancelled query left a trace")
 	}
 }
 
-func TestForeignServersReplaceOurs(t *testing.T) {
+func TestCustomServersReplaceOurs(t *testing.T) {
 	ours, theirs := resolvertest.Start(t, gives("192.0.2.1")), resolvertest.Start(t, gives("192.0.2.2"))
 	r := newRig(t, Config{}, ours)
-	r.foreignPort = theirs.Addr.Port()
+	r.customPort = theirs.Addr.Port()
 	q := Query{Name: "a.test", Type: dns.TypeA, Servers: []netip.Addr{theirs.Addr.Addr()}}
 	if got := fmt.Sprint(r.must(q).Addrs); got != "[192.0.2.2]" {
 		t.Errorf("got %s", got)
@@ -217,11 +217,11 @@ func TestForeignServersReplaceOurs(t *testing.T) {
 	wantQueries(t, ours, 0)
 	r.expect("a.test", "192.0.2.1")
 
-	for i := range 2 * maxForeignLists {
+	for i := range 2 * maxCustomLists {
 		q.Servers = []netip.Addr{netip.AddrFrom4([4]byte{127, 1, byte(i >> 8), byte(i)})}
 		r.upstreamsFor(q.key(), q)
 	}
-	if got := r.foreign.Len(); got != maxForeignLists {
+	if got := r.custom.Len(); got != maxCustomLists {
 		t.Errorf("%d lists are remembered", got)
 	}
 }
