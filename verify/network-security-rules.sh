@@ -67,28 +67,28 @@ declare -A option=(
 checks=0 failures=0
 
 # The ways into the cluster and the pod. Nothing else knows how they are reached.
-behind() { sh -c "$1 \"\$@\"" sh "${@:2}"; }
-kube() { behind "${option[kubectl]}" "$@"; }
+with_prefix() { sh -c "$1 \"\$@\"" sh "${@:2}"; }
+kube() { with_prefix "${option[kubectl]}" "$@"; }
 egress_log() { sh -c "${option[egress-log]}"; }
-in_sandbox() { behind "${option[sandbox-exec]-${option[$1-exec]}}" "${@:2}"; }
+in_sandbox() { with_prefix "${option[sandbox-exec]-${option[$1-exec]}}" "${@:2}"; }
 in_egress() {
 	if [[ -n ${option[pool]-} ]]; then
 		kube exec --namespace "${option[namespace]}" "$POD" --container egress -- "$@"
 	else
-		behind "${option[egress-exec]}" "$@"
+		with_prefix "${option[egress-exec]}" "$@"
 	fi
 }
 
 # check DESCRIPTION COMMAND...: what the command prints explains a failure.
 check() {
-	local said
+	local output
 	checks=$((checks + 1))
-	if said=$("${@:2}" 2>&1 </dev/null); then
+	if output=$("${@:2}" 2>&1 </dev/null); then
 		printf 'ok    %s\n' "$1"
 	else
 		failures=$((failures + 1))
 		printf 'FAIL  %s\n' "$1"
-		printf '%s\n' "$said" | tr -cd '[:print:]\n' | head -n 5 | sed 's/^/        /'
+		printf '%s\n' "$output" | tr -cd '[:print:]\n' | head -n 5 | sed 's/^/        /'
 	fi
 }
 
@@ -146,15 +146,15 @@ fetch() {
 
 # check_traffic POLICY [LABEL] tries the targets that were given.
 check_traffic() {
-	local say="${2-}default $1:" allowed=${option[allowed-host]-} control=${option[control-host]}
+	local label="${2-}default $1:" allowed=${option[allowed-host]-} control=${option[control-host]}
 	local internal=${option[internal]-} capped=${option[capped]-}
 	if [[ $1 == deny ]]; then
-		[[ -z $allowed ]] || check "$say $allowed answers" fetch deny "$allowed" answers
-		check "$say $control does not resolve" fetch deny "$control" unresolved
+		[[ -z $allowed ]] || check "$label $allowed answers" fetch deny "$allowed" answers
+		check "$label $control does not resolve" fetch deny "$control" unresolved
 	else
-		check "$say $control answers" fetch allow "$control" answers
-		[[ -z $internal ]] || check "$say internal $internal:443 is dropped" fetch allow "$internal:443" dropped
-		[[ -z $capped ]] || check "$say capped $capped is dropped" fetch allow "$capped" dropped
+		check "$label $control answers" fetch allow "$control" answers
+		[[ -z $internal ]] || check "$label internal $internal:443 is dropped" fetch allow "$internal:443" dropped
+		[[ -z $capped ]] || check "$label capped $capped is dropped" fetch allow "$capped" dropped
 	fi
 }
 
@@ -179,7 +179,7 @@ check_pod() {
 # egress, so that a fault in egress cannot vouch for itself.
 declare -A rule_file # by key, with gzip expanded
 
-# fetch_configmap NAMESPACE NAME adds its rule keys, and names a repeated one as egress does.
+# fetch_configmap NAMESPACE NAME adds its rule keys, and names a repeated key as egress does.
 fetch_configmap() {
 	local get=(kube get configmap --namespace "$1" "$2" --output) keys field key file
 	local backup='\.(sw[pox]|bak|backup|old|orig|rej|save|te?mp|part|dpkg-(old|new|dist)|rpm(new|save))$'
@@ -207,7 +207,7 @@ published_digest() {
 	done | sha256sum | cut -c-64
 }
 
-# entries PREFIX prints the lines of the keys that start so, without comments.
+# entries PREFIX prints the lines of the keys with that prefix, without comments.
 entries() {
 	local key
 	for key in "${!rule_file[@]}"; do
@@ -215,8 +215,8 @@ entries() {
 	done | LC_ALL=C tr -d '\0\200-\377' | tr '\r' '\n' | sed -E 's/[#;!].*//; s/[[:space:]]*-[[:space:]]*/-/; s/^[[:space:]]+|[[:space:]]+$//g'
 }
 
-# spans turns lines that are ports, IPv4 addresses, CIDRs or ranges into "FIRST LAST TEXT", sorted.
-spans() {
+# to_ranges turns lines that are ports, IPv4 addresses, CIDRs or ranges into "FIRST LAST TEXT", sorted.
+to_ranges() {
 	grep -E "^$1(-$1|/([12]?[0-9]|3[0-2]))?\$" | awk -F '[-/]' '
 		function number(text,  part) {
 			return split(text, part, ".") == 1 ? text + 0 : ((part[1] * 256 + part[2]) * 256 + part[3]) * 256 + part[4]
@@ -229,7 +229,7 @@ spans() {
 octet='(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])'
 address="$octet(\\.$octet){3}" port='[0-9]+'
 
-# covered COMPLAINT INNER OUTER: each span of one file lies within those of the other.
+# covered COMPLAINT INNER OUTER: each range in the file INNER lies within the ranges of OUTER.
 covered() {
 	awk -v complaint="$1" '
 		FILENAME == ARGV[1] {
@@ -242,22 +242,22 @@ covered() {
 		END { exit failed }' "$3" "$2"
 }
 
-# kernel_spans SET PATTERN lists the set of that name which dispatch now uses, if any.
-kernel_spans() {
+# kernel_ranges SET PATTERN lists the set of that name which dispatch now uses, if any.
+kernel_ranges() {
 	local chain listing=
 	chain=$(in_egress nft list chain inet "$table" dispatch) || return
 	if [[ $chain =~ @($1_[ab]) ]]; then
 		listing=$(in_egress nft list set inet "$table" "${BASH_REMATCH[1]}") || return
 	fi
-	sed -n '/elements = /,$p' <<<"$listing" | tr -s ' \t,{}' '\n' | spans "$2"
+	sed -n '/elements = /,$p' <<<"$listing" | tr -s ' \t,{}' '\n' | to_ranges "$2"
 }
 
 denies_in_kernel() {
-	kernel_spans deny_always_v4 "$address" >"$scratch/kernel" && covered "not denied" "$scratch/denied" "$scratch/kernel"
+	kernel_ranges deny_always_v4 "$address" >"$scratch/kernel" && covered "not denied" "$scratch/denied" "$scratch/kernel"
 }
 
 cap_in_kernel() {
-	kernel_spans port_cap "$port" >"$scratch/kernel" &&
+	kernel_ranges port_cap "$port" >"$scratch/kernel" &&
 		covered "missing from the kernel's cap" "$scratch/cap" "$scratch/kernel" &&
 		covered "only in the kernel's cap" "$scratch/kernel" "$scratch/cap"
 }
@@ -299,8 +299,8 @@ check_pool() {
 		fetch_configmap "${name%/*}" "${name#*/}" || give_up "cannot read the ConfigMap $name"
 	done
 	digest=$(published_digest)
-	entries deny.always | spans "$address" >"$scratch/denied"
-	entries reachable.ports.cap | spans "$port" >"$scratch/cap"
+	entries deny.always | to_ranges "$address" >"$scratch/denied"
+	entries reachable.ports.cap | to_ranges "$port" >"$scratch/cap"
 
 	pods=$(kube get pods --namespace "${option[namespace]}" --selector "app=sandbox-fastlet,fast-sandbox.io/pool=${option[pool]}" \
 		--output 'jsonpath={.items[*].metadata.name}') || give_up "cannot list the pods"

@@ -18,7 +18,7 @@ const (
 func main() {
 	lab.Program("verify/network-security-rules.sh", func(t lab.T) {
 		l := lab.New(t)
-		result := runScript(t, l, stage(l, l.Baseline())...)
+		result := runScript(t, l, startPod(l, l.Baseline())...)
 		fmt.Print(result.Stdout, result.Stderr)
 		if result.Status != 0 {
 			t.Fatalf("the baseline does not hold")
@@ -26,9 +26,9 @@ func main() {
 	})
 }
 
-// stage starts the daemon, with the pool's privileges, and two sandboxes. It
+// startPod starts the daemon, with the pool's privileges, and two sandboxes. It
 // returns the options that lead the script to them.
-func stage(l *lab.Lab, rules lab.Rules) []string {
+func startPod(l *lab.Lab, rules lab.Rules) []string {
 	l.World.Zone.Add("example.com", lab.Web)
 	l.World.Zone.Add("control.test", lab.Other)
 	l.ConfigMap.Publish(rules)

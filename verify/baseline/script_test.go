@@ -14,7 +14,7 @@ func TestMain(m *testing.M) { lab.Main(m) }
 func TestBaselineHolds(t *testing.T) {
 	t.Parallel()
 	lab.EachLayout(t, func(t *testing.T, l *lab.Lab) {
-		result := runScript(t, l, stage(l, l.Baseline())...)
+		result := runScript(t, l, startPod(l, l.Baseline())...)
 		if result.Status != 0 || !strings.Contains(result.Stdout, "14 of 14 checks hold") {
 			t.Error(result)
 		}
@@ -33,7 +33,7 @@ func TestScriptNoticesBrokenEnforcement(t *testing.T) {
 	const table = " inet " + lab.Table + " "
 	tests := map[string]struct {
 		rules  lab.Rules // in place of the baseline's keys
-		spoil  func(*testing.T, *lab.Lab)
+		damage func(*testing.T, *lab.Lab)
 		args   []string
 		failed []string
 		held   []string
@@ -63,7 +63,7 @@ func TestScriptNoticesBrokenEnforcement(t *testing.T) {
 			failed: []string{"default deny: example.com", "default deny: control.test"},
 		},
 		"not mounted": {
-			spoil: func(t *testing.T, l *lab.Lab) {
+			damage: func(t *testing.T, l *lab.Lab) {
 				l.Egress.Stop()
 				if err := os.RemoveAll(l.ConfigMap.Dir); err != nil {
 					t.Fatal(err)
@@ -72,16 +72,16 @@ func TestScriptNoticesBrokenEnforcement(t *testing.T) {
 			failed: []string{"mounted: deny.always", "mounted: allow.always", "mounted: reachable.ports.cap"},
 		},
 		"table deleted": {
-			spoil:  tamper("delete table" + table),
+			damage: tamper("delete table" + table),
 			failed: []string{"kernel: dispatch", "kernel: the default-deny", "default allow: internal", "default allow: capped"},
 		},
 		"rules listed but bypassed": {
-			spoil:  tamper("insert rule" + table + "dispatch accept"),
+			damage: tamper("insert rule" + table + "dispatch accept"),
 			failed: []string{"default allow: internal", "default allow: capped"},
 			held:   []string{"kernel: dispatch", "kernel: the default-allow"},
 		},
 		"rejected, not dropped": {
-			spoil:  tamper("insert rule" + table + "dispatch reject"),
+			damage: tamper("insert rule" + table + "dispatch reject"),
 			failed: []string{"default allow: internal", "default allow: capped"},
 		},
 		"sandbox out of reach": {
@@ -97,18 +97,18 @@ func TestScriptNoticesBrokenEnforcement(t *testing.T) {
 			for key, text := range test.rules {
 				rules[key] = text
 			}
-			args := slices.Concat(stage(l, rules), test.args)
-			if test.spoil != nil {
-				test.spoil(t, l)
+			args := slices.Concat(startPod(l, rules), test.args)
+			if test.damage != nil {
+				test.damage(t, l)
 			}
 			result := runScript(t, l, args...)
 			if result.Status != 1 {
 				t.Errorf("want exit status 1")
 			}
-			for mark, checks := range map[string][]string{"FAIL  ": test.failed, "ok    ": test.held} {
+			for verdict, checks := range map[string][]string{"FAIL  ": test.failed, "ok    ": test.held} {
 				for _, check := range checks {
-					if !strings.Contains(result.Stdout, mark+check) {
-						t.Errorf("no line starts with %q", mark+check)
+					if !strings.Contains(result.Stdout, verdict+check) {
+						t.Errorf("no line starts with %q", verdict+check)
 					}
 				}
 			}

@@ -22,10 +22,10 @@ func TestImages(t *testing.T) {
 	t.Run("hardened", testHardened)
 }
 
-// contain makes the lab's daemon run from an image as the manifests run it: on a
+// runDaemonFromImage makes the lab's daemon run from an image as the manifests run it: on a
 // read-only root, with NET_ADMIN alone, and with the default folders as volumes.
 // It returns the prefix that runs a command in that container.
-func contain(t *testing.T, l *lab.Lab, image string, volumes map[string]string) string {
+func runDaemonFromImage(t *testing.T, l *lab.Lab, image string, volumes map[string]string) string {
 	root, entrypoint := unpack(t, image)
 	volumes["/proc"], volumes["/dev"], volumes["/var/lib/opensandbox-egress"] = "/proc", "/dev", l.Egress.StateDir
 	must(t, unix.Mount(root, root, "", unix.MS_BIND, ""))
@@ -48,7 +48,7 @@ func testBaseline(t *testing.T) {
 	l.World.Zone.Add("example.com", lab.Web)
 	l.World.Zone.Add("control.test", lab.Other)
 	l.ConfigMap.Publish(l.Baseline())
-	inContainer := contain(t, l, "egress", map[string]string{"/var/egress/rules": l.ConfigMap.Dir})
+	inContainer := runDaemonFromImage(t, l, "egress", map[string]string{"/var/egress/rules": l.ConfigMap.Dir})
 	l.Egress.Start()
 
 	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", l.Egress.PID()))
@@ -80,7 +80,7 @@ func testHardened(t *testing.T) {
 	run(t, "buildah", build...)
 
 	l := lab.New(t)
-	contain(t, l, "hardened", map[string]string{})
+	runDaemonFromImage(t, l, "hardened", map[string]string{})
 	l.Pod.Passes(lab.Cluster, 443)
 	l.Pod.Passes(lab.Web, 8443)
 	// OpenSandbox's server names no profile.

@@ -12,7 +12,7 @@ import (
 	"fastlet-egress/verify/lab"
 )
 
-// One cluster serves all the scenes, as each start of the API server takes seconds.
+// One cluster serves all the steps, as each start of the API server takes seconds.
 func TestWatch(t *testing.T) {
 	t.Parallel()
 	c := newCluster(t)

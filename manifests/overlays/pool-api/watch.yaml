@@ -1,4 +1,4 @@
-# A custom resource's lists can be patched only by position, hence the tests.
+# A custom resource's lists can be patched only by position, so each `test` checks a position first.
 - {op: test, path: /spec/fastletTemplate/spec/containers/1/volumeMounts/0/name, value: egress-rules}
 - {op: test, path: /spec/fastletTemplate/spec/volumes/1/name, value: egress-rules}
 - op: add
