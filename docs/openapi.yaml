@@ -39,7 +39,7 @@ paths:
         content: {application/json: {schema: {$ref: "#/components/schemas/Envelope"}}}
       responses:
         "200":
-          description: Done, or already so.
+          description: The action is done, or there was nothing left to do.
           content: {application/json: {schema: {$ref: "#/components/schemas/ActionReply"}}}
         "400": {$ref: "#/components/responses/Invalid"}
         "403": {$ref: "#/components/responses/Relayed"}
@@ -330,7 +330,7 @@ paths:
     get:
       operationId: explain
       tags: [fast-sandbox, sidecar]
-      summary: Say what would become of a new flow, and why
+      summary: Say which verdict a new flow would get, and why
       security: [{token: []}, {}]
       parameters:
         - $ref: "#/components/parameters/Subject"
@@ -356,10 +356,10 @@ paths:
         - {name: subject, in: query, description: "Only this subject's.", schema: {type: string}}
         - {name: denied, in: query, description: Only denials., schema: {type: boolean}}
         - {name: after, in: query, description: The cursor of the last page., schema: {type: integer, minimum: 0}}
-        - {name: tail, in: query, description: Only the last so many., schema: {type: integer, minimum: 0}}
+        - {name: tail, in: query, description: How many of the latest events to return., schema: {type: integer, minimum: 0}}
       responses:
         "200":
-          description: Those still kept, oldest first.
+          description: The events that are still kept, oldest first.
           content: {application/json: {schema: {$ref: "#/components/schemas/EventPage"}}}
         "400": {$ref: "#/components/responses/Invalid"}
         "401": {$ref: "#/components/responses/Unauthorized"}
@@ -428,7 +428,7 @@ paths:
         The sidecar's API answers in plain text, and wants no token here.
       responses:
         "200":
-          description: It does.
+          description: The kernel enforces the current rules.
           content:
             application/json: {schema: {$ref: "#/components/schemas/Health"}}
             text/plain: {schema: {type: string}}
@@ -731,7 +731,7 @@ components:
         notes: {type: array, items: {type: string}}
         error: {type: string, description: Why an allowed name could not be looked up.}
     Path:
-      description: Those of the host's addresses that fare alike.
+      description: A group of the host's addresses that are all judged in the same way.
       type: object
       additionalProperties: false
       required: [addresses, allowed, rule, layers]

@@ -17,7 +17,7 @@ var errAdblockSyntax = errors.New("adblock syntax that names no whole domain")
 type targetLine struct {
 	targets []policy.Target
 	subtree bool // each name stands for everything below it too
-	mapping bool // a hosts line whose address is no sink
+	mapping bool // a hosts line that maps names to a real address, not to a sinkhole
 }
 
 // parse reads an entry, reusing the line's memory. A hosts line with a bad name
@@ -72,7 +72,7 @@ func (l *targetLine) parseHosts(entry, first, names string) (firstErr error) {
 	if err != nil {
 		return errSeveralWords(entry)
 	}
-	l.mapping = !isSink(address)
+	l.mapping = !isSinkhole(address)
 	for name := range strings.FieldsFuncSeq(names, isPadding) {
 		if !l.mapping && isHostsBoilerplate(name) {
 			continue
@@ -95,9 +95,9 @@ func errSeveralWords(entry string) error {
 	return fmt.Errorf(`%s: write one target a line, and "#" before a comment`, policy.Quote(entry))
 }
 
-// isSink reports whether a hosts line with this address means "nowhere". The
-// broadcast address and fe00::/7 are those of a stock hosts file's own entries.
-func isSink(address netip.Addr) bool {
+// isSinkhole reports whether a hosts line with this address blocks its names. The
+// broadcast address and fe00::/7 count too, because stock hosts files use them.
+func isSinkhole(address netip.Addr) bool {
 	address = address.Unmap().WithZone("")
 	return address.IsUnspecified() || address.IsLoopback() ||
 		address == netip.AddrFrom4([4]byte{255, 255, 255, 255}) || address.Is6() && address.As16()[0] >= 0xfe

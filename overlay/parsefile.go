@@ -10,7 +10,8 @@ import (
 	"fastlet-egress/internal/policy"
 )
 
-// fileParser reads the lines of one file into its parser.
+// fileParser reads the lines of one file, and adds their entries to the revision
+// that the embedded parser is building.
 type fileParser struct {
 	*parser
 	kind   keyKind
@@ -20,10 +21,11 @@ type fileParser struct {
 
 	good                   int
 	bad, adblock, mappings tally
-	firstBad               []Problem // of a feed, where the whole file decides how grave they are
+	firstBad               []Problem // a feed's first bad lines; summarize makes them warnings or errors
 }
 
-// scan copies the expanded bytes to content, so that compressing a feed again is no change.
+// scan parses data, and writes the decompressed bytes to content for the digest. A feed
+// that was only compressed again thus keeps its digest.
 func (f *fileParser) scan(data []byte, content io.Writer) error {
 	expanded, err := expand(data, &f.bytesLeft)
 	if err != nil {
@@ -127,29 +129,6 @@ func (f *fileParser) parseLeasable(entry string) error {
 	return nil
 }
 
-func (f *fileParser) parseTargets(entry string, list *policy.ListBuilder) error {
-	err := f.line.parse(entry)
-	if f.line.mapping && len(f.line.targets) > 0 {
-		// A published hosts file may have a sink of its own. An operator who
-		// writes "10.1.2.3 db.test" may just as well mean the address.
-		if f.kind != feedKey {
-			return fmt.Errorf(`%s: is the address meant, or the name? Write one target a line, and "#" before a comment`, policy.Quote(entry))
-		}
-		f.mappings.add(f.number)
-	}
-	for _, target := range f.line.targets {
-		if f.kind == logSkipKey && !target.IsName() {
-			return fmt.Errorf("%s: only names belong here", policy.Quote(entry))
-		}
-		f.add(list, target)
-		if f.line.subtree && target.IsName() && !target.Pattern.Wildcard {
-			target.Pattern.Wildcard = true
-			list.Add(target, f.counts.Key, f.number)
-		}
-	}
-	return err
-}
-
 func (f *fileParser) add(list *policy.ListBuilder, target policy.Target) {
 	list.Add(target, f.counts.Key, f.number)
 	f.entriesLeft--
@@ -157,29 +136,5 @@ func (f *fileParser) add(list *policy.ListBuilder, target policy.Target) {
 		f.counts.Names++
 	} else {
 		f.counts.Addresses++
-	}
-}
-
-// summarize reports what was left out of a file that has been read to its end.
-func (f *fileParser) summarize() {
-	f.counts.Skipped = f.bad.count + f.adblock.count
-	about := func(format string, args ...any) Problem {
-		return Problem{File: f.counts.Key, Cause: fmt.Sprintf(format, args...)}
-	}
-	note := f.report.warn
-	if f.bad.count > f.good {
-		note = f.report.fail
-		note(about("more bad lines (%d) than good (%d); is it a block list?", f.bad.count, f.good))
-	} else if f.bad.count > 0 {
-		note(about("skipped %s that are not rules", f.bad))
-	}
-	for _, problem := range f.firstBad {
-		note(problem)
-	}
-	if f.adblock.count > 0 {
-		f.report.warn(about("skipped %s of %v", f.adblock, errAdblockSyntax))
-	}
-	if f.mappings.count > 0 {
-		f.report.warn(about("%s give names a real address: the names are denied, the address is not", f.mappings))
 	}
 }

@@ -12,7 +12,7 @@ const MaxProblems = 1000
 // Report is what Parse found.
 type Report struct {
 	Files    []FileReport // the rule files, by key
-	Errors   []Problem    // any one refuses the revision
+	Errors   []Problem    // a single error refuses the revision
 	Warnings []Problem
 
 	// Problems past MaxProblems are only counted.
@@ -26,7 +26,7 @@ type FileReport struct {
 	Addresses int // addresses, CIDRs and ranges
 	Names     int // names and wildcards; "||a.test^" counts once
 	Ports     int // ports and port ranges
-	Skipped   int // adblock syntax that is no rule here, and a feed's bad lines
+	Skipped   int // lines of unsupported adblock syntax, and a feed's bad lines
 }
 
 // Entries is the number of rules in the file, repeats included.

@@ -35,16 +35,17 @@ func decode(raw io.Reader) (io.Reader, error) {
 	if err != nil && !errors.Is(err, io.EOF) {
 		return nil, err
 	}
-	// UTF-32, UTF-16 without a mark and most archives show a zero or a control byte at once.
+	// UTF-32, UTF-16 without a byte order mark and most archives have a zero or a
+	// control byte among their first four.
 	if bytes.ContainsFunc(head, func(r rune) bool { return r < ' ' && !unicode.IsSpace(r) }) {
 		return nil, errNotText
 	}
 	return text, nil
 }
 
-// expand undoes gzip, which it knows by content and not by name, and charges
-// what it yields to budget.
-func expand(data []byte, budget *int) (io.Reader, error) {
+// expand decompresses data if it starts like gzip. Every byte that is read from the
+// result is subtracted from bytesLeft, and reading fails once that is negative.
+func expand(data []byte, bytesLeft *int) (io.Reader, error) {
 	var content io.Reader = bytes.NewReader(data)
 	if bytes.HasPrefix(data, []byte{0x1f, 0x8b}) {
 		unzipped, err := gzip.NewReader(content)
@@ -53,17 +54,17 @@ func expand(data []byte, budget *int) (io.Reader, error) {
 		}
 		content = unzipped
 	}
-	return &meteredReader{content, budget}, nil
+	return &meteredReader{content, bytesLeft}, nil
 }
 
 type meteredReader struct {
-	from   io.Reader
-	budget *int
+	from      io.Reader
+	bytesLeft *int
 }
 
 func (m *meteredReader) Read(p []byte) (int, error) {
 	n, err := m.from.Read(p)
-	if *m.budget -= n; *m.budget < 0 {
+	if *m.bytesLeft -= n; *m.bytesLeft < 0 {
 		return 0, errExpansion
 	}
 	if err != nil && !errors.Is(err, io.EOF) {
@@ -79,7 +80,7 @@ type lineSplitter struct {
 	discarding bool
 }
 
-// splitterBuffer holds the longest line, the LF before it and the byte after it.
+// splitterBuffer is the buffer size that holds the longest line, the LF before it and the byte after it.
 const splitterBuffer = MaxLineLength + 2
 
 func (s *lineSplitter) split(data []byte, atEOF bool) (advance int, line []byte, err error) {
@@ -121,7 +122,7 @@ func indexLineEnd(data []byte) int {
 	return -1
 }
 
-// entryOf returns what a line says, without its comment and padding.
+// entryOf returns a line without its comment and its surrounding white space.
 func entryOf(line []byte) []byte {
 	line = bytes.TrimFunc(line, isPadding)
 	if len(line) == 0 || line[0] == '#' || line[0] == ';' || line[0] == '!' || isAdblockHeader(line) {

@@ -6,8 +6,8 @@ import (
 	"slices"
 )
 
-// readAllowOut reads Tensorlake's dialect. Deny always wins there, which is
-// what putting the denies first means to the evaluator.
+// readAllowOut reads Tensorlake's dialect, in which a deny always wins. The deny
+// rules are added first, which has that effect in the evaluator.
 func readAllowOut(fields object, p *Policy) error {
 	var doc struct {
 		AllowOut []string `json:"allow_out,omitzero"`
@@ -30,7 +30,7 @@ func readAllowOut(fields object, p *Policy) error {
 		p.warnf("deny_out covers all of allow_out, and deny always wins here: nothing is reachable")
 	}
 	if doc.AllowOut == nil && doc.DenyOut == nil && doc.Internet == nil {
-		// All three were null. "{}" would read back as default deny.
+		// All three fields were null. The document would be "{}", which is default deny.
 		doc.Internet = new(true)
 	}
 	p.document, err = json.Marshal(doc)

@@ -8,7 +8,8 @@ import (
 )
 
 // Prepend returns the policy with more rules ahead of its own. Of the rules with
-// the same target and ports, only the first stays. An error counts within rules.
+// the same target and ports, only the first stays. The index in an error, as in
+// "rules[2]", refers to the new rules.
 func (p *Policy) Prepend(rules []json.RawMessage) (*Policy, error) {
 	doc, err := p.editable(len(rules))
 	if err != nil {
@@ -23,7 +24,7 @@ func (p *Policy) Prepend(rules []json.RawMessage) (*Policy, error) {
 	}
 	seen := map[[2]string]bool{}
 	doc.Egress = slices.DeleteFunc(append(all, doc.Egress...), func(r Rule) bool {
-		key := [2]string{sameTarget(r.Target), PortsOf(r.Ports...).String()}
+		key := [2]string{canonicalTarget(r.Target), PortsOf(r.Ports...).String()}
 		repeated := seen[key]
 		seen[key] = true
 		return repeated
@@ -31,8 +32,9 @@ func (p *Policy) Prepend(rules []json.RawMessage) (*Policy, error) {
 	return doc.compile()
 }
 
-// Without returns the policy less every rule for one of the targets, whatever
-// its ports, or p itself if there is none. "" stands for the rules with no target.
+// Without returns the policy without the rules for these targets, whatever their
+// ports. It returns p itself if there is no such rule. The target "" selects the
+// rules that have only ports.
 func (p *Policy) Without(targets []string) (*Policy, error) {
 	doc, err := p.editable(len(targets))
 	if err != nil {
@@ -40,10 +42,10 @@ func (p *Policy) Without(targets []string) (*Policy, error) {
 	}
 	unwanted := map[string]bool{}
 	for _, target := range targets {
-		unwanted[sameTarget(target)] = true
+		unwanted[canonicalTarget(target)] = true
 	}
 	before := len(doc.Egress)
-	if doc.Egress = slices.DeleteFunc(doc.Egress, func(r Rule) bool { return unwanted[sameTarget(r.Target)] }); len(doc.Egress) == before {
+	if doc.Egress = slices.DeleteFunc(doc.Egress, func(r Rule) bool { return unwanted[canonicalTarget(r.Target)] }); len(doc.Egress) == before {
 		return p, nil
 	}
 	return doc.compile()
@@ -59,9 +61,9 @@ func (p *Policy) editable(items int) (doc Document, err error) {
 	return doc, json.Unmarshal(p.document, &doc)
 }
 
-// sameTarget gives one text for all the spellings of a target. Otherwise taking
-// "a.test" away would leave "a.test." open.
-func sameTarget(text string) string {
+// canonicalTarget gives one text for all the spellings of a target. Otherwise
+// removing "a.test" would leave "a.test." open.
+func canonicalTarget(text string) string {
 	text = strings.TrimSpace(text)
 	if target, err := ParseTarget(text); err == nil {
 		return target.String()

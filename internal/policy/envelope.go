@@ -13,7 +13,7 @@ import (
 // MaxSize bounds the text of a policy that travels inside another document.
 const MaxSize = 64 << 10
 
-// ParseField is Parse for a policy that a document must hold, as an object.
+// ParseField parses a policy that is a required field of another JSON document.
 func ParseField(raw json.RawMessage) (*Policy, error) {
 	switch {
 	case len(raw) == 0 || string(raw) == "null":
@@ -21,7 +21,7 @@ func ParseField(raw json.RawMessage) (*Policy, error) {
 	case raw[0] != '{':
 		return nil, errors.New("want an object")
 	case len(raw) > MaxSize:
-		// Indentation is no part of the policy, and does not survive a round trip.
+		// The limit applies to the policy as it is stored, which is without indentation.
 		var compact bytes.Buffer
 		if err := json.Compact(&compact, raw); err != nil || compact.Len() > MaxSize {
 			return nil, fmt.Errorf("a policy has at most %d bytes, got %d", MaxSize, len(raw))
@@ -30,17 +30,17 @@ func ParseField(raw json.RawMessage) (*Policy, error) {
 	return Parse(raw)
 }
 
-// Fields says what DecodeJSON makes of a field that it does not know.
+// Fields says whether DecodeJSON accepts unknown fields.
 type Fields bool
 
-// The choices.
+// AnyFields ignores an unknown field, and KnownFields makes it an error.
 const (
 	AnyFields   Fields = false
 	KnownFields Fields = true
 )
 
-// DecodeJSON reads the document around a policy. Its errors name the field or
-// the place, and no Go type.
+// DecodeJSON decodes a JSON document that a user wrote. Unlike those of
+// encoding/json, its errors name the field or the line, and never a Go type.
 func DecodeJSON[T any](data []byte, into *T, fields Fields) error {
 	data = bytes.TrimPrefix(data, []byte("\ufeff"))
 	decoder := json.NewDecoder(bytes.NewReader(data))

@@ -5,7 +5,7 @@ import (
 	"slices"
 )
 
-// Ports with a meaning of their own.
+// The ports that are treated specially.
 const (
 	PortDNS   = 53
 	PortHTTP  = 80
@@ -13,7 +13,8 @@ const (
 	PortDoT   = 853
 )
 
-// Evaluator judges for one active subject under one revision of everything.
+// Evaluator makes the decisions for one active subject, under one revision of its
+// policy and one of the operator's rules.
 // No pointer may be nil.
 type Evaluator struct {
 	Pod     *Pod
@@ -44,8 +45,8 @@ type Flow struct {
 	Port uint16
 }
 
-// Flow judges a new flow that is not redirected, given what the subject's
-// lookups have earned for its address. The kernel gives the same answer.
+// Flow judges a new flow that is not redirected, given the lease that the
+// subject holds for the flow's address. The kernel gives the same answer.
 func (e Evaluator) Flow(f Flow, lease Lease) Verdict {
 	if verdict, decided := e.Floor(f); decided {
 		return verdict
@@ -104,15 +105,16 @@ func (e Evaluator) Proxied() bool {
 	return e.Pod.Proxy && (ownNames || e.Overlay.Deny.HasNames() || e.Overlay.Allow.HasNames())
 }
 
-// Lease is what lookups have earned one address. The zero value is nothing.
+// Lease is the access to one address that a subject's DNS lookups have given it.
+// The zero value gives none.
 type Lease struct {
-	Always  bool  // through a name in allow.always: outranks the subject's rules
-	Open    bool  // through one of the subject's names
-	Ports   Ports // the same, but for these TCP ports only
-	Blocked bool  // the address of a denied name
+	Always  bool  // from a name in allow.always, so it outranks the subject's rules
+	Open    bool  // from a name that the subject's policy allows
+	Ports   Ports // like Open, but for these TCP ports only
+	Blocked bool  // the address belongs to a name in deny_out
 }
 
-// Join returns what l and other give together.
+// Join returns the union of two leases.
 func (l Lease) Join(other Lease) Lease {
 	ports := l.Ports
 	if len(other.Ports) > 0 {
@@ -121,8 +123,8 @@ func (l Lease) Join(other Lease) Lease {
 	return Lease{l.Always || other.Always, l.Open || other.Open, ports, l.Blocked || other.Blocked}
 }
 
-// Earns returns what an address gets for being the answer to a name, given that
-// name's verdict from Chain.
+// Earns returns the lease that a subject gets when a name resolves to addr. name is
+// the verdict that Chain gave for the lookup.
 func (e Evaluator) Earns(name Verdict, addr netip.Addr) Lease {
 	switch {
 	case !name.Allowed || !e.leasable(addr):

@@ -29,7 +29,7 @@ type object struct {
 	fields map[string]json.RawMessage
 }
 
-// readObject takes valid JSON. Field names match in any case, as they do in OpenSandbox.
+// readObject needs data to be valid JSON. Field names match in any case, as they do in OpenSandbox.
 func readObject(data []byte, path string, known ...string) (object, error) {
 	o := object{path: path, fields: map[string]json.RawMessage{}}
 	decoder := json.NewDecoder(bytes.NewReader(data))

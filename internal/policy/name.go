@@ -17,13 +17,14 @@ const (
 	maxLabelLength = 63
 )
 
-// Name is a host name in its one spelling: lower case, punycode, no final dot.
-// A byte that no host name holds appears as \DDD, so a Name is safe to print,
-// is valid DNS presentation format, and its dots always part labels.
+// Name is a host name in canonical form: lower case, punycode, no final dot.
+// A byte that is not valid in a host name appears as \DDD, so a Name is safe to
+// print, is valid DNS presentation format, and its dots always separate labels.
 // The root is the empty Name.
 type Name string
 
-// Underscores and odd hyphens are common in real names, so only map and encode.
+// punycode maps and encodes without IDNA's strict checks, because real names often
+// have underscores, or hyphens where IDNA forbids them.
 var punycode = idna.New(idna.MapForLookup(), idna.StrictDomainName(false), idna.CheckHyphens(false))
 
 // ParseName reads a host name as a person or a client writes it.
@@ -186,7 +187,8 @@ type nameIndex struct {
 	exact, wildcard map[Name]uint32
 }
 
-// add files a pattern under its rank. Ranks must not decrease.
+// add records a pattern with its rank, which is its position in the list of rules.
+// Patterns must be added in the order of their ranks.
 func (x *nameIndex) add(p Pattern, rank uint32) {
 	table := &x.exact
 	if p.Wildcard {
@@ -200,7 +202,7 @@ func (x *nameIndex) add(p Pattern, rank uint32) {
 	}
 }
 
-// covering returns the lowest rank among the patterns that match all that p matches.
+// covering returns the lowest rank among the patterns that match every name that p matches.
 func (x *nameIndex) covering(p Pattern) (rank uint32, found bool) {
 	if p.Wildcard {
 		rank, found = x.wildcard[p.Name]

@@ -10,7 +10,7 @@ import (
 
 const maxPortsPerRule = 256
 
-// Document is a policy in OpenSandbox's dialect, as it reads back.
+// Document is a policy in OpenSandbox's dialect, in the form that the API returns.
 type Document struct {
 	Egress        []Rule `json:"egress"`
 	DefaultAction Action `json:"defaultAction"`

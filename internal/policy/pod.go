@@ -14,15 +14,15 @@ type Pod struct {
 	// Proxy sends the TCP of every subject whose rules name a host through the proxy.
 	Proxy bool
 
-	// Sidecar makes the pod's own traffic the one subject. Loopback and the pod's
-	// addresses are then open to it without a verdict, though not through the proxy.
+	// Sidecar makes the pod's own traffic the one subject. The workload then reaches
+	// loopback and the pod's addresses directly, but the proxy never dials them for it.
 	Sidecar bool
 
-	// NamesOnly leaves everything but DNS unenforced.
+	// NamesOnly is the sidecar's MODE=dns: lookups are filtered, and packets are not.
 	NamesOnly bool
 
 	Resolvers []netip.Addr   // our upstream resolvers
-	SlotNets  []netip.Prefix // where sandboxes live
+	SlotNets  []netip.Prefix // the subnets of the sandboxes' addresses
 	Addrs     []netip.Addr   // the pod's own addresses
 }
 
@@ -57,7 +57,8 @@ func embedded(addr netip.Addr) netip.Addr {
 	return addr.Unmap()
 }
 
-// Internal reports whether addr is one that a name alone never opens.
+// Internal reports whether addr is private, link-local or otherwise not public. An
+// allowed name gives no lease for such an address, unless leasable.cidrs lists it.
 func (p *Pod) Internal(addr netip.Addr) bool {
 	addr = embedded(addr)
 	return anyContains(internalNets, addr) || anyContains(p.SlotNets, addr)

@@ -9,7 +9,8 @@ import (
 	"strings"
 )
 
-// MaxRules bounds the rules of one policy. A 64 KiB document cannot hold as many.
+// MaxRules bounds the rules of one policy. Only the sidecar, which takes
+// documents larger than 64 KiB, can reach it.
 const MaxRules = 16384
 
 // ErrTooManyRules is the cause when a policy is beyond MaxRules.
@@ -39,18 +40,18 @@ var dialects = [...]struct {
 // Policy is a subject's own rules, compiled. It is immutable.
 type Policy struct {
 	dialect  Dialect
-	document []byte // as it reads back
-	size     int
+	document []byte // normalised JSON, as it is stored and as the API returns it
+	size     int    // the number of rules
 
 	defaultAllow bool
 	nameRules    []nameRule
-	names        nameIndex // ranks index nameRules
+	names        nameIndex // a rank is an index into nameRules
 	addrRules    []addrRule
 	plan         AddressPlan
 	warnings     []string
 
 	offline    bool         // allow_internet_access is false
-	dnsServers []netip.Addr // a tenant's
+	dnsServers []netip.Addr // the "dns" field of the tenant dialect
 	configID   string
 }
 
@@ -107,14 +108,14 @@ func Parse(data []byte) (*Policy, error) {
 
 func dialectOf(fields object) (Dialect, error) {
 	var dialect Dialect
-	var witnesses []string
+	var found []string
 	for d := range dialects {
 		if at := slices.IndexFunc(dialects[d].fields, fields.has); at >= 0 {
-			dialect, witnesses = Dialect(d), append(witnesses, dialects[d].fields[at])
+			dialect, found = Dialect(d), append(found, dialects[d].fields[at])
 		}
 	}
-	if len(witnesses) > 1 {
-		return 0, fmt.Errorf("%s: these fields belong to different dialects and cannot be mixed", strings.Join(witnesses, " and "))
+	if len(found) > 1 {
+		return 0, fmt.Errorf("%s: these fields belong to different dialects and cannot be mixed", strings.Join(found, " and "))
 	}
 	return dialect, nil
 }

@@ -113,7 +113,7 @@ func cutPort(text string) (host string, port uint16, found bool) {
 	return host, uint16(number), true
 }
 
-// Quote renders foreign text for a message: escaped, and cut if it is long.
+// Quote makes untrusted text safe for a message: escaped, and truncated if it is long.
 func Quote(text string) string {
 	const longest = 80
 	if len(text) > longest {

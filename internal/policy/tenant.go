@@ -47,15 +47,15 @@ func readTenant(fields object, p *Policy) error {
 		}
 	}
 	if doc.DNS == nil && doc.EgressIP == nil {
-		doc.EgressIP = []string{} // so that it reads back in this dialect
+		doc.EgressIP = []string{} // "{}" would be parsed again as another dialect
 	}
 	p.document, err = json.Marshal(doc)
 	return err
 }
 
 // CheckServers reports the first of a tenant's DNS servers that may not be
-// asked. The daemon asks them on the tenant's behalf, so they must be places
-// that the operator lets a sandbox go.
+// queried. The daemon sends those queries from its own address, so each server must
+// be an address that the operator would let a sandbox reach.
 func (e Evaluator) CheckServers() error {
 	for i, server := range e.Policy.dnsServers {
 		if err := e.checkServer(server); err != nil {
@@ -104,6 +104,6 @@ func readConfigRef(fields object, p *Policy) (err error) {
 	return err
 }
 
-// ConfigID is the tenant config that a ConfigRef policy stands for. Until it is
-// replaced by that config's policy, it denies everything.
+// ConfigID is the tenant config that a ConfigRef policy stands for. A ConfigRef
+// policy denies everything until the caller replaces it with the config's policy.
 func (p *Policy) ConfigID() string { return p.configID }

@@ -1,6 +1,9 @@
 package policy
 
-import "fmt"
+import (
+	"cmp"
+	"fmt"
+)
 
 // Verdict is a decision and the rule behind it. The zero value denies.
 type Verdict struct {
@@ -41,7 +44,7 @@ const (
 	ReasonDenyAlways                // deny.always
 	ReasonAllowAlways               // allow.always
 	ReasonRule                      // one of the subject's rules
-	ReasonLease                     // a lease earned through one of the subject's names
+	ReasonLease                     // a lease from a name that the subject's policy allows
 	ReasonAlias                     // the target of an allowed name's CNAME
 	ReasonDefault                   // the subject's default
 	ReasonNoDNS                     // the policy turns DNS off
@@ -71,3 +74,8 @@ func (p Place) String() string {
 }
 
 func item(field string, index int) Place { return Place{File: field, Number: index, InList: true} }
+
+// Compare orders places by file, then by number.
+func (p Place) Compare(other Place) int {
+	return cmp.Or(cmp.Compare(p.File, other.File), cmp.Compare(p.Number, other.Number))
+}

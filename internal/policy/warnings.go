@@ -6,7 +6,7 @@ import (
 	"slices"
 )
 
-// maxWarnings keeps a reply within what the Fastlet reads of it.
+// maxWarnings keeps a reply short, because the Fastlet reads only its start.
 const maxWarnings = 20
 
 func (p *Policy) warnf(format string, args ...any) {
@@ -16,7 +16,7 @@ func (p *Policy) warnf(format string, args ...any) {
 func (p *Policy) warnAboutDeadAddressRules() {
 	index := indexAddresses(p.addrRules)
 	for i, r := range p.addrRules {
-		// A rule without a target is an IPv4 rule and an IPv6 twin; judge the first.
+		// A rule without a target is compiled once for each family. Warn only once.
 		if i > 0 && p.addrRules[i-1].place == r.place {
 			continue
 		}
@@ -63,7 +63,8 @@ func (x addrIndex) overruledBy(rank int) (Place, bool) {
 	return x.rules[first].place, true
 }
 
-// overrules takes a rule of the opposite action whose addresses lie within r's.
+// overrules reports whether r wins wherever other matches. other has the opposite
+// action, and its addresses lie within r's. ahead says that r is written first.
 func (r addrRule) overrules(other addrRule, ahead bool) bool {
 	switch {
 	case r.allow:

@@ -31,7 +31,7 @@ Exit status: 0 if there is no error, 1 if there is, 2 if PATH cannot be read.`,
   egress check policy.json --rules configmap.yaml
   egress check --flatten configmap.yaml > rollback.yaml`,
 		Args: arguments(1, 1),
-		RunE: printing(c.run),
+		RunE: withOutput(c.run),
 	}
 	cmd.Flags().StringVar(&c.as, "as", "", "read the file as a policy, config, manifest, or a key such as deny.always.feed")
 	cmd.Flags().StringVar(&c.rules, "rules", "", "check a policy against the operator's rules in this folder or manifest")
@@ -45,16 +45,16 @@ func (c *check) run(out *output, args []string) error {
 	if c.key != "" && !c.flatten {
 		return errors.New("--key needs --flatten")
 	}
-	under, err := loadRules(out, c.rules, args[0])
+	operator, err := loadRules(out, c.rules, args[0])
 	if err != nil {
 		return err
 	}
-	result, err := lint.Check(args[0], lint.Options{Stdin: out.cmd.InOrStdin(), As: c.as, Under: under})
+	result, err := lint.Check(args[0], lint.Options{Stdin: out.cmd.InOrStdin(), As: c.as, OperatorRules: operator})
 	if err != nil {
 		return err
 	}
 	switch isPolicy := result.Kind == lint.Policy || result.Kind == lint.Config; {
-	case under != nil && !isPolicy:
+	case operator != nil && !isPolicy:
 		return fmt.Errorf("--rules is for checking a policy, and %s holds rules itself", args[0])
 	case c.flatten && isPolicy:
 		return fmt.Errorf("--flatten is for the operator's rules, and %s is a %s", args[0], result.Kind)
@@ -66,12 +66,13 @@ func (c *check) run(out *output, args []string) error {
 		printResult(out, result)
 	}
 	if err == nil && (len(result.Errors) > 0 || c.strict && len(result.Warnings) > 0) {
-		return errNo
+		return errNegativeAnswer
 	}
 	return err
 }
 
-// loadRules reads what --rules names, if anything. other is the command's other input.
+// loadRules reads the path given to --rules, and returns nil if there is none. other is
+// the path of the command's other input, as only one of the two can be standard input.
 func loadRules(out *output, path, other string) (*lint.Result, error) {
 	if path == "" {
 		return nil, nil
@@ -138,7 +139,8 @@ func printResult(out *output, r *lint.Result) {
 	}
 }
 
-// printFlat prints nothing for rules with errors: half a rule set would open the rest.
+// printFlat prints nothing for rules with errors, because an incomplete deny list would
+// open whatever it lacks.
 func (c *check) printFlat(out *output, r *lint.Result) error {
 	if noteErrors(out, r); len(r.Errors) > 0 {
 		return nil

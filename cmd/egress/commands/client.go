@@ -30,12 +30,12 @@ const (
 	maxErrorSize   = 1024
 )
 
-// errUnavailable is a process that is not there, is starting or is stopping.
+// errUnavailable means that the daemon is not running, is starting or is stopping.
 var errUnavailable = errors.New("egress does not answer")
 
-// daemon is the running process.
+// daemon is a client for the API of the running daemon.
 type daemon struct {
-	addr, token string // as the flags have them
+	addr, token string // from the flags; empty means the environment's
 	client      *http.Client
 }
 
@@ -64,7 +64,7 @@ func (d *daemon) host() (string, error) {
 }
 
 func subjectPath(who string) string {
-	return "subjects/" + strings.ReplaceAll(url.PathEscape(who), ".", "%2E") // ".." is a name too
+	return "subjects/" + strings.ReplaceAll(url.PathEscape(who), ".", "%2E") // or a sandbox named ".." would change the path
 }
 
 func call[T any](ctx context.Context, d *daemon, method, path string, query url.Values) (body T, err error) {
@@ -85,7 +85,7 @@ func call[T any](ctx context.Context, d *daemon, method, path string, query url.
 	}
 	defer reply.Body.Close()
 	if reply.StatusCode != http.StatusOK {
-		return body, refusal(host, reply)
+		return body, replyError(host, reply)
 	}
 	if err := json.NewDecoder(io.LimitReader(reply.Body, maxReplySize)).Decode(&body); err != nil {
 		return body, fmt.Errorf("reading the reply from %s: %w", host, err)
@@ -93,7 +93,7 @@ func call[T any](ctx context.Context, d *daemon, method, path string, query url.
 	return body, nil
 }
 
-func refusal(host string, reply *http.Response) error {
+func replyError(host string, reply *http.Response) error {
 	text, _ := io.ReadAll(io.LimitReader(reply.Body, maxErrorSize)) // the status alone will do
 	message := printable(cmp.Or(strings.TrimSpace(string(text)), reply.Status))
 	switch {

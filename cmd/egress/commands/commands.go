@@ -1,6 +1,6 @@
-// Package commands holds the operator's commands. They print to the command's
-// own streams. One that has given a negative answer ends with an ExitError; any
-// other error is for the caller to print, with exit status 2.
+// Package commands holds the operator's commands. They print to the cobra
+// command's streams. A command whose answer is negative returns an ExitError. The
+// caller prints any other error, and exits with status 2.
 package commands
 
 import (
@@ -9,14 +9,14 @@ import (
 	"github.com/spf13/cobra"
 )
 
-// ExitError is a command's way to say no. It has said all there is to say by
-// then, so the caller only exits with Code.
+// ExitError asks the caller to exit with Code and to print nothing, because the
+// command has printed its answer already.
 type ExitError struct{ Code int }
 
 func (e ExitError) Error() string { return fmt.Sprintf("exit status %d", e.Code) }
 
-// errNo is a denied flow, or rules with errors.
-var errNo = ExitError{Code: 1}
+// errNegativeAnswer ends explain for a denied flow, and check for rules with errors.
+var errNegativeAnswer = ExitError{Code: 1}
 
 // All returns the commands, newly made.
 func All() []*cobra.Command {
@@ -29,7 +29,7 @@ func All() []*cobra.Command {
 	return all
 }
 
-// arguments is cobra.RangeArgs with a message that shows what is wanted.
+// arguments is cobra.RangeArgs with the usage line as its error.
 func arguments(least, most int) cobra.PositionalArgs {
 	return func(cmd *cobra.Command, args []string) error {
 		if len(args) < least || len(args) > most {

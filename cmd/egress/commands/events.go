@@ -17,7 +17,8 @@ import (
 	"fastlet-egress/subjects/api/inspect"
 )
 
-// followPeriod is how often --follow asks. Asking leaves the daemon no reader to wait for.
+// followPeriod is how often --follow polls. With polling, a stalled client cannot
+// hold up the daemon.
 const followPeriod = 200 * time.Millisecond
 
 type eventReader struct {
@@ -37,7 +38,7 @@ func eventsCommand() *cobra.Command {
 rule that decided. With --json, each event is one line.`,
 		Example: "  egress events --follow --denied --subject web-1",
 		Args:    arguments(0, 0),
-		RunE:    printing(r.run),
+		RunE:    withOutput(r.run),
 	}
 	r.daemon = withDaemon(cmd)
 	cmd.Flags().BoolVarP(&r.follow, "follow", "f", false, "go on until interrupted")
@@ -69,9 +70,9 @@ func (r *eventReader) run(out *output, _ []string) error {
 	return r.keepReading(out, query, page.Cursor)
 }
 
-// keepReading waits for a daemon that restarts.
+// keepReading polls until it is interrupted, and goes on across a restart of the daemon.
 func (r *eventReader) keepReading(out *output, query url.Values, cursor uint64) error {
-	ctx, away := out.cmd.Context(), false
+	ctx, unreachable := out.cmd.Context(), false
 	for {
 		select {
 		case <-ctx.Done():
@@ -83,10 +84,10 @@ func (r *eventReader) keepReading(out *output, query url.Values, cursor uint64) 
 		case ctx.Err() != nil:
 			return nil //nolint:nilerr // an interrupt is how --follow is meant to end
 		case errors.Is(err, errUnavailable):
-			if !away {
+			if !unreachable {
 				out.notef("egress does not answer; waiting for it")
 			}
-			away = true
+			unreachable = true
 			continue
 		case err != nil:
 			return err
@@ -97,7 +98,7 @@ func (r *eventReader) keepReading(out *output, query url.Values, cursor uint64) 
 		if err := r.print(out, page.Events); err != nil {
 			return err
 		}
-		cursor, away = page.Cursor, false
+		cursor, unreachable = page.Cursor, false
 	}
 }
 

@@ -36,7 +36,7 @@ Exit status: 0 allowed, 1 denied, 2 error.`,
 	d := withDaemon(cmd)
 	cmd.Flags().StringVar(&protocol, "protocol", string(inspect.TCP), "tcp, udp or icmp")
 	files.declare(cmd)
-	cmd.RunE = printing(func(out *output, args []string) error {
+	cmd.RunE = withOutput(func(out *output, args []string) error {
 		text := args[len(args)-1]
 		target, err := inspect.ParseTarget(text, protocol)
 		var e inspect.Explanation
@@ -54,12 +54,12 @@ Exit status: 0 allowed, 1 denied, 2 error.`,
 		if err != nil {
 			return err
 		}
-		return conclude(out, e)
+		return reportExplanation(out, e)
 	})
 	return cmd
 }
 
-func conclude(out *output, e inspect.Explanation) error {
+func reportExplanation(out *output, e inspect.Explanation) error {
 	if !out.json {
 		printExplanation(out, e)
 	} else if err := out.encode(e); err != nil {
@@ -69,7 +69,7 @@ func conclude(out *output, e inspect.Explanation) error {
 	case e.Error != "":
 		return errors.New(printable(e.Error))
 	case !e.Allowed:
-		return errNo
+		return errNegativeAnswer
 	}
 	return nil
 }

@@ -74,15 +74,15 @@ func (o *offline) evaluator(out *output) (policy.Evaluator, error) {
 	if !slices.Contains([]string{"dns", "dns+nft", "dns+nft+proxy"}, o.mode) {
 		return rules, fmt.Errorf("--mode: %s: want dns, dns+nft or dns+nft+proxy", policy.Quote(o.mode))
 	}
-	under, err := loadRules(out, o.rules, o.policy)
-	if under != nil {
-		rules.Overlay = under.Overlay
+	operator, err := loadRules(out, o.rules, o.policy)
+	if operator != nil {
+		rules.Overlay = operator.Overlay
 	}
 	if err != nil || o.policy == "" {
 		return rules, err
 	}
 
-	file, err := lint.Check(o.policy, lint.Options{Stdin: out.cmd.InOrStdin(), Under: under})
+	file, err := lint.Check(o.policy, lint.Options{Stdin: out.cmd.InOrStdin(), OperatorRules: operator})
 	switch {
 	case err != nil:
 		return rules, fmt.Errorf("--policy: %w", err)

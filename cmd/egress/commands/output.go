@@ -25,8 +25,8 @@ type output struct {
 	json, colour bool
 }
 
-// printing gives run an output, and fails if not all of it could be written.
-func printing(run func(out *output, args []string) error) func(*cobra.Command, []string) error {
+// withOutput adapts run to cobra. The command fails if its output cannot be written.
+func withOutput(run func(out *output, args []string) error) func(*cobra.Command, []string) error {
 	return func(cmd *cobra.Command, args []string) error {
 		out := &output{to: bufio.NewWriter(cmd.OutOrStdout()), cmd: cmd}
 		out.json, _ = cmd.Flags().GetBool(jsonFlag)
@@ -50,7 +50,7 @@ func printable(text string) string {
 	return shown.String()
 }
 
-// colours has the words that stand out.
+// colours gives the ANSI colour of each word that is highlighted.
 var colours = map[string]string{
 	"allow": "32", "allowed": "32", "active": "32", "ok": "32",
 	"deny": "31", "denied": "31", "quarantined": "31", "error": "31",
@@ -79,7 +79,7 @@ func (o *output) labelled(label, format string, args ...any) {
 
 // notef writes to standard error, which keeps it out of a redirected result.
 func (o *output) notef(format string, args ...any) {
-	_ = o.to.Flush() // to keep the order; the error stays for the last flush
+	_ = o.to.Flush() // keeps the two streams in order; the last flush reports any error
 	fmt.Fprintln(o.cmd.ErrOrStderr(), printable(fmt.Sprintf(format, args...)))
 }
 

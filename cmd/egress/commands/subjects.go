@@ -21,7 +21,7 @@ A sandbox's name or address serves as well as its UID.`,
 		Args: arguments(0, 1),
 	}
 	d := withDaemon(cmd)
-	cmd.RunE = printing(func(out *output, args []string) error {
+	cmd.RunE = withOutput(func(out *output, args []string) error {
 		if len(args) == 0 {
 			return show(out, d, http.MethodGet, "subjects", printSubjects)
 		}
@@ -30,7 +30,7 @@ A sandbox's name or address serves as well as its UID.`,
 	return cmd
 }
 
-func show[T any](out *output, d *daemon, method, path string, forPeople func(*output, T)) error {
+func show[T any](out *output, d *daemon, method, path string, printText func(*output, T)) error {
 	reply, err := call[T](out.cmd.Context(), d, method, path, nil)
 	switch {
 	case err != nil:
@@ -38,7 +38,7 @@ func show[T any](out *output, d *daemon, method, path string, forPeople func(*ou
 	case out.json:
 		return out.encode(reply)
 	}
-	forPeople(out, reply)
+	printText(out, reply)
 	return nil
 }
 
@@ -102,7 +102,7 @@ func printSubject(out *output, s inspect.SubjectDetail) {
 }
 
 func quarantineCommand() *cobra.Command {
-	return switchCommand(http.MethodPut, &cobra.Command{
+	return quarantineRouteCommand(http.MethodPut, &cobra.Command{
 		Use:   "quarantine UID",
 		Short: "Cut a sandbox off, whatever its policy",
 		Long: `Cut a sandbox off and end its open flows. It stays closed through policy changes,
@@ -111,17 +111,17 @@ rebinds and restarts of egress, until "egress release".`,
 }
 
 func releaseCommand() *cobra.Command {
-	return switchCommand(http.MethodDelete, &cobra.Command{
+	return quarantineRouteCommand(http.MethodDelete, &cobra.Command{
 		Use:   "release UID",
 		Short: "End a sandbox's quarantine",
 		Long:  "End a sandbox's quarantine. Its current policy comes into force, with no leases.",
 	})
 }
 
-func switchCommand(method string, cmd *cobra.Command) *cobra.Command {
+func quarantineRouteCommand(method string, cmd *cobra.Command) *cobra.Command {
 	d := withDaemon(cmd)
 	cmd.Args = arguments(1, 1)
-	cmd.RunE = printing(func(out *output, args []string) error {
+	cmd.RunE = withOutput(func(out *output, args []string) error {
 		return show(out, d, method, subjectPath(args[0])+"/quarantine", func(out *output, q inspect.Quarantine) {
 			if q.State == inspect.Absent && method == http.MethodPut {
 				out.linef("%s is not bound now, and will be quarantined when it is", q.UID)

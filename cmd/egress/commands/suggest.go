@@ -26,7 +26,7 @@ policy comes in an object that holds those notes too.`,
 		Args:    arguments(1, 1),
 	}
 	d := withDaemon(cmd)
-	cmd.RunE = printing(func(out *output, args []string) error {
+	cmd.RunE = withOutput(func(out *output, args []string) error {
 		s, err := call[inspect.Suggestion](cmd.Context(), d, http.MethodGet, "suggest", url.Values{"subject": {args[0]}})
 		if err != nil {
 			return err

@@ -8,7 +8,7 @@ import (
 )
 
 // toAllowName says what would let a denied name resolve.
-func (q *inquiry) toAllowName() string {
+func (q *explainer) toAllowName() string {
 	verdict := q.lookup.Verdict
 	switch {
 	case verdict.Reason == policy.ReasonDenyAlways:
@@ -23,7 +23,7 @@ func (q *inquiry) toAllowName() string {
 		return q.toOverrule(verdict.Place, string(q.Name))
 	}
 	advice := q.addAllow(string(q.Name))
-	for _, rule := range q.written {
+	for _, rule := range q.byPlace {
 		if rule.Allow && rule.Target.Pattern == (policy.Pattern{Name: q.Name, Wildcard: true}) {
 			return fmt.Sprintf("%s; %s matches only the names below it", advice, rule.Target)
 		}
@@ -31,14 +31,14 @@ func (q *inquiry) toAllowName() string {
 	return advice
 }
 
-func (q *inquiry) toOverrule(deny policy.Place, target string) string {
-	if rule := q.written[deny]; q.rules.Policy.Dialect() == policy.AllowOut || len(rule.Ports) > 0 || rule.Target.String() == target {
+func (q *explainer) toOverrule(deny policy.Place, target string) string {
+	if rule := q.byPlace[deny]; q.rules.Policy.Dialect() == policy.AllowOut || len(rule.Ports) > 0 || rule.Target.String() == target {
 		return fmt.Sprintf("remove %s, or add %s to allow.always", deny, target)
 	}
 	return fmt.Sprintf("remove %s, or put %s ahead of it", deny, ruleJSON(policy.Allow, target))
 }
 
-func (q *inquiry) addAllow(target string) string {
+func (q *explainer) addAllow(target string) string {
 	switch q.rules.Policy.Dialect() {
 	case policy.AllowOut:
 		return fmt.Sprintf("add %q to allow_out", target)
@@ -53,8 +53,8 @@ func ruleJSON(action policy.Action, target string) string {
 	return fmt.Sprintf(`{"action":%q,"target":%q}`, action, target)
 }
 
-// change says what would turn a verdict on an address round.
-func (q *inquiry) change(addr netip.Addr, verdict policy.Verdict, lease standing) string {
+// advise returns the edit that would reverse the verdict on an address.
+func (q *explainer) advise(addr netip.Addr, verdict policy.Verdict, lease leaseState) string {
 	address := addr.String()
 	if q.unresolved {
 		address = "ADDRESS"
@@ -75,21 +75,22 @@ func (q *inquiry) change(addr netip.Addr, verdict policy.Verdict, lease standing
 	case policy.ReasonDoH:
 		return "turn BLOCK_DOH_443 off, or list only the DoH servers in DOH_BLOCKLIST"
 	case policy.ReasonPortCap:
-		return fmt.Sprintf("add %d to reachable.ports.cap", q.Port) + q.then(addr, func(o *policy.Overlay) { o.PortCap = nil })
+		return fmt.Sprintf("add %d to reachable.ports.cap", q.Port) + q.nextObstacle(addr, func(o *policy.Overlay) { o.PortCap = nil })
 	case policy.ReasonDenyAlways:
 		return fmt.Sprintf("narrow %s so that it leaves out %s, as no allow outranks it", verdict.Place, address) +
-			q.then(addr, func(o *policy.Overlay) { o.Deny = policy.List{} })
+			q.nextObstacle(addr, func(o *policy.Overlay) { o.Deny = policy.List{} })
 	case policy.ReasonRule:
 		if verdict.Place.File == "" {
 			return "take the name that has this address out of deny_out"
 		}
 		return q.toOverrule(verdict.Place, address)
 	}
-	return q.toLiftDefault(addr, address, lease)
+	return q.toAllowPastDefault(addr, address, lease)
 }
 
-// then names the obstacle behind one of the operator's, so that one edit will do.
-func (q *inquiry) then(addr netip.Addr, remove func(*policy.Overlay)) string {
+// nextObstacle judges the flow again without the operator's rule that denied it. If it
+// is still denied, the result says what else must change, so that one round of edits will do.
+func (q *explainer) nextObstacle(addr netip.Addr, remove func(*policy.Overlay)) string {
 	without, overlay := *q, *q.rules.Overlay
 	remove(&overlay)
 	without.rules.Overlay = &overlay
@@ -99,11 +100,11 @@ func (q *inquiry) then(addr netip.Addr, remove func(*policy.Overlay)) string {
 	return ""
 }
 
-func (q *inquiry) toLiftDefault(addr netip.Addr, address string, lease standing) string {
+func (q *explainer) toAllowPastDefault(addr netip.Addr, address string, lease leaseState) string {
 	switch {
 	case q.rules.Policy.Dialect() == policy.Tenant:
 		return q.addAllow(address)
-	case q.Name != "" && q.internal(addr):
+	case q.Name != "" && q.isInternal(addr):
 		return fmt.Sprintf("%s, or add %s to leasable.cidrs", q.addAllow(address), address)
 	case q.lookup.Reason == policy.ReasonAlias:
 		return q.addAllow(string(q.Name))
@@ -111,13 +112,13 @@ func (q *inquiry) toLiftDefault(addr netip.Addr, address string, lease standing)
 		return fmt.Sprintf("add %d to the ports of %s", q.Port, q.lookup.Place)
 	case q.Name != "" && len(q.lookup.Ports) > 0:
 		return fmt.Sprintf("take the ports off %s; with them it opens only TCP", q.lookup.Place)
-	case lease.name != "" && lease.cause.Allowed && !q.internal(addr):
+	case lease.name != "" && lease.cause.Allowed && !q.isInternal(addr):
 		return fmt.Sprintf("connect by the name %s, or %s", lease.name, q.addAllow(address))
 	}
 	return q.addAllow(address)
 }
 
-func (q *inquiry) toDeny(verdict policy.Verdict) string {
+func (q *explainer) toDeny(verdict policy.Verdict) string {
 	advice := fmt.Sprintf("add %s to deny.always, for every sandbox", q.host())
 	switch dialect := q.rules.Policy.Dialect(); {
 	case verdict.Reason == policy.ReasonAllowAlways && verdict.Place.File != "":

@@ -19,7 +19,7 @@ type Exceptions struct {
 }
 
 // Case is a subject whose flows are to be explained. Every verdict comes from
-// its evaluator and its lease book; a Case only asks, and words the answers.
+// its evaluator and its lease book; a Case only puts them into words.
 type Case struct {
 	Subject subjects.Description
 	Exceptions
@@ -29,30 +29,30 @@ type Case struct {
 	Resolve func(ctx context.Context, name policy.Name, servers []netip.Addr, ipv6 bool) (policy.Resolution, error)
 }
 
-// inquiry is one target on its way through the layers.
-type inquiry struct {
+// explainer holds the state of one call of Explain.
+type explainer struct {
 	Case
 	Target
 	rules   policy.Evaluator
 	now     time.Time
-	written map[policy.Place]policy.Written
+	byPlace map[policy.Place]policy.RuleSummary
 
 	lookup     policy.Lookup // of the name, with its CNAME chain judged
 	via        []policy.Name
-	unresolved bool // a stand-in is judged for want of an address
+	unresolved bool // the name has no known address, so a typical one is judged
 }
 
 // Explain judges a new flow as if the sandbox looked the name up first. It
 // changes no lease, and resolves no name that is denied.
 func (c Case) Explain(ctx context.Context, target Target) Explanation {
-	q := &inquiry{Case: c, Target: target, rules: c.Subject.Rules, now: time.Now(), written: map[policy.Place]policy.Written{}}
+	q := &explainer{Case: c, Target: target, rules: c.Subject.Rules, now: time.Now(), byPlace: map[policy.Place]policy.RuleSummary{}}
 	e := Explanation{Subject: c.Subject.UID, Host: target.host(), Port: target.Port, Protocol: target.Protocol, Layers: []Layer{}, Paths: []Path{}}
 	if c.Subject.State != subjects.Active {
 		q.explainClosed(&e)
 		return e
 	}
-	for _, rule := range q.rules.Policy.Written() {
-		q.written[rule.Place] = rule
+	for _, rule := range q.rules.Policy.Rules() {
+		q.byPlace[rule.Place] = rule
 	}
 	addrs := []netip.Addr{target.Addr}
 	if target.Name != "" {
@@ -71,7 +71,7 @@ func (c Case) Explain(ctx context.Context, target Target) Explanation {
 	return e
 }
 
-func (q *inquiry) explainClosed(e *Explanation) {
+func (q *explainer) explainClosed(e *Explanation) {
 	layer := Layer{LayerSubject, Deny, policy.ReasonInactive.String(), "bound, but not yet told that its data plane is ready"}
 	e.Change = "nothing passes until the Fastlet sends the hook sandbox.data-plane-ready"
 	switch {
@@ -88,7 +88,7 @@ func (q *inquiry) explainClosed(e *Explanation) {
 }
 
 // explainName adds the name's layer, and returns its addresses.
-func (q *inquiry) explainName(ctx context.Context, e *Explanation) (addrs []netip.Addr) {
+func (q *explainer) explainName(ctx context.Context, e *Explanation) (addrs []netip.Addr) {
 	q.lookup = q.Subject.Book.Lookup(q.rules, q.Name, q.now)
 	err := q.lookup.Fault
 	if q.lookup.Allowed && err == nil && q.Resolve != nil {
@@ -110,7 +110,7 @@ func (q *inquiry) explainName(ctx context.Context, e *Explanation) (addrs []neti
 	case !verdict.Allowed:
 		e.Change = q.toAllowName()
 		// Whoever opens the name should not need a second round to learn of the port.
-		if port := q.portLayer(q.standIn()); port.Verdict == Deny && !q.rules.Pod.NamesOnly {
+		if port := q.portLayer(q.typicalPublicAddr()); port.Verdict == Deny && !q.rules.Pod.NamesOnly {
 			e.Layers = append(e.Layers, port)
 		}
 	case err != nil:
@@ -119,7 +119,7 @@ func (q *inquiry) explainName(ctx context.Context, e *Explanation) (addrs []neti
 	return addrs
 }
 
-func (q *inquiry) whyUnresolved() string {
+func (q *explainer) whyUnresolved() string {
 	switch {
 	case q.Resolve == nil:
 		return "The name was not resolved, so the rules for its addresses were not tried."
@@ -129,32 +129,32 @@ func (q *inquiry) whyUnresolved() string {
 	return "The resolver has no IPv4 address for the name, so a connection fails whatever the rules say."
 }
 
-func (q *inquiry) nameDetail() string {
+func (q *explainer) nameDetail() string {
 	var detail string
 	switch verdict := q.lookup.Verdict; {
 	case !verdict.Allowed && len(q.via) > 0:
-		return "a name on its CNAME chain is denied: " + joined(q.via)
+		return "a name on its CNAME chain is denied: " + joinFirstFew(q.via)
 	case verdict.Reason == policy.ReasonNoDNS:
 		return "the policy turns DNS off"
 	case verdict.Reason == policy.ReasonAlias:
 		detail = "an allowed name's CNAME led here a moment ago"
 	case len(q.lookup.Servers) > 0:
-		detail = "asked at the policy's own servers, " + joined(q.lookup.Servers)
+		detail = "asked at the policy's own servers, " + joinFirstFew(q.lookup.Servers)
 	case verdict.Reason == policy.ReasonDefault:
 		detail = "no rule matches the name"
 	default:
 		detail = "the first rule that matches the name"
 	}
 	if len(q.via) > 0 {
-		detail += "; CNAME " + joined(q.via)
+		detail += "; CNAME " + joinFirstFew(q.via)
 	}
 	return detail
 }
 
-// paths judges each address, and gathers those that fare alike.
-func (q *inquiry) paths(addrs []netip.Addr) (paths []Path) {
+// paths judges each address, and groups the addresses that get the same explanation.
+func (q *explainer) paths(addrs []netip.Addr) (paths []Path) {
 	if len(addrs) == 0 {
-		path := q.path(q.standIn())
+		path := q.path(q.typicalPublicAddr())
 		path.Addresses = []netip.Addr{}
 		return []Path{path}
 	}
@@ -170,8 +170,9 @@ func (q *inquiry) paths(addrs []netip.Addr) (paths []Path) {
 	return paths
 }
 
-// standIn returns a public address that is judged as most are. Nothing is sent to it.
-func (q *inquiry) standIn() (typical netip.Addr) {
+// typicalPublicAddr samples public addresses, and returns one with the most common
+// verdict. It stands in for an unresolved name, and nothing is sent to it.
+func (q *explainer) typicalPublicAddr() (typical netip.Addr) {
 	votes, most := map[string]int{}, 0
 	for first := byte(11); first < 224; first += 20 {
 		addr := netip.AddrFrom4([4]byte{first, 77, 77, 77})
@@ -183,24 +184,24 @@ func (q *inquiry) standIn() (typical netip.Addr) {
 	return typical
 }
 
-// layer words a verdict. A rule of the policy is quoted, as its place says little.
-func (q *inquiry) layer(name LayerName, verdict policy.Verdict, detail string) Layer {
+// layer describes a verdict. It quotes a policy's rule, as "egress[3]" alone says little.
+func (q *explainer) layer(name LayerName, verdict policy.Verdict, detail string) Layer {
 	layer := Layer{name, Deny, verdict.Rule(), detail}
 	if verdict.Allowed {
 		layer.Verdict = Allow
 	}
-	if rule, ok := q.written[verdict.Place]; ok {
+	if rule, ok := q.byPlace[verdict.Place]; ok {
 		layer.Detail += " (" + rule.String() + ")"
 	}
 	return layer
 }
 
-func silent(name LayerName, detail string) Layer {
+func undecided(name LayerName, detail string) Layer {
 	return Layer{Name: name, Verdict: None, Detail: detail}
 }
 
-// joined lists the first few.
-func joined[T any](items []T) string {
+// joinFirstFew lists the first items, and counts the rest.
+func joinFirstFew[T any](items []T) string {
 	const shown = 8
 	var texts []string
 	for _, item := range items[:min(len(items), shown)] {

@@ -9,20 +9,21 @@ import (
 )
 
 // path judges the flow to one address.
-func (q *inquiry) path(addr netip.Addr) Path {
+func (q *explainer) path(addr netip.Addr) Path {
 	if path, decided := q.bypass(addr); decided {
 		return path
 	}
 	lease := q.lease(addr)
 	verdict := q.rules.Flow(q.flow(addr), lease.Lease)
-	proxy := silent(LayerProxy, "not in use for this subject")
+	proxy := undecided(LayerProxy, "not in use for this subject")
 	if q.rules.Proxied() {
 		proxy.Detail = "takes only TCP"
 		if q.Protocol == TCP {
 			verdict, proxy = q.throughProxy(addr, lease.Lease)
 		}
 	}
-	// A lease has no place of its own: it is there because of a name's rule.
+	// A verdict that comes from a lease has no place. Show the place of the name rule
+	// that led to the lease.
 	byLease := verdict.Reason == policy.ReasonLease || verdict.Reason == policy.ReasonAllowAlways || verdict.Reason == policy.ReasonRule
 	if byLease && verdict.Place.File == "" && lease.cause.Allowed == verdict.Allowed && lease.cause.Place.File != "" {
 		verdict.Place = lease.cause.Place
@@ -30,56 +31,56 @@ func (q *inquiry) path(addr netip.Addr) Path {
 		verdict.Reason = policy.ReasonDefault
 	}
 	return Path{
-		Decision: Decision{verdict.Allowed, verdict.Rule(), q.change(addr, verdict, lease)},
+		Decision: Decision{verdict.Allowed, verdict.Rule(), q.advise(addr, verdict, lease)},
 		Layers:   []Layer{q.addressLayer(addr), q.portLayer(addr), q.leaseLayer(addr, lease), proxy},
 	}
 }
 
 // bypass covers the flows that the kernel settles before it asks any policy.
-func (q *inquiry) bypass(addr netip.Addr) (_ Path, decided bool) {
-	settled := func(layer LayerName, verdict Verdict, rule, detail, change string) (Path, bool) {
+func (q *explainer) bypass(addr netip.Addr) (_ Path, decided bool) {
+	decide := func(layer LayerName, verdict Verdict, rule, detail, change string) (Path, bool) {
 		return Path{Decision: Decision{verdict == Allow, rule, change}, Layers: []Layer{{layer, verdict, rule, detail}}}, true
 	}
 	pod, isDNS := q.rules.Pod, q.Port == policy.PortDNS
 	isThePod := slices.Contains(pod.Addrs, addr) || addr == q.Subject.Gateway
 	switch {
 	case !pod.Sidecar && addr.Is6():
-		return settled(LayerAddress, Deny, "ipv6", "slots have no IPv6", "use an IPv4 address")
+		return decide(LayerAddress, Deny, "ipv6", "slots have no IPv6", "use an IPv4 address")
 	case isDNS && slices.Contains(q.ExemptResolvers, addr):
-		return settled(LayerPort, Allow, "NAMESERVER_EXEMPT", "queries to this resolver are not redirected", "take the address out of NAMESERVER_EXEMPT")
+		return decide(LayerPort, Allow, "NAMESERVER_EXEMPT", "queries to this resolver are not redirected", "take the address out of NAMESERVER_EXEMPT")
 	case isDNS && (isThePod || pod.Sidecar && pod.Local(addr)):
-		return settled(LayerPort, Allow, policy.ReasonDNSPort.String(), "this is the DNS proxy, which judges each name", "")
+		return decide(LayerPort, Allow, policy.ReasonDNSPort.String(), "this is the DNS proxy, which judges each name", "")
 	case isDNS:
 		return Path{}, false
 	case pod.Sidecar && pod.Local(addr):
-		return settled(LayerAddress, Allow, policy.ReasonLocal.String(), "loopback and the pod's own addresses are always reachable", "")
+		return decide(LayerAddress, Allow, policy.ReasonLocal.String(), "loopback and the pod's own addresses are always reachable", "")
 	case pod.NamesOnly:
-		return settled(LayerAddress, Allow, "MODE=dns", "addresses and ports are not enforced in this mode", "deny the name, or set MODE=dns+nft to enforce addresses and ports")
+		return decide(LayerAddress, Allow, "MODE=dns", "addresses and ports are not enforced in this mode", "deny the name, or set MODE=dns+nft to enforce addresses and ports")
 	case isThePod && q.Protocol != ICMP && q.PodPorts.Contains(q.Port):
-		return settled(LayerPort, Allow, "POD_PORTS", "a port of the pod that is open to every active sandbox", "take the port out of POD_PORTS")
+		return decide(LayerPort, Allow, "POD_PORTS", "a port of the pod that is open to every active sandbox", "take the port out of POD_PORTS")
 	case addr == q.Subject.Gateway && q.Protocol == ICMP:
-		return settled(LayerAddress, Allow, policy.ReasonLocal.String(), "a sandbox may always ping its gateway", "")
+		return decide(LayerAddress, Allow, policy.ReasonLocal.String(), "a sandbox may always ping its gateway", "")
 	}
 	return Path{}, false
 }
 
 // addressLayer asks about a flow without ports, which only rules for addresses can match.
-func (q *inquiry) addressLayer(addr netip.Addr) Layer {
+func (q *explainer) addressLayer(addr netip.Addr) Layer {
 	switch verdict := q.rules.Flow(policy.Flow{Addr: addr}, policy.Lease{}); verdict.Reason {
 	case policy.ReasonLocal:
 		return q.layer(LayerAddress, verdict, "the pod itself, or one of its sandboxes")
 	case policy.ReasonDefault:
 		if verdict.Allowed {
-			return silent(LayerAddress, "no rule for the address; the default is allow")
+			return undecided(LayerAddress, "no rule for the address; the default is allow")
 		}
-		return silent(LayerAddress, "no rule for the address; the default is deny")
+		return undecided(LayerAddress, "no rule for the address; the default is deny")
 	default:
 		return q.layer(LayerAddress, verdict, "a rule covers the address")
 	}
 }
 
-// portLayer shows what the port changes about that.
-func (q *inquiry) portLayer(addr netip.Addr) Layer {
+// portLayer reports the rules that depend on the port.
+func (q *explainer) portLayer(addr netip.Addr) Layer {
 	verdict := q.rules.Flow(q.flow(addr), policy.Lease{})
 	switch verdict.Reason {
 	case policy.ReasonDNSPort:
@@ -89,15 +90,15 @@ func (q *inquiry) portLayer(addr netip.Addr) Layer {
 	case policy.ReasonDoH:
 		return q.layer(LayerPort, verdict, "port 443 is blocked here, against DNS over HTTPS")
 	case policy.ReasonPortCap:
-		return q.layer(LayerPort, verdict, "outside reachable.ports.cap, which has "+joined(portRanges(q.rules.Overlay.PortCap)))
+		return q.layer(LayerPort, verdict, "outside reachable.ports.cap, which has "+joinFirstFew(portRanges(q.rules.Overlay.PortCap)))
 	}
-	if len(q.written[verdict.Place].Ports) > 0 {
+	if len(q.byPlace[verdict.Place].Ports) > 0 {
 		return q.layer(LayerPort, verdict, "a rule covers the port")
 	}
 	if q.Protocol == TCP && q.rules.Overlay.PortCap.Contains(q.Port) {
-		return silent(LayerPort, "within reachable.ports.cap")
+		return undecided(LayerPort, "within reachable.ports.cap")
 	}
-	return silent(LayerPort, "no rule for the port")
+	return undecided(LayerPort, "no rule for the port")
 }
 
 func portRanges(ports policy.Ports) (single []policy.Ports) {
@@ -107,16 +108,16 @@ func portRanges(ports policy.Ports) (single []policy.Ports) {
 	return single
 }
 
-// standing is what an address has from the book, and from the lookup that the sandbox would make.
-type standing struct {
+// leaseState is the lease that an address would have once the sandbox has looked the name up.
+type leaseState struct {
 	policy.Lease
-	held  policy.Lease
-	name  policy.Name    // that earned it, if known
-	cause policy.Verdict // of that name
+	held  policy.Lease   // the part that the lease book has now
+	name  policy.Name    // the name that led to the lease, if it is known
+	cause policy.Verdict // the verdict on that name
 }
 
-func (q *inquiry) lease(addr netip.Addr) standing {
-	s := standing{held: q.Subject.Book.Lease(addr, q.now)}
+func (q *explainer) lease(addr netip.Addr) leaseState {
+	s := leaseState{held: q.Subject.Book.Lease(addr, q.now)}
 	known, named := q.Subject.Book.Name(addr)
 	var earned policy.Lease
 	// An alias's leases belong to the name that was first asked.
@@ -132,16 +133,16 @@ func (q *inquiry) lease(addr netip.Addr) standing {
 	return s
 }
 
-func (q *inquiry) opens(lease policy.Lease) bool {
+func (q *explainer) opens(lease policy.Lease) bool {
 	return lease.Always || lease.Open || q.Protocol == TCP && lease.Ports.Contains(q.Port)
 }
 
-// internal reports whether it is only the address that keeps an allowed name from opening it.
-func (q *inquiry) internal(addr netip.Addr) bool {
+// isInternal reports whether addr is internal and outside leasable.cidrs, so that no name opens it.
+func (q *explainer) isInternal(addr netip.Addr) bool {
 	return !q.rules.Earns(policy.Verdict{Allowed: true, Reason: policy.ReasonAllowAlways}, addr).Always
 }
 
-func (q *inquiry) leaseLayer(addr netip.Addr, s standing) Layer {
+func (q *explainer) leaseLayer(addr netip.Addr, s leaseState) Layer {
 	through := ""
 	if s.name != "" {
 		through = " through " + string(s.name)
@@ -150,36 +151,37 @@ func (q *inquiry) leaseLayer(addr netip.Addr, s standing) Layer {
 	case s.Blocked && !s.Always:
 		return Layer{LayerLease, Deny, s.cause.Rule(), "closed as the address of a denied name" + through}
 	case q.rules.Policy.DefaultAllow() && !s.Always:
-		return silent(LayerLease, "not needed under default allow")
+		return undecided(LayerLease, "not needed under default allow")
 	case q.opens(s.held):
 		return Layer{LayerLease, Allow, s.rule(), "held now" + through}
 	case q.opens(s.Lease):
 		return Layer{LayerLease, Allow, s.rule(), "none yet; the sandbox's own lookup earns one"}
 	case len(s.Ports) > 0:
-		return silent(LayerLease, fmt.Sprintf("opens only TCP %s%s", s.Ports, through))
-	case s.name != "" && q.internal(addr):
-		return silent(LayerLease, "a name never opens an internal address outside leasable.cidrs")
+		return undecided(LayerLease, fmt.Sprintf("opens only TCP %s%s", s.Ports, through))
+	case s.name != "" && q.isInternal(addr):
+		return undecided(LayerLease, "a name never opens an internal address outside leasable.cidrs")
 	case q.rules.Policy.Dialect() == policy.Tenant:
-		return silent(LayerLease, "names earn none under a tenant policy")
+		return undecided(LayerLease, "names earn none under a tenant policy")
 	case s.name != "":
-		return silent(LayerLease, "the one"+through+" has ended; a new lookup would be needed")
+		return undecided(LayerLease, "the one"+through+" has ended; a new lookup would be needed")
 	}
-	return silent(LayerLease, "no lookup has led to this address")
+	return undecided(LayerLease, "no lookup has led to this address")
 }
 
-func (s standing) rule() string {
+func (s leaseState) rule() string {
 	if s.cause.Allowed && s.cause.Place.File != "" {
 		return s.cause.Rule()
 	}
 	return policy.ReasonLease.String()
 }
 
-// throughProxy takes a client on a web port to show the name it was given. On
-// other ports it may or may not, and either way that works will do.
-func (q *inquiry) throughProxy(addr netip.Addr, lease policy.Lease) (policy.Verdict, Layer) {
+// throughProxy judges a proxied connection. On ports 80 and 443 it assumes that the client
+// sends the name as its SNI or Host. On other ports the client may send no name, so the
+// connection counts as allowed if it passes either with the name or without.
+func (q *explainer) throughProxy(addr netip.Addr, lease policy.Lease) (policy.Verdict, Layer) {
 	to := netip.AddrPortFrom(addr, q.Port)
 	if gate := q.rules.Flow(q.flow(addr), policy.Lease{Always: lease.Always}); !gate.Allowed && gate.Reason != policy.ReasonDefault {
-		return q.rules.Connection(to, q.Name, lease).Verdict, silent(LayerProxy, "the kernel drops it first")
+		return q.rules.Connection(to, q.Name, lease).Verdict, undecided(LayerProxy, "the kernel drops it first")
 	}
 	nameless := q.rules.Connection(to, "", lease).Verdict
 	if q.Name == "" {

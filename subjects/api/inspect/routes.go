@@ -1,5 +1,6 @@
-// Package inspect holds the operator's routes: who is there, what they did, and
-// why something is allowed or not. It reads; only a quarantine changes anything.
+// Package inspect holds the routes behind the operator's commands: which subjects
+// exist, what they did, and why a flow is allowed or denied. Only the quarantine
+// routes change anything.
 package inspect
 
 import (
@@ -19,7 +20,7 @@ import (
 	"fastlet-egress/subjects/leases"
 )
 
-// Parts are what the routes work with.
+// Parts are the dependencies of the routes.
 type Parts struct {
 	Registry *subjects.Registry
 	Events   *events.Stream
@@ -38,7 +39,7 @@ func Routes(mux *http.ServeMux, p Parts) {
 	mux.Handle("GET "+Prefix+"suggest", route(p.suggest, "subject"))
 }
 
-// route refuses parameters that it does not know: a misspelt filter must not pass for none.
+// route refuses parameters that it does not know, so that a misspelt filter is not ignored.
 func route[T any](answer func(*http.Request) (T, error), parameters ...string) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
 		var body T
@@ -129,7 +130,7 @@ func (p Parts) quarantine(r *http.Request) (Quarantine, error) {
 	d, err := p.Registry.Find(uid)
 	if err == nil {
 		uid = d.UID
-	} else if !errors.Is(err, subjects.ErrNotFound) { // an absent UID may have a record, or a mark
+	} else if !errors.Is(err, subjects.ErrNotFound) { // an absent UID may have a record, or a marker file
 		return Quarantine{}, err
 	}
 	if r.Method == http.MethodPut {

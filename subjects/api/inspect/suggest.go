@@ -31,7 +31,8 @@ func Suggest(pod *policy.Pod, overlay *policy.Overlay, used events.Usage) Sugges
 	}
 
 	for _, name := range slices.Sorted(slices.Values(used.Names)) {
-		// A sandbox chooses these, and must not get a wildcard or an address out of it.
+		// The sandbox chose these names. One that would be read as a wildcard or as an
+		// address must not become a rule.
 		if parsed, err := policy.ParseName(string(name)); err != nil || parsed != name {
 			unwritable = append(unwritable, policy.Quote(string(name)))
 		} else if needsRule(string(name), closed.Name(name)) {
@@ -70,6 +71,6 @@ func Suggest(pod *policy.Pod, overlay *policy.Overlay, used events.Usage) Sugges
 
 func (s *Suggestion) leftOut(why string, targets []string) {
 	if slices.Sort(targets); len(targets) > 0 {
-		s.Notes = append(s.Notes, fmt.Sprintf("left out, as %s: %s", why, joined(slices.Compact(targets))))
+		s.Notes = append(s.Notes, fmt.Sprintf("left out, as %s: %s", why, joinFirstFew(slices.Compact(targets))))
 	}
 }

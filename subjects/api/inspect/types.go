@@ -10,7 +10,7 @@ import (
 	"fastlet-egress/subjects"
 )
 
-// Prefix is where the routes lie. {who} and the parameter "subject" take a UID,
+// Prefix is the common path of the routes. {who} and the parameter "subject" take a UID,
 // an address, a sandbox's name or "namespace/name".
 //
 //	GET    subjects                              SubjectList
@@ -47,7 +47,7 @@ type Subject struct {
 	Counters   events.Counters `json:"counters"`
 }
 
-// SubjectDetail adds what is too long for a list.
+// SubjectDetail is a subject with its policy and leases.
 type SubjectDetail struct {
 	Subject
 	Policy   json.RawMessage `json:"policy,omitempty"` // absent after a null binding
@@ -86,7 +86,7 @@ type Quarantine struct {
 // Absent is the state of a UID that is not bound. A quarantine waits for it.
 const Absent subjects.State = "absent"
 
-// Protocol is what an explained flow speaks.
+// Protocol is the IP protocol of a flow to be explained.
 type Protocol string
 
 // The protocols. Any other is judged as ICMP is.
@@ -96,7 +96,7 @@ const (
 	ICMP Protocol = "icmp"
 )
 
-// Explanation is what would become of a new flow, and why.
+// Explanation is the verdict that a new flow would get, and the reasons for it.
 type Explanation struct {
 	Subject  string   `json:"subject,omitempty"` // empty offline
 	Host     string   `json:"host"`
@@ -115,21 +115,21 @@ type Explanation struct {
 	Error string `json:"error,omitempty"`
 }
 
-// Decision is a verdict and the way to turn it round.
+// Decision is a verdict and the edit that would reverse it.
 type Decision struct {
 	Allowed bool   `json:"allowed"`
 	Rule    string `json:"rule"`             // a place such as "deny.always:12" or "egress[3]", or a reason
 	Change  string `json:"change,omitempty"` // what would give the opposite verdict
 }
 
-// Path is the judgement of those addresses of the host that fare alike.
+// Path explains a group of the host's addresses that are all judged in the same way.
 type Path struct {
 	Addresses []netip.Addr `json:"addresses"` // empty stands for any public address that no rule names
 	Decision
 	Layers []Layer `json:"layers"`
 }
 
-// Layer is what one step of the way says.
+// Layer is the result of one stage of the decision.
 type Layer struct {
 	Name    LayerName `json:"layer"`
 	Verdict Verdict   `json:"verdict"`
@@ -137,7 +137,7 @@ type Layer struct {
 	Detail  string    `json:"detail"`
 }
 
-// LayerName names a step.
+// LayerName names a stage.
 type LayerName string
 
 // The layers, in order.
@@ -150,7 +150,7 @@ const (
 	LayerProxy   LayerName = "proxy"
 )
 
-// Verdict is one layer's say.
+// Verdict is the result of one layer.
 type Verdict string
 
 // The verdicts.

@@ -16,7 +16,7 @@ import (
 // metadataAddr is where the clouds hand out the node's credentials.
 var metadataAddr = netip.AddrFrom4([4]byte{169, 254, 169, 254})
 
-// adviseOnRules warns of what is valid, but does not do what it seems to.
+// adviseOnRules warns of rules that are valid but probably do not do what was meant.
 func (r *Result) adviseOnRules() {
 	o := r.Overlay
 	warn := func(at policy.Place, format string, args ...any) { r.warn(at.File, at.Number, format, args...) }
@@ -33,7 +33,7 @@ func (r *Result) adviseOnRules() {
 		}
 	}
 
-	// A feed's wildcards are not the operator's to mend.
+	// The operator cannot edit a feed, so its wildcards get no warning each.
 	ownWildcard := func(p policy.Pattern, at policy.Place) bool {
 		return p.Wildcard && !strings.HasPrefix(at.File, overlay.KeyDeny+".")
 	}
@@ -59,13 +59,13 @@ func (r *Result) adviseOnRules() {
 }
 
 // patternsOf lists a list's names by place. A nil keep keeps all.
-func patternsOf(list *policy.List, keep func(policy.Pattern, policy.Place) bool) (found []policy.Written) {
+func patternsOf(list *policy.List, keep func(policy.Pattern, policy.Place) bool) (found []policy.RuleSummary) {
 	for pattern, place := range list.Patterns() {
 		if keep == nil || keep(pattern, place) {
-			found = append(found, policy.Written{Place: place, Target: policy.Target{Pattern: pattern}})
+			found = append(found, policy.RuleSummary{Place: place, Target: policy.Target{Pattern: pattern}})
 		}
 	}
-	slices.SortFunc(found, func(a, b policy.Written) int {
+	slices.SortFunc(found, func(a, b policy.RuleSummary) int {
 		if order := a.Place.Compare(b.Place); order != 0 {
 			return order
 		}
@@ -74,7 +74,8 @@ func patternsOf(list *policy.List, keep func(policy.Pattern, policy.Place) bool)
 	return found
 }
 
-// hasApex is false of "*.test": nobody connects to a top-level domain.
+// hasApex reports whether t is a wildcard whose parent name could be a host. It is
+// false for "*.test", because nobody connects to a top-level domain.
 func hasApex(t policy.Target) bool {
 	return t.Pattern.Wildcard && strings.Contains(string(t.Pattern.Name), ".")
 }
@@ -83,7 +84,8 @@ func lacksApex(t policy.Target) string {
 	return fmt.Sprintf("%s does not match %s itself; add that if it is meant too", t, t.Pattern.Name)
 }
 
-// shadowed says how to free an allow that deny covers wholly. It is empty for any other.
+// shadowed returns a warning if the deny list covers all of an allowed target, with
+// the edit that would uncover it. Otherwise it returns "".
 func shadowed(allow policy.Target, deny *policy.List) string {
 	if allow.IsName() {
 		if place, covered := deny.Covers(allow.Pattern); covered {
@@ -93,7 +95,7 @@ func shadowed(allow policy.Target, deny *policy.List) string {
 	}
 	var places []policy.Place
 	rests := map[policy.Place]*netipx.IPSetBuilder{}
-	next := allow.Addrs.From() // the first that is not known to be denied
+	next := allow.Addrs.From() // the first address that is not known to be denied
 	for addrs, place := range deny.Overlapping(allow.Addrs) {
 		if next.Less(addrs.From()) {
 			return ""
@@ -135,7 +137,7 @@ func cidrs(addrs *netipx.IPSetBuilder) (texts []string) {
 func adviseOnPolicy(rules policy.Evaluator, aboutMetadata bool) []string {
 	advice := rules.Warnings()
 	add := func(at policy.Place, text string) { advice = append(advice, at.String()+": "+text) }
-	for _, w := range rules.Policy.Written() {
+	for _, w := range rules.Policy.Rules() {
 		if w.Allow && w.Target != (policy.Target{}) {
 			if text := shadowed(w.Target, &rules.Overlay.Deny); text != "" {
 				add(w.Place, text)
@@ -147,7 +149,7 @@ func adviseOnPolicy(rules policy.Evaluator, aboutMetadata bool) []string {
 		}
 		if limit := rules.Overlay.PortCap; w.Allow && len(limit) > 0 {
 			all := slices.Collect(w.Ports.Each)
-			// The evaluator has warned if none is left.
+			// If the cap closes all of the ports, Warnings has said so already.
 			if outside := slices.DeleteFunc(slices.Clone(all), limit.Contains); len(outside) > 0 && len(outside) < len(all) {
 				add(w.Place, fmt.Sprintf("reachable.ports.cap keeps these of its ports closed: %s", policy.PortsOf(outside...)))
 			}

@@ -18,7 +18,7 @@ const defaultName = "egress-network-security-rules"
 
 // Flat is a revision in the grammar of OpenSandbox's egress: one address, CIDR,
 // name or port range a line. That egress takes any other line for a name that
-// matches nothing, and reads no feeds, so it would enforce less without a word.
+// matches nothing, and reads no feeds, so it would silently enforce less.
 type Flat struct {
 	Metadata metadata
 	Files    map[string]string
@@ -27,7 +27,7 @@ type Flat struct {
 	Lost []string
 }
 
-// Flatten is for a Result that has an Overlay.
+// Flatten rewrites the rules for OpenSandbox's egress. r.Overlay must not be nil.
 func (r *Result) Flatten() Flat {
 	o := r.Overlay
 	flat := Flat{
@@ -86,7 +86,8 @@ func plainLines(list *policy.List) string {
 	return text.String() + strings.Join(names, "")
 }
 
-// openedByNames lists the internal addresses that only our rule about names keeps closed.
+// openedByNames lists the internal ranges that an allowed name would open under
+// OpenSandbox's egress, and does not open here.
 func openedByNames(o *policy.Overlay) []string {
 	var open netipx.IPSetBuilder
 	for _, addrs := range policy.InternalRanges() {

@@ -46,8 +46,8 @@ type Options struct {
 	// As overrides the guess: a rules key, or one of Manifest, Policy and Config.
 	As string
 
-	// Under holds the operator's rules that a policy or config is to run under. It may be nil.
-	Under *Result
+	// OperatorRules holds the operator's rules that a policy or config is to run under. It may be nil.
+	OperatorRules *Result
 }
 
 // Result is what a check found.
@@ -72,7 +72,7 @@ type Result struct {
 
 	logSkip  policy.List
 	metadata metadata          // of a manifest's first ConfigMap
-	shownAs  map[string]string // keys that stand in for a file of another name
+	shownAs  map[string]string // for a single file: the key that it is parsed as, and its own name
 	blocks   map[string]block  // where a manifest has each key
 }
 
@@ -103,8 +103,8 @@ type PolicyCount struct {
 	Rules   int           `json:"rules"`
 }
 
-// Check reads a path. Its error is for one that cannot be read; what is wrong
-// with the content is in the Result.
+// Check reads a path. It returns an error only if the path cannot be read.
+// Problems with the content are in the Result.
 func Check(path string, opts Options) (*Result, error) {
 	r := &Result{Path: path, Errors: []Problem{}, Warnings: []Problem{}, shownAs: map[string]string{}, blocks: map[string]block{}}
 	if info, err := os.Stat(path); path != Stdin && err == nil && info.IsDir() {
@@ -160,11 +160,11 @@ func (r *Result) checkFile(data []byte, opts Options) error {
 		}
 	case as == string(Policy):
 		r.Kind = Policy
-		r.checkPolicy(data, opts.Under)
+		r.checkPolicy(data, opts.OperatorRules)
 	case as == string(Config) || isConfig:
 		r.Kind = Config
 		if r.Policy = r.checkConfig(r.name(), id, data); r.Policy != nil {
-			r.describePolicy(r.name(), r.Policy, opts.Under, nil)
+			r.describePolicy(r.name(), r.Policy, opts.OperatorRules, nil)
 		}
 	case overlay.IsKey(as):
 		r.Kind, r.shownAs[as] = RuleFile, r.name()
@@ -183,10 +183,11 @@ var (
 	configField   = regexp.MustCompile(`(?i)"network_policy"\s*:`)
 )
 
-// guess goes by a key's name, then by the content and the extension.
+// guess picks a value for --as: by the file's name if that is a key, and otherwise by
+// its content and extension.
 func guess(name string, data []byte) string {
 	const enough = 256 << 10
-	head, _ := overlay.DecodeText(data[:min(len(data), enough)]) // whoever reads the file says what is wrong with it
+	head, _ := overlay.DecodeText(data[:min(len(data), enough)]) // the real parse reports any error
 	extension := strings.ToLower(filepath.Ext(name))
 	isJSON := bytes.HasPrefix(bytes.TrimSpace(head), []byte("{")) || extension == ".json"
 	switch {

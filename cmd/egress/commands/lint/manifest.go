@@ -30,7 +30,7 @@ type metadata struct {
 	Namespace string `yaml:"namespace" json:"namespace,omitempty"`
 }
 
-// block is where a manifest has a key's value.
+// block is the position of a key's value in a manifest.
 type block struct {
 	line    int
 	literal bool // written after "|", so that its lines are the manifest's
@@ -43,7 +43,7 @@ func (b block) lineOf(line int) int {
 	return b.line
 }
 
-// object keeps nodes, for their lines.
+// object is a YAML mapping. Its values stay nodes, which know their line numbers.
 type object map[string]yaml.Node
 
 func (o object) text(field string) string { return o[field].Value }
@@ -55,7 +55,8 @@ type configMap struct {
 	data   [2]object // data, then binaryData
 }
 
-// holdsRules is true of a misspelt key too, which would otherwise go without a warning.
+// holdsRules reports whether the ConfigMap has a rule key. A misspelt key counts too,
+// so that it gets its warning.
 func (c configMap) holdsRules() bool {
 	for _, values := range c.data {
 		for key := range values {
@@ -85,7 +86,7 @@ func (r *Result) readManifest(data []byte) overlay.Files {
 		r.merge(files, c)
 	}
 	if len(files) == 0 && len(r.Errors) == 0 {
-		files[overlay.KeyDeny] = nil // no rules is a revision too
+		files[overlay.KeyDeny] = nil // an empty ConfigMap is a valid revision
 	}
 	return files
 }
@@ -109,7 +110,7 @@ func (r *Result) readDocuments(data []byte) (found []configMap) {
 	return found
 }
 
-// yamlHint names what a paste leaves behind, and an editor does not show.
+// yamlHint names the usual causes of a YAML syntax error, which are hard to see in an editor.
 func yamlHint(text []byte) string {
 	switch {
 	case bytes.Contains(text, []byte("\n\t")):

@@ -14,10 +14,10 @@ import (
 	"fastlet-egress/subjects/configs"
 )
 
-// maxPolicySize is what the sidecar's API reads of a body, the most that any route does.
+// maxPolicySize is the largest request body that any route accepts: the sidecar's.
 const maxPolicySize = 1 << 20
 
-func (r *Result) checkPolicy(data []byte, under *Result) {
+func (r *Result) checkPolicy(data []byte, operator *Result) {
 	file := r.name()
 	text, err := overlay.DecodeText(data)
 	switch {
@@ -41,14 +41,14 @@ func (r *Result) checkPolicy(data []byte, under *Result) {
 	if size := len(p.String()); size > policy.MaxSize {
 		r.warn(file, 0, "%d bytes without spacing: only a sidecar takes more than %d", size, policy.MaxSize)
 	}
-	if id := p.ConfigID(); p.Dialect() == policy.ConfigRef && under != nil {
-		if named := under.Configs[id]; named != nil {
+	if id := p.ConfigID(); p.Dialect() == policy.ConfigRef && operator != nil {
+		if named := operator.Configs[id]; named != nil {
 			p, parts = named, nil
 		} else {
 			r.warn(file, 0, "sandbox_config_id: the rules have no config.%s.json, so it has to be put through the API", id)
 		}
 	}
-	if r.describePolicy(file, p, under, parts); len(r.Errors) == 0 {
+	if r.describePolicy(file, p, operator, parts); len(r.Errors) == 0 {
 		r.Policy = p
 	}
 }
@@ -57,7 +57,8 @@ func isUTF16(data []byte) bool {
 	return bytes.HasPrefix(data, []byte{0xff, 0xfe}) || bytes.HasPrefix(data, []byte{0xfe, 0xff})
 }
 
-// failPolicy goes on where policy.Parse stops, by parsing each part alone.
+// failPolicy reports every error of a policy. policy.Parse stops at the first, so each
+// field and list item is parsed again as a policy of its own.
 func (r *Result) failPolicy(file string, text []byte, parts []part, first error) {
 	if syntax := policy.CheckJSON(text); syntax != nil {
 		r.fail(file, 0, "%v%s", syntax, syntaxHint(text))
@@ -120,7 +121,7 @@ type part struct {
 	alone []byte // a policy that holds nothing else
 }
 
-// partsOf yields what it can; whatever is wrong with the text, policy.Parse reports.
+// partsOf splits a policy into parts. It stops at a syntax error, which policy.Parse reports.
 func partsOf(text []byte) (parts []part) {
 	decoder := json.NewDecoder(bytes.NewReader(text))
 	line, counted := 1, 0
@@ -156,7 +157,7 @@ func partsOf(text []byte) (parts []part) {
 	return parts
 }
 
-// lineOf finds the part that a message starts with.
+// lineOf returns the line of the part whose place a message starts with, or 0.
 func lineOf(parts []part, message string) int {
 	place := message[:max(0, strings.IndexAny(message, ".: "))]
 	for _, p := range parts {
@@ -190,7 +191,7 @@ var dialectNames = map[policy.Dialect]string{
 	policy.OpenSandbox: "egress", policy.AllowOut: "allow_out", policy.Tenant: "egress_ip", policy.ConfigRef: "sandbox_config_id",
 }
 
-func (r *Result) describePolicy(file string, p *policy.Policy, under *Result, parts []part) {
+func (r *Result) describePolicy(file string, p *policy.Policy, operator *Result, parts []part) {
 	count := PolicyCount{file, dialectNames[p.Dialect()], policy.Deny, p.Len()}
 	if p.DefaultAllow() {
 		count.Default = policy.Allow
@@ -198,18 +199,19 @@ func (r *Result) describePolicy(file string, p *policy.Policy, under *Result, pa
 	r.Policies = append(r.Policies, count)
 
 	rules := policy.Evaluator{Pod: &policy.Pod{}, Overlay: &policy.Overlay{}, Policy: p}
-	if under != nil {
-		rules.Overlay = under.Overlay
+	if operator != nil {
+		rules.Overlay = operator.Overlay
 	}
-	// A revision is taken whatever its configs' servers are, and unknown rules may open them.
-	if err := rules.CheckServers(); err != nil && under != nil && under != r {
+	// A forbidden DNS server is an error only against --rules. Without --rules, the real
+	// rules may allow the server, and the daemon loads a revision whatever its configs say.
+	if err := rules.CheckServers(); err != nil && operator != nil && operator != r {
 		r.fail(file, lineOf(parts, err.Error()), "%v", err)
 	} else if err != nil {
 		r.warn(file, lineOf(parts, err.Error()), "%v; a binding fails while that is so", err)
 	}
-	for _, advice := range adviseOnPolicy(rules, under != r) {
+	for _, advice := range adviseOnPolicy(rules, operator != r) {
 		if len(r.Warnings) >= overlay.MaxProblems {
-			parts = nil // it is only counted
+			parts = nil // the warning will only be counted, so its line is not needed
 		}
 		r.warn(file, lineOf(parts, advice), "%s", advice)
 	}
