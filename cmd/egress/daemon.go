@@ -33,14 +33,15 @@ type daemon struct {
 	log     *zap.Logger
 	metrics *prometheus.Registry
 
-	table    *nft.Table
-	hadTable bool
-	store    *store.Store
-	configs  *configs.Set
-	events   *events.Stream
-	resolver *resolver.Resolver
-	search   []policy.Name
-	registry *subjects.Registry
+	table          *nft.Table
+	hadTable       bool
+	store          *store.Store
+	configs        *configs.Set
+	events         *events.Stream
+	resolver       *resolver.Resolver
+	search         []policy.Name
+	registry       *subjects.Registry
+	views, lookups *subjects.Registry
 
 	dns         *dns.Server
 	proxy       *proxy.Server
@@ -119,6 +120,7 @@ func (d *daemon) openRegistry() error {
 	}, subjects.Parts{
 		Kernel: d.table, Conntrack: conntrack, Store: d.store, Resolver: d.resolver, Configs: d.configs, Metrics: d.metrics, Log: d.log,
 	})
+	d.views, d.lookups = d.registry, d.registry
 	d.registry.OnDeparture(d.events.Forget)
 	d.events.SetSubjects(d.registry)
 	return nil
