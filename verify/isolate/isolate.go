@@ -36,13 +36,13 @@ func Main(m *testing.M) {
 	RunTests(m, Enter())
 }
 
-// RunTests finishes a TestMain that called Enter itself and got entered back.
+// RunTests finishes a TestMain that called Enter itself. The error is what Enter returned.
 func RunTests(m *testing.M, entered error) {
 	switch {
 	case entered == nil:
 		os.Exit(m.Run())
 	case errors.Is(entered, ErrForbidden) && os.Getenv("CI") != "true":
-		fmt.Fprintln(os.Stderr, "SKIP:", Explain(entered, "make test"))
+		reportSkipped(entered)
 		os.Exit(0)
 	default:
 		fmt.Fprintln(os.Stderr, "FAIL:", Explain(entered, "make test"))
@@ -50,7 +50,7 @@ func RunTests(m *testing.M, entered error) {
 	}
 }
 
-// Explain words an error from Enter for the person who ran command.
+// Explain turns an error from Enter into advice for the person who ran command.
 func Explain(err error, command string) string {
 	if !errors.Is(err, ErrForbidden) {
 		return err.Error()
@@ -77,9 +77,9 @@ func Enter(carried ...*os.File) error {
 		os.Exit(status)
 	}
 	if os.Getpid() != 1 {
-		return nil // a fuzz worker or another descendant: the place is furnished
+		return nil // a fuzz worker or another descendant: its ancestor has prepared the namespaces
 	}
-	return forbidden(furnish())
+	return forbidden(prepare())
 }
 
 func reexec(carried []*os.File) (status int, err error) {
@@ -129,7 +129,8 @@ func reexec(carried []*os.File) (status int, err error) {
 	}
 }
 
-// attempts lists the ways in, best first: a user namespace caps netlink buffers.
+// attempts lists the ways to create the namespaces. The one without a user
+// namespace comes first, because a user namespace caps netlink buffers.
 func attempts() []*syscall.SysProcAttr {
 	direct := syscall.SysProcAttr{
 		Cloneflags: unix.CLONE_NEWNET | unix.CLONE_NEWNS | unix.CLONE_NEWPID,
@@ -155,7 +156,8 @@ func forbidden(err error) error {
 	return err
 }
 
-func furnish() error {
+// prepare gives the new namespaces their own /proc, /run and temporary folder, and sets lo up.
+func prepare() error {
 	for _, m := range []struct {
 		kind, target string
 		flags        uintptr
@@ -170,13 +172,17 @@ func furnish() error {
 		}
 	}
 	const tmp = "/run/tmp"
-	return errors.Join(
-		os.Mkdir(tmp, 0o755),
-		os.Setenv("TMPDIR", tmp),
-		// nft and ip live in sbin, which an ordinary user's PATH often lacks.
-		os.Setenv("PATH", os.Getenv("PATH")+":/usr/sbin:/sbin"),
-		loopbackUp(),
-	)
+	if err := os.Mkdir(tmp, 0o755); err != nil {
+		return err
+	}
+	if err := os.Setenv("TMPDIR", tmp); err != nil {
+		return err
+	}
+	// nft and ip live in sbin, which an ordinary user's PATH often lacks.
+	if err := os.Setenv("PATH", os.Getenv("PATH")+":/usr/sbin:/sbin"); err != nil {
+		return err
+	}
+	return loopbackUp()
 }
 
 func loopbackUp() error {
