@@ -34,25 +34,25 @@ type quantity struct {
 type row struct {
 	work     string
 	quantity *quantity
-	reach    reach
+	goal     goal
 }
 
-// reach is what we aim for. met gets our median, and how many times better it is than the reference's.
-type reach struct {
+// goal is what we aim for. met gets our median, and how many times better it is than the reference's.
+type goal struct {
 	text string
 	met  func(ours, advantage float64) bool
 }
 
-func times(factor float64) reach {
-	return reach{fmt.Sprintf("%g×", factor), func(_, advantage float64) bool { return advantage >= factor }}
+func times(factor float64) goal {
+	return goal{fmt.Sprintf("%g×", factor), func(_, advantage float64) bool { return advantage >= factor }}
 }
 
-func atMost(limit float64) reach {
-	return reach{fmt.Sprintf("≤ %g", limit), func(ours, _ float64) bool { return ours <= limit }}
+func atMost(limit float64) goal {
+	return goal{fmt.Sprintf("≤ %g", limit), func(ours, _ float64) bool { return ours <= limit }}
 }
 
-func growsAtMost(factor float64) reach {
-	return reach{fmt.Sprintf("%g×", 1/factor), func(_, advantage float64) bool { return advantage >= 1/factor }}
+func growsAtMost(factor float64) goal {
+	return goal{fmt.Sprintf("%g×", 1/factor), func(_, advantage float64) bool { return advantage >= 1/factor }}
 }
 
 // results holds each quantity's samples, sorted.
@@ -98,8 +98,8 @@ func (e experiment) report(ours, reference results) string {
 		if r.quantity == lost {
 			judged = slices.Max(mine) // one loss in any sample is a loss
 		}
-		verdict := map[bool]string{true: "met", false: "**missed**"}[r.reach.met(judged, advantage)]
-		fmt.Fprintf(&table, "| %s | %s | %s | %s | %s | %s |\n", r.work, spread(mine, r.quantity), other, ratio, r.reach.text, verdict)
+		verdict := map[bool]string{true: "met", false: "**missed**"}[r.goal.met(judged, advantage)]
+		fmt.Fprintf(&table, "| %s | %s | %s | %s | %s | %s |\n", r.work, spread(mine, r.quantity), other, ratio, r.goal.text, verdict)
 	}
 	return table.String()
 }
@@ -110,10 +110,10 @@ func spread(sorted []float64, q *quantity) string {
 
 func median(sorted []float64) float64 { return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2 }
 
-// percentile sorts the values, and returns the lowest that a share of them do not exceed.
-func percentile(values []float64, share float64) float64 {
+// percentile sorts the values, and returns the lowest that that fraction of them do not exceed.
+func percentile(values []float64, fraction float64) float64 {
 	slices.Sort(values)
-	return values[max(0, int(float64(len(values))*share+0.999)-1)]
+	return values[max(0, int(float64(len(values))*fraction+0.999)-1)]
 }
 
 func figure(value float64) string {

@@ -11,8 +11,8 @@ import (
 	"fastlet-egress/verify/lab"
 )
 
-// A disturbance prepares what is to go on beside a quiet sandbox. next readies
-// one round of it, outside the measurement.
+// A disturbance is work that goes on beside a quiet sandbox. next prepares one
+// round of that work, outside the measurement.
 type disturbance func(*pod) (next func() (round func()))
 
 func nothing(l *pod) func() func() {
@@ -27,7 +27,7 @@ func reloading(l *pod) func() func() {
 	}
 }
 
-// flooding keeps far more queries in flight than a sandbox's share, and does not wait for lost ones.
+// flooding keeps far more queries in flight than a sandbox's quota, and does not wait for lost ones.
 func (k lookupKind) flooding(l *pod) func() func() {
 	box, names := l.crowd(1)[0], k.names(l)
 	return func() func() {

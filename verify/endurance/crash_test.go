@@ -20,7 +20,7 @@ func TestKillDuringChanges(t *testing.T) {
 	l.Egress.Start()
 	box := l.Sandbox("box").Activate(wideOpen)
 	flood := newFlood(t, l, box, append([]target{toWeb}, denied...)...)
-	flood.provesItsPaths()
+	flood.checkReachable()
 	c := &changer{t: t, lab: l, box: box, random: random, policies: rulePolicies, overlays: overlays, dropEstablished: true}
 	c.reload()
 	c.swap()

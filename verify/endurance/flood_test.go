@@ -20,7 +20,7 @@ import (
 )
 
 // floodPort is where the World counts packets and throws them away. The count
-// is the kernel's, so no full socket buffer can hide a leak or feign a loss.
+// is the kernel's, so no full socket buffer can hide a leak or look like a loss.
 const floodPort = 7000
 
 // target is one destination of a flood: one UDP flow, or one TCP SYN again and again.
@@ -68,8 +68,8 @@ func (f *flood) arrived() map[string]int {
 	return counts
 }
 
-// provesItsPaths shows that every target is reached while the rules allow it.
-func (f *flood) provesItsPaths() {
+// checkReachable shows that every target is reached while the rules allow it.
+func (f *flood) checkReachable() {
 	f.t.Helper()
 	f.box.PassesUDP(lab.Web, lab.UDPPort) // the neighbours are known from here on
 	left := 10
@@ -87,7 +87,7 @@ func (f *flood) provesItsPaths() {
 
 // start floods from a core that nothing else of the test or the daemon runs on.
 // A packet can only meet half of a commit if the two run side by side. The
-// function it returns stops the flood, and holds the World's counts against it.
+// function it returns stops the flood, and compares the World's counts with what was sent.
 func (f *flood) start(allowed ...target) (verify func()) {
 	f.t.Helper()
 	before, roundsBefore, core := f.arrived(), f.rounds, reserveCore(f.t)

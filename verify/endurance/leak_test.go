@@ -83,7 +83,7 @@ func TestNoLeakAndNoLoss(t *testing.T) {
 				addresses, allowed = append(addresses, leased), append(allowed, toLeased)
 			}
 			flood := newFlood(t, l, box, append(allowed, denied...)...)
-			flood.provesItsPaths()
+			flood.checkReachable()
 
 			c := &changer{
 				t: t, lab: l, box: box, random: seeded(t), input: wideOpen,

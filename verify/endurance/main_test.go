@@ -19,8 +19,8 @@ import (
 	"fastlet-egress/verify/lab"
 )
 
-// TestMain leaves the race detector behind. It would double the time that these
-// counts take, slow the flood and blur the heap; the other packages look for
+// TestMain runs these tests without the race detector, which would double their
+// time, slow the flood and distort the heap figures; the other packages look for
 // races. So under -race the tests, and with them the daemon, are built again.
 func TestMain(m *testing.M) {
 	build, _ := debug.ReadBuildInfo()

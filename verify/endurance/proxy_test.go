@@ -46,7 +46,7 @@ func TestProxyNoLeakAndNoLoss(t *testing.T) {
 	l.World.Zone.Add(allowedName, lab.Web)
 	l.World.Zone.Add(deniedName, lab.Web)
 	leaks := watchOrigins(l)
-	for _, state := range []string{"close", "time_wait"} { // or a soak fills the sandbox's share of conntrack
+	for _, state := range []string{"close", "time_wait"} { // or a soak fills the sandbox's conntrack quota
 		l.Pod.Sysctl("net/netfilter/nf_conntrack_tcp_timeout_"+state, "1")
 	}
 	l.Egress.Start(lab.Settings{"MODE": "dns+nft+proxy"})

@@ -107,7 +107,7 @@ func (h *Host) start(cmd *exec.Cmd, keep Capabilities) error {
 	if cmd.Env == nil {
 		cmd.Env = h.Environ()
 	}
-	return onSpareThread(func() error {
+	return onThrowawayThread(func() error {
 		if err := h.mountResolvConf(); err != nil {
 			return fmt.Errorf("give %s its resolv.conf: %w", h, err)
 		}
@@ -118,15 +118,15 @@ func (h *Host) start(cmd *exec.Cmd, keep Capabilities) error {
 	})
 }
 
-// onSpareThread calls f on a thread that ends with it, so f may alter it for good.
-func onSpareThread(f func() error) error {
+// onThrowawayThread calls f on a thread that ends with it, so f may alter it for good.
+func onThrowawayThread(f func() error) error {
 	done := make(chan error, 1)
 	go func() {
 		runtime.LockOSThread()
 		if unix.Gettid() == unix.Getpid() {
 			// The main thread cannot end. Occupy it, and another is picked.
 			defer runtime.UnlockOSThread()
-			done <- onSpareThread(f)
+			done <- onThrowawayThread(f)
 			return
 		}
 		done <- f()

@@ -5,9 +5,9 @@ import "time"
 // CloseIdle closes the connections that are kept for later calls.
 func (c *Client) CloseIdle() { c.http.CloseIdleConnections() }
 
-// Counted probes an open flow, and knows a drop by the count that drops returns
-// going up, so it need not wait out Silence. Nothing else may raise that count
-// meanwhile. With neither an echo nor a drop it is Stalled.
+// Counted probes an open flow. It detects a drop by a rise in the counter that
+// drops reads, so it need not wait for Silence. Nothing else may raise that counter
+// meanwhile. With neither an echo nor a drop, the outcome is Stalled.
 func (f *Flow) Counted(drops func() uint64) Outcome {
 	before, data := drops(), probeData()
 	if _, err := f.Write(data); err != nil {

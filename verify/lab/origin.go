@@ -35,7 +35,7 @@ func (w *World) ServeOrigin(ports ...int) {
 	w.lab.t.Helper()
 	server := &http.Server{Handler: http.HandlerFunc(w.serveHTTP), ErrorLog: log.New(io.Discard, "", 0), ReadHeaderTimeout: Patience}
 	secure := &tls.Config{GetCertificate: w.CA.certificate, NextProtos: []string{"h2", "http/1.1"}}
-	web := &handover{conns: make(chan net.Conn), closed: make(chan struct{})}
+	web := &connListener{conns: make(chan net.Conn), closed: make(chan struct{})}
 	var wg sync.WaitGroup
 	wg.Go(func() { _ = server.Serve(web) }) // returns when closed
 
@@ -47,9 +47,9 @@ func (w *World) ServeOrigin(ports ...int) {
 			switch first, err := peeked.reader.Peek(1); {
 			case err != nil:
 			case first[0] == tlsHandshake:
-				web.give(tls.Server(peeked, secure), peeked.closed)
+				web.deliver(tls.Server(peeked, secure), peeked.closed)
 			case 'A' <= first[0] && first[0] <= 'Z':
-				web.give(peeked, peeked.closed)
+				web.deliver(peeked, peeked.closed)
 			default:
 				echo(conn, peeked.reader)
 			}
@@ -107,36 +107,36 @@ func (c *peekedConn) Close() error {
 	return c.Conn.Close()
 }
 
-// handover is a listener of connections that were accepted elsewhere.
-type handover struct {
+// connListener is a listener of connections that were accepted elsewhere.
+type connListener struct {
 	conns  chan net.Conn
 	closed chan struct{}
 }
 
-// give returns when the connection is done, or the listener closed.
-func (h *handover) give(conn net.Conn, done <-chan struct{}) {
+// deliver hands conn to Accept, and returns when conn is done or the listener is closed.
+func (l *connListener) deliver(conn net.Conn, done <-chan struct{}) {
 	select {
-	case h.conns <- conn:
-	case <-h.closed:
+	case l.conns <- conn:
+	case <-l.closed:
 	}
 	select {
 	case <-done:
-	case <-h.closed:
+	case <-l.closed:
 	}
 }
 
-func (h *handover) Accept() (net.Conn, error) {
+func (l *connListener) Accept() (net.Conn, error) {
 	select {
-	case conn := <-h.conns:
+	case conn := <-l.conns:
 		return conn, nil
-	case <-h.closed:
+	case <-l.closed:
 		return nil, net.ErrClosed
 	}
 }
 
-func (h *handover) Close() error {
-	close(h.closed) // http.Server calls this once
+func (l *connListener) Close() error {
+	close(l.closed) // http.Server calls this once
 	return nil
 }
 
-func (*handover) Addr() net.Addr { return new(net.TCPAddr) }
+func (*connListener) Addr() net.Addr { return new(net.TCPAddr) }

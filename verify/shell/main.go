@@ -28,27 +28,27 @@ func main() {
 	})
 }
 
-// run stages a pod, and passes edits on to it until the shell exits.
+// run starts a pod, and applies the user's edits until the shell exits.
 func run(t lab.T, shell *exec.Cmd) {
 	l := lab.New(t)
 	l.World.Zone.Add("pypi.test", lab.Web)
 	l.World.Zone.Add("example.com", lab.Web2)
 	l.World.Zone.Add("*.test", lab.Other)
-	d := &desk{t: t, lab: l, dir: filepath.Join(l.Dir, "desk"), rules: l.Baseline(), policy: lab.DefaultDeny(lab.Allow("pypi.test")) + "\n"}
-	l.ConfigMap.Publish(d.rules)
+	w := &workspace{t: t, lab: l, dir: filepath.Join(l.Dir, "workspace"), rules: l.Baseline(), policy: lab.DefaultDeny(lab.Allow("pypi.test")) + "\n"}
+	l.ConfigMap.Publish(w.rules)
 	l.Egress.Start()
-	d.box = l.Sandbox("you").Activate(d.policy)
-	d.layOut()
+	w.box = l.Sandbox("you").Activate(w.policy)
+	w.writeFiles()
 
 	rcFile := filepath.Join(l.Dir, "rc.sh")
-	d.must(os.WriteFile(rcFile, []byte(rc), 0o644))
+	w.must(os.WriteFile(rcFile, []byte(rc), 0o644))
 	shell.Args = append(shell.Args, "--rcfile", rcFile, "-i")
-	shell.Dir = d.dir
-	shell.Env = append(d.box.Environ(), "LAB_POD="+l.Pod.Prefix(), "LAB_LOG="+l.Egress.LogFile)
+	shell.Dir = w.dir
+	shell.Env = append(w.box.Environ(), "LAB_POD="+l.Pod.Prefix(), "LAB_LOG="+l.Egress.LogFile)
 	for _, name := range []string{"TERM", "LANG", "EDITOR"} {
 		shell.Env = append(shell.Env, name+"="+os.Getenv(name))
 	}
-	d.must(d.box.Start(shell))
+	w.must(w.box.Start(shell))
 	exited := make(chan struct{})
 	go func() {
 		defer close(exited)
@@ -59,7 +59,7 @@ func run(t lab.T, shell *exec.Cmd) {
 		case <-exited:
 			return
 		case <-time.After(100 * time.Millisecond):
-			d.passOnEdits(shell.Stderr)
+			w.applyEdits(shell.Stderr)
 		}
 	}
 }

@@ -12,7 +12,7 @@ import (
 
 func TestMain(m *testing.M) { lab.Main(m) }
 
-// screen collects what the shell and the desk print.
+// screen collects what the shell and the workspace print.
 type screen struct {
 	mu   sync.Mutex
 	text strings.Builder

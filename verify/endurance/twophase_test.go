@@ -7,9 +7,9 @@ import (
 	"fastlet-egress/verify/lab"
 )
 
-// A packet that is on its way during a commit goes on under the old rules, but
-// finds the new leases. Random changes seldom bring the pairs of
-// policies for which that matters, so here are those alone.
+// Lease sets are shared, so a packet that is still running the old chain during a
+// commit can see the new leases. That matters only for certain pairs of policies.
+// Random changes seldom produce such a pair, so this test swaps nothing else.
 func TestPacketsThatStraddleAChangeOfLeases(t *testing.T) {
 	for _, pair := range []struct {
 		name     string
@@ -31,7 +31,7 @@ func TestPacketsThatStraddleAChangeOfLeases(t *testing.T) {
 			l.Egress.Start()
 			box := l.Sandbox("box").Activate(wideOpen)
 			flood := newFlood(t, l, box, pair.to)
-			flood.provesItsPaths()
+			flood.checkReachable()
 			c := &changer{t: t, lab: l, box: box, random: seeded(t), policies: pair.policies, dropEstablished: true}
 			c.swap()
 			box.Resolves("lure.test", byPolicy)
@@ -71,7 +71,7 @@ func TestOpenFlowsThatStraddleTheEndOfTheirLease(t *testing.T) {
 			box := l.Sandbox("box").Activate(pair.policies[1])
 			box.Resolves("allowed.test", leased)
 			flood := newFlood(t, l, box, pair.to)
-			flood.provesItsPaths()
+			flood.checkReachable()
 			c := &changer{t: t, lab: l, box: box, random: seeded(t), policies: pair.policies, policy: 1, dropEstablished: true}
 			verify := flood.start(pair.to)
 			for range scaled(200) {
