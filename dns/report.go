@@ -97,7 +97,3 @@ func newMetrics(reg prometheus.Registerer, dropped func() float64) *metrics {
 	}
 	return m
 }
-
-func (m *metrics) refusals(limit string) prometheus.Counter {
-	return m.overLimit.WithLabelValues(limit)
-}

@@ -53,10 +53,10 @@ func Listen(cfg Config, subjects Subjects, upstream Resolver, recorder events.Re
 		}
 	}
 	s.metrics = newMetrics(reg, s.udp.dropped)
-	s.resolving = newQuota(queryLimits(cfg.QueriesPerSubject), s.metrics.refusals("queries"), cfg.Now)
-	s.leasing = newQuota(queryLimits(cfg.QueriesPerSubject), s.metrics.refusals("lease_waits"), cfg.Now)
-	s.connections = newQuota(connectionLimits(cfg.ConnectionsPerSubject), s.metrics.refusals("connections"), cfg.Now)
-	s.unknownSources = newQuota(unknownSourceLimits(), s.metrics.refusals("unknown_connections"), cfg.Now)
+	s.resolving = newQuota(queryLimits(cfg.QueriesPerSubject), s.metrics.overLimit.WithLabelValues("queries"), cfg.Now)
+	s.leasing = newQuota(queryLimits(cfg.QueriesPerSubject), s.metrics.overLimit.WithLabelValues("lease_waits"), cfg.Now)
+	s.connections = newQuota(connectionLimits(cfg.ConnectionsPerSubject), s.metrics.overLimit.WithLabelValues("connections"), cfg.Now)
+	s.unknownSources = newQuota(unknownSourceLimits(), s.metrics.overLimit.WithLabelValues("unknown_connections"), cfg.Now)
 	return s, nil
 }
 

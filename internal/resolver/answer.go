@@ -1,6 +1,7 @@
 package resolver
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -51,7 +52,7 @@ type recordOffsets struct{ ttl, end uint16 }
 // It takes over the reply's records.
 func NewAnswer(q Query, reply *dns.Msg, received time.Time) (*Answer, error) {
 	if !isFinal(reply.Rcode) {
-		return nil, fmt.Errorf("%w %s", errRcode, rcodeText(reply.Rcode))
+		return nil, fmt.Errorf("%w %s", errRcode, cmp.Or(dns.RcodeToString[reply.Rcode], fmt.Sprint("rcode ", reply.Rcode)))
 	}
 	chain, err := followChain(q.Name, reply.Answer)
 	if err != nil {
@@ -87,13 +88,6 @@ func NewAnswer(q Query, reply *dns.Msg, received time.Time) (*Answer, error) {
 		a.withoutECH = &plain
 	}
 	return a, nil
-}
-
-func rcodeText(rcode int) string {
-	if text, ok := dns.RcodeToString[rcode]; ok {
-		return text
-	}
-	return fmt.Sprintf("rcode %d", rcode)
 }
 
 // capTTLs limits every TTL to policy.MaxTTL and returns the shortest.
@@ -176,12 +170,7 @@ func (a *Answer) size() int {
 func (a *Answer) Records() int { return int(binary.BigEndian.Uint16(a.wire[answerCount:])) }
 
 // WithoutECH returns the answer with no ech parameter in its HTTPS and SVCB records.
-func (a *Answer) WithoutECH() *Answer {
-	if a.withoutECH != nil {
-		return a.withoutECH
-	}
-	return a
-}
+func (a *Answer) WithoutECH() *Answer { return cmp.Or(a.withoutECH, a) }
 
 // AppendTo appends the answer as a packed response with ID zero, the question
 // in its canonical spelling, and no additional section. Each TTL is what is
