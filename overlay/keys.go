@@ -28,10 +28,12 @@ const (
 	allowKey
 	portCapKey
 	leasableKey
-	dropEstablishedKey
+	switchKey // holds one of two words
 	logSkipKey
 	configKey
 )
+
+const dropEstablishedKey = switchKey
 
 // IsKey reports whether a file of this name has a meaning in a revision.
 func IsKey(name string) bool { return kindOf(name) != unknownKey }
@@ -48,7 +50,7 @@ func kindOf(key string) keyKind {
 	case KeyLeasable:
 		return leasableKey
 	case KeyDropEstablished:
-		return dropEstablishedKey
+		return switchKey
 	case KeyLogSkip:
 		return logSkipKey
 	}

@@ -33,5 +33,5 @@ func plainKey(key string) string {
 // addsUp reports whether two files of this kind mean their union. Two port caps
 // do not: the second would widen the first.
 func (k keyKind) addsUp() bool {
-	return k != portCapKey && k != dropEstablishedKey && k != configKey
+	return k != portCapKey && k != switchKey && k != configKey
 }
