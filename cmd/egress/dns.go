@@ -26,6 +26,6 @@ func (d *daemon) openResolver() error {
 
 func (d *daemon) listenDNS() (err error) {
 	d.dns, err = dns.Listen(dns.Config{Addrs: d.redirectedTo(dnsPort), IPv6: d.Profile == sidecar, SearchDomains: d.search},
-		d.registry, d.resolver, d.events, d.metrics, d.log)
+		d.lookups, d.resolver, d.events, d.metrics, d.log)
 	return err
 }
