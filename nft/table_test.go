@@ -61,7 +61,7 @@ func TestRefusedCommitChangesNothing(t *testing.T) {
 	before := r.listing()
 
 	good := []nft.Change{put(subject(a, only(lab.Web2), 2), subject(b, only(lab.Web), 3)), grant(lease(a, lab.Other, time.Hour))}
-	tooLong := nft.Subject{UID: strings.Repeat("x", 300), Addr: addr("172.30.0.99"), Port: "none"}
+	tooLong := nft.Subject{UID: strings.Repeat("x", 300), Addr: addr("172.30.0.99"), Device: "none"}
 	err := r.table.Commit(append(good, put(tooLong))...)
 	if !errors.As(err, new(syscall.Errno)) || errors.Is(err, nft.ErrUnknownOutcome) || !strings.Contains(err.Error(), "add chain subj_s_xxx") {
 		t.Fatalf("want the kernel's refusal and its object, got %v", err)
