@@ -26,6 +26,9 @@ type Parts struct {
 	Events   *events.Stream
 	Resolver *resolver.Resolver
 	Exceptions
+
+	// NoteDials reads conntrack into the usage history.
+	NoteDials func() error
 }
 
 // Routes adds the routes that Prefix lists.
@@ -198,7 +201,7 @@ func (p Parts) suggest(r *http.Request) (Suggestion, error) {
 	if err != nil {
 		return Suggestion{}, err
 	}
-	if err := p.Registry.NoteDials(p.Events.Dialled); err != nil {
+	if err := p.NoteDials(); err != nil {
 		return Suggestion{}, err
 	}
 	suggestion := Suggest(d.Rules.Pod, d.Rules.Overlay, p.Events.Usage(d.UID))
