@@ -25,6 +25,8 @@ var leaseSetNames = [...]string{
 	policy.OpenAll:           "leases",
 	policy.OpenPort:          "leases_by_port",
 	policy.DenyAddress:       "blocked",
+	policy.GraceAlways:       "reprieved_always",
+	policy.GraceOnPort:       "reprieved_by_port",
 	policy.GraceForOpenFlows: "reprieved",
 }
 
@@ -35,7 +37,7 @@ func (l *layout) declareLeaseSets(f *family) {
 			name = "dyn_allow" // as in OpenSandbox's sidecar
 		}
 		key := append(slices.Clone(l.subjectKey), f.destination)
-		if kind == policy.OpenPort {
+		if kind.HasPort() {
 			key = append(key, flowPort)
 		}
 		s := l.declare(newSet(l.inet, name+f.suffix, key...), "")
@@ -44,11 +46,19 @@ func (l *layout) declareLeaseSets(f *family) {
 	}
 }
 
+// acceptFlowsInGrace lets the open flows to an address in allow.always go on until they are judged again.
+// No rule of a subject can deny such a flow, so one rule in dispatch serves all subjects.
 func (l *layout) acceptFlowsInGrace(w chainWriter) {
 	for _, f := range l.families {
-		w.add("an open flow that is about to be judged again",
-			flowMark.hasAny(generationMask), l.leases[leaseSetKey{policy.GraceForOpenFlows, f}].has(), accept)
+		w.add(graceComment, l.inGrace(policy.OpenAlways, f), accept)
 	}
+}
+
+const graceComment = "an open flow that is about to be judged again"
+
+// inGrace matches a flow that was admitted before, and has a grace element in place of a lease of this kind.
+func (l *layout) inGrace(kind policy.LeaseKind, f *family) clause {
+	return slices.Concat(flowMark.hasAny(generationMask), l.leases[leaseSetKey{kind.Grace(), f}].has())
 }
 
 type leaseEdits struct {
@@ -63,26 +73,26 @@ func (e *leaseEdits) add(c Change) {
 }
 
 // write never needs to know whether an element has expired by now. Deleting an
-// absent one would fail the transaction, so it is added first; and because not
-// every kernel refreshes a timeout when an element is added again, a renewal is
+// absent element would fail the transaction, so the element is added first. Not
+// every kernel refreshes a timeout when an element is added again, so a renewal is
 // a deletion and an addition.
 func (e *leaseEdits) write(b *batch, l *layout) {
 	stale, fresh := elementsBySet{}, elementsBySet{}
 	now := time.Now()
-	file := func(into elementsBySet, lease LeaseElement) {
+	collect := func(into elementsBySet, lease LeaseElement) {
 		if s, key := l.leaseElement(lease); s != nil {
 			into.add(s.Set, nftables.SetElement{Key: key, Timeout: max(lease.Until.Sub(now), shortestTimeout)})
 		}
 	}
 	for _, lease := range e.revoke {
-		file(stale, lease)
+		collect(stale, lease)
 	}
 	for _, lease := range e.grant {
 		if lease.Held {
-			file(stale, lease)
+			collect(stale, lease)
 		}
 		if lease.Until.After(now) { // or shortestTimeout would open it again
-			file(fresh, lease)
+			collect(fresh, lease)
 		}
 	}
 	if e.dropAll {
@@ -104,7 +114,7 @@ func (e *leaseEdits) write(b *batch, l *layout) {
 // leaseElement returns no set for a family that subjects cannot use.
 func (l *layout) leaseElement(lease LeaseElement) (*set, []byte) {
 	parts := l.keyOf(lease.Source, lease.Addr.AsSlice())
-	if lease.Kind == policy.OpenPort {
+	if lease.Kind.HasPort() {
 		parts = append(parts, be16(lease.Port))
 	}
 	return l.leases[leaseSetKey{lease.Kind, familyOf(lease.Addr)}], joinKey(parts...)
@@ -116,7 +126,7 @@ func (l *layout) parseLease(in leaseSetKey, key []byte) (lease LeaseElement) {
 	lease.Kind, lease.Held = in.kind, true
 	lease.Source, key = l.cutSource(key)
 	lease.Addr, _ = netip.AddrFromSlice(key[:size])
-	if in.kind == policy.OpenPort {
+	if in.kind.HasPort() {
 		lease.Port = binary.BigEndian.Uint16(key[size:])
 	}
 	return lease

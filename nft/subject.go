@@ -14,12 +14,12 @@ import (
 )
 
 const (
-	// maxInlineRanges is how many rules a list may become before it gets a set.
+	// maxInlineRanges is the longest list of ranges that is written as rules. A longer list gets a set.
 	maxInlineRanges = 4
 
 	// subjectsWithSets is how many subjects get a deny set and an allow set whatever
 	// is in them, as OpenSandbox's scripts expect. The kernel finds a set by walking a
-	// list, so with sets for all, a rebuild would take the square of their number.
+	// list, so if every subject had sets, a rebuild would take quadratic time.
 	subjectsWithSets = 512
 )
 
@@ -109,7 +109,7 @@ func (l *layout) jump(chain string, key []byte) element {
 func (l *layout) renderPolicy(r *rendering, s Subject, overlay *StagedOverlay) {
 	plan := s.Policy.Addresses()
 	admit := slices.Concat(stamp(s.Generation), goTo(chainAdmit))
-	// A flow without a stamp is judged at each packet, so it ends when a lease does.
+	// A flow without a generation in its mark is judged at each packet, so it ends when its lease does.
 	admitWhileItLasts := func(comment string, match clause) {
 		if s.Policy.ExactLeases() {
 			r.rule("judged at each packet", protocol.isNot(unix.IPPROTO_TCP), match, goTo(chainAdmit))
@@ -154,25 +154,27 @@ func (l *layout) renderPolicy(r *rendering, s Subject, overlay *StagedOverlay) {
 	l.renderPorts(r, plan.PortAllows, admit)
 	for _, f := range l.families {
 		admitWhileItLasts("", leased(policy.OpenAll, f))
-		// Each commit of rules makes the kernel check every subject's, so none is there for nothing.
+		r.rule(graceComment, l.inGrace(policy.OpenAll, f), accept)
+		// Every commit of rules makes the kernel validate the rules of all subjects, so leave out what cannot match.
 		if s.Policy.NamesHavePorts() {
 			r.rule("", isTCP, leased(policy.OpenPort, f), admit)
+			r.rule(graceComment, isTCP, l.inGrace(policy.OpenPort, f), accept)
 		}
 	}
 	r.rule("", dropFor(DropDefault))
 }
 
-// matchRanges lists the ways for a flow to go to one of the family's ranges.
-func (l *layout) matchRanges(r *rendering, name string, f *family, ranges []netipx.IPRange) (ways []clause) {
+// matchRanges returns one clause for each rule that it takes to match the family's ranges.
+func (l *layout) matchRanges(r *rendering, name string, f *family, ranges []netipx.IPRange) (matches []clause) {
 	ranges = f.only(slices.Values(ranges))
 	if !r.inlineRanges || len(ranges) > maxInlineRanges {
 		own := newRangeSet(l.inet, r.setPrefix+name+f.suffix, f.destination)
 		return []clause{r.ownSet(own, f.rangeElements(slices.Values(ranges))).has()}
 	}
 	for _, addrs := range ranges {
-		ways = append(ways, f.goesTo(addrs))
+		matches = append(matches, f.goesTo(addrs))
 	}
-	return ways
+	return matches
 }
 
 func (l *layout) renderPorts(r *rendering, rules []policy.PortRule, verdict clause) {

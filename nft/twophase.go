@@ -9,13 +9,15 @@ import (
 	"fastlet-egress/internal/policy"
 )
 
-// A packet that is on its way during a commit goes on under the old rules, but
-// finds the new elements in the shared sets. So some edits of those sets wait for
-// a second transaction.
+// A packet that is being processed during a commit finishes under the old rules, but
+// already sees the new elements in the shared sets. So some edits of those sets wait
+// for a second transaction.
 
-// holdBack moves lease edits to later. With a lease that only a new rule keeps it
-// from using, a packet would pass where both policies drop it, and open a flow.
-// Without one that only the old rules need, it would be lost though both allow it.
+// holdBack moves two kinds of lease edit from c to later.
+//
+// If only the new rules deny a newly leased address, a packet under the old rules
+// would use the lease and open a flow that both policies forbid. Likewise, if only
+// the old rules need a lease, revoking it would drop a packet that both policies allow.
 func (t *Table) holdBack(c Change, later *Change) Change {
 	if len(c.Put)+len(c.Remove) == 0 {
 		return c
@@ -26,7 +28,7 @@ func (t *Table) holdBack(c Change, later *Change) Change {
 	}
 	newCap := c.Overlay != nil && t.overlay != nil && !slices.Equal(c.Overlay.rules.PortCap, t.overlay.rules.PortCap)
 	c.Grant = moveTo(&later.Grant, c.Grant, func(lease LeaseElement) bool {
-		if lease.Kind == policy.DenyAddress || lease.Kind == policy.GraceForOpenFlows {
+		if lease.Kind == policy.DenyAddress || lease.Kind.IsGrace() {
 			return false
 		}
 		if c.Overlay != nil {
@@ -79,7 +81,7 @@ func inRanges(sorted []netipx.IPRange, addr netip.Addr) bool {
 	return found
 }
 
-// moveTo appends the leases that match to others, and returns the rest.
+// moveTo appends the matching elements to others, and returns the rest.
 func moveTo(others *[]LeaseElement, leases []LeaseElement, matches func(LeaseElement) bool) (rest []LeaseElement) {
 	for _, lease := range leases {
 		if matches(lease) {

@@ -23,71 +23,69 @@ type Outcome struct {
 	Err error
 }
 
-// Lookup judges a question. If only the default denies it, an alias may lift that.
+// Lookup judges a question. An alias can allow a name that only the default denies.
 func (b *Book) Lookup(rules policy.Evaluator, name policy.Name, now time.Time) policy.Lookup {
 	lookup := rules.Lookup(name)
 	if lookup.Allowed || lookup.Reason != policy.ReasonDefault {
 		return lookup
 	}
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if slices.ContainsFunc(b.aliases[name], func(alias claim) bool { return b.live(rules, alias, now) }) {
+	if slices.ContainsFunc(b.aliases.get(name).mappings, func(alias mapping) bool { return b.live(rules, alias, now) }) {
 		lookup.Verdict = policy.Verdict{Allowed: true, Reason: policy.ReasonAlias}
 	}
 	return lookup
 }
 
-// judge decides an answer, and appends the paths by which it earns its addresses:
-// its own, and those of the names whose alias it is.
-func (b *Book) judge(rules policy.Evaluator, answer Answer, now time.Time, paths []path) (policy.Lookup, []path) {
+// judge decides an answer, and appends the chains by which it earns its addresses:
+// its own chain, and one for each live alias that the asked name is the target of.
+func (b *Book) judge(rules policy.Evaluator, answer Answer, now time.Time, chains []chain) (policy.Lookup, []chain) {
 	if answer.Blocks {
 		if rules.Blocks(answer.Name) {
-			paths = append(paths, path{name: answer.Name})
+			chains = append(chains, chain{name: answer.Name})
 		}
-		return policy.Lookup{}, paths
+		return policy.Lookup{}, chains
 	}
 	via := answer.Via()
 	lookup := rules.Lookup(answer.Name)
 	byDefault := lookup.Reason == policy.ReasonDefault
 	if lookup.Verdict = rules.Through(lookup.Verdict, via); len(lookup.Servers) > 0 || lookup.Fault != nil {
-		return lookup, paths // a tenant's own servers can say anything, so their word earns nothing
+		return lookup, chains // a tenant's own servers can say anything, so their word earns nothing
 	}
 	if lookup.Allowed {
-		paths = append(paths, path{answer.Name, via})
+		chains = append(chains, chain{answer.Name, via})
 	}
 	if !byDefault || lookup.Reason != policy.ReasonDefault {
-		return lookup, paths
+		return lookup, chains
 	}
-	for _, alias := range b.aliases[answer.Name] {
+	for _, alias := range b.aliases.get(answer.Name).mappings {
 		if !b.live(rules, alias, now) {
 			continue
 		}
-		whole := path{alias.name, slices.Concat(alias.via, via)}
+		whole := chain{alias.name, slices.Concat(alias.via, via)}
 		// An alias lifts only the default, even if the name behind it is in allow.always.
 		verdict := rules.Through(policy.Verdict{Allowed: true, Reason: policy.ReasonAlias}, via)
 		if verdict.Allowed {
 			verdict = rules.Chain(whole.name, whole.via)
 		}
 		if verdict.Allowed {
-			paths = append(paths, whole)
+			chains = append(chains, whole)
 			verdict = policy.Verdict{Allowed: true, Reason: policy.ReasonAlias}
 		}
 		if !lookup.Allowed {
 			lookup.Verdict = verdict
 		}
 	}
-	return lookup, paths
+	return lookup, chains
 }
 
-// aliasesOf yields the aliases that an answer's CNAMEs make along one path.
-func aliasesOf(answer Answer, p path, yield func(claim)) {
+// aliasesOf yields the aliases that an answer's CNAMEs make along one chain.
+func aliasesOf(answer Answer, c chain, yield func(mapping)) {
 	if answer.Blocks {
 		return
 	}
-	known := len(p.via) - len(answer.Chain)
+	known := len(c.via) - len(answer.Chain)
 	for i, hop := range answer.Chain {
 		if depth := known + i + 1; depth <= maxAliasDepth {
-			yield(claim{path: path{p.name, p.via[:depth]}, expires: hop.Expires})
+			yield(mapping{chain: chain{c.name, c.via[:depth]}, expires: hop.Expires})
 		}
 	}
 }
@@ -103,151 +101,108 @@ func (b *Book) slack(rules policy.Evaluator) time.Duration {
 
 // Covers reports whether the answer is allowed and would add nothing to the book.
 func (b *Book) Covers(rules policy.Evaluator, answer Answer, now time.Time) bool {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	var room [2]path
-	lookup, paths := b.judge(rules, answer, now, room[:0])
+	var room [2]chain
+	lookup, chains := b.judge(rules, answer, now, room[:0])
 	covered, slack := answer.Blocks || lookup.Allowed && lookup.Fault == nil, b.slack(rules)
-	has := func(claims []claim, wanted claim) bool {
-		at := findClaim(claims, wanted)
-		return at >= 0 && !claims[at].retired && !claims[at].expires.Add(slack).Before(wanted.expires)
+	has := func(e *entry, wanted mapping) bool {
+		at := e.findMapping(wanted)
+		return at >= 0 && !e.mappings[at].retired && !e.mappings[at].expires.Add(slack).Before(wanted.expires)
 	}
-	for _, p := range paths {
+	for _, c := range chains {
 		for _, a := range answer.Addrs {
-			e := b.entries[a.Addr]
-			if e == nil || !has(e.claims, claim{path: p, expires: a.Expires, blocks: answer.Blocks}) {
+			e := b.addresses.get(a.Addr)
+			if !has(e, mapping{chain: c, expires: a.Expires, blocks: answer.Blocks}) {
 				return false
 			}
-			e.used = now
+			e.used.Store(now.UnixMicro())
 		}
-		aliasesOf(answer, p, func(alias claim) { covered = covered && has(b.aliases[alias.target()], alias) })
+		aliasesOf(answer, c, func(alias mapping) { covered = covered && has(b.aliases.get(alias.target()), alias) })
 	}
 	return covered
 }
 
-func (c claim) target() policy.Name { return c.via[len(c.via)-1] }
-
-func findClaim(claims []claim, c claim) int {
-	return slices.IndexFunc(claims, func(other claim) bool { return other.equal(c.path) && other.blocks == c.blocks })
-}
-
-// addClaim never shortens a live claim. When the list is full, the weakest gives way.
-func addClaim(claims []claim, c claim, limit int) []claim {
-	at := findClaim(claims, c)
-	switch {
-	case at >= 0 && !claims[at].retired:
-		c.expires = later(c.expires, claims[at].expires)
-	case at < 0 && len(claims) < limit:
-		return append(claims, c)
-	case at < 0:
-		at = findClaim(claims, slices.MinFunc(claims, byStrength))
-	}
-	claims[at] = c
-	return claims
-}
-
 // admission gathers what a run of answers adds.
 type admission struct {
-	claims   map[netip.Addr][]claim
-	aliases  []claim
-	openings map[policy.LeaseKey]time.Time
-	weight   int
+	addresses map[netip.Addr]*entry // the entries as they will be
+	aliases   []mapping
+	wanted    map[policy.LeaseKey]time.Time
+	items     int
 }
 
 var errTooLarge = fmt.Errorf("the answers in flight would open more than %d leases at once", maxAdmission)
 
 // Admit judges each answer and works out the leases and aliases that they earn.
 func (b *Book) Admit(rules policy.Evaluator, answers []Answer, now time.Time) (Edit, []Outcome) {
-	a := admission{claims: map[netip.Addr][]claim{}, openings: map[policy.LeaseKey]time.Time{}}
+	a := admission{addresses: map[netip.Addr]*entry{}, wanted: map[policy.LeaseKey]time.Time{}}
 	outcomes := make([]Outcome, len(answers))
 	for i, answer := range answers {
-		var paths []path
-		outcomes[i].Lookup, paths = b.judge(rules, answer, now, nil)
-		outcomes[i].Err = b.gather(&a, rules, answer, paths, now)
+		var chains []chain
+		outcomes[i].Lookup, chains = b.judge(rules, answer, now, nil)
+		outcomes[i].Err = b.gather(&a, rules, answer, chains, now)
 	}
 
-	edit := Edit{Grant: b.lacking(a.openings)}
+	var edit Edit
+	for key, until := range a.wanted {
+		edit.Grant = a.addresses[key.Addr].extend(key, until, edit.Grant)
+	}
 	victims, staleAliases := b.makeRoom(&a), b.makeRoomForAliases(a.aliases)
 	for _, addr := range victims {
-		for _, h := range b.entries[addr].held {
-			edit.Revoke = append(edit.Revoke, h.timed(addr))
-		}
+		edit.Revoke = append(edit.Revoke, b.addresses.get(addr).elements...)
 	}
 	edit.EvictedLeases, edit.EvictedAliases = len(victims), len(staleAliases)
 
 	edit.apply = func() {
-		b.mu.Lock()
-		defer b.mu.Unlock()
-		b.version++
 		for _, addr := range victims {
-			b.change(addr, func(e *entry) { *e = entry{} })
+			b.addresses.put(addr, noEntry)
 		}
 		for _, target := range staleAliases {
-			b.changeAliases(target, func([]claim) []claim { return nil })
+			b.aliases.put(target, noEntry)
 		}
-		b.record(&a, edit.Grant, now)
+		for addr, e := range a.addresses {
+			e.used.Store(now.UnixMicro())
+			b.addresses.put(addr, e)
+		}
+		for _, alias := range a.aliases {
+			b.addAlias(alias)
+		}
+		b.version.Add(1)
 	}
 	return edit, outcomes
 }
 
-func (b *Book) gather(a *admission, rules policy.Evaluator, answer Answer, paths []path, now time.Time) error {
-	weight := 0
-	for _, p := range paths {
+func (b *Book) gather(a *admission, rules policy.Evaluator, answer Answer, chains []chain, now time.Time) error {
+	items := 0
+	for _, c := range chains {
 		ports := 0
-		for range rules.Name(p.name).Ports.Each {
+		for range rules.Name(c.name).Ports.Each {
 			ports++
 		}
-		weight += len(answer.Addrs) * (1 + len(p.via) + max(1, ports))
+		items += len(answer.Addrs) * (1 + len(c.via) + max(1, ports))
 	}
-	if a.weight+weight > maxAdmission {
+	if a.items+items > maxAdmission {
 		return errTooLarge
 	}
-	a.weight += weight
+	a.items += items
 
-	for _, p := range paths {
-		aliasesOf(answer, p, func(alias claim) { a.aliases = append(a.aliases, alias) })
+	for _, c := range chains {
+		aliasesOf(answer, c, func(alias mapping) { a.aliases = append(a.aliases, alias) })
 		for _, address := range answer.Addrs {
-			c := claim{path: p, expires: address.Expires, blocks: answer.Blocks}
-			a.claims[address.Addr] = append(a.claims[address.Addr], c)
-			if b.live(rules, c, now) {
-				b.want(a.openings, rules, c, address.Addr)
+			if a.addresses[address.Addr] == nil {
+				a.addresses[address.Addr] = b.addresses.get(address.Addr).clone()
+			}
+			m := mapping{chain: c, expires: address.Expires, blocks: answer.Blocks}
+			a.addresses[address.Addr].addMapping(m, maxNamesPerAddress)
+			if b.live(rules, m, now) {
+				b.want(a.wanted, rules, m, address.Addr)
 			}
 		}
 	}
 	return nil
 }
 
-// want notes the openings that a live claim needs.
-func (b *Book) want(openings map[policy.LeaseKey]time.Time, rules policy.Evaluator, c claim, addr netip.Addr) {
-	for _, opening := range rules.LeaseKeys(addr, earns(rules, c, addr)) {
-		openings[opening] = later(openings[opening], b.until(rules, c))
-	}
-}
-
-// lacking lists the openings that the kernel does not hold for as long as they are wanted.
-func (b *Book) lacking(wanted map[policy.LeaseKey]time.Time) (grants []Element) {
-	for opening, until := range wanted {
-		e := b.entries[opening.Addr]
-		if at := e.holding(opening); at < 0 || e.held[at].until.Before(until) {
-			grants = append(grants, Element{opening, until, at >= 0})
-		}
-	}
-	return grants
-}
-
-func (b *Book) record(a *admission, granted []Element, now time.Time) {
-	for addr, claims := range a.claims {
-		b.change(addr, func(e *entry) {
-			e.used = now
-			for _, c := range claims {
-				e.claims = addClaim(e.claims, c, maxNamesPerAddress)
-			}
-		})
-	}
-	for _, t := range granted {
-		b.change(t.Addr, func(e *entry) { e.hold(t) })
-	}
-	for _, alias := range a.aliases {
-		b.addAlias(alias)
+// want notes the lease keys that a live mapping needs, and until when.
+func (b *Book) want(wanted map[policy.LeaseKey]time.Time, rules policy.Evaluator, m mapping, addr netip.Addr) {
+	for _, key := range rules.LeaseKeys(addr, earns(rules, m, addr)) {
+		wanted[key] = later(wanted[key], b.until(rules, m))
 	}
 }

@@ -153,8 +153,8 @@ func TestADroppedNameOnlyKeepsItsFlows(t *testing.T) {
 	r.use(web, LiveTCP, time.Hour)
 	r.change(allowA, Rejudge)
 	r.holds(web, "")
-	reprieve := policy.LeaseKey{Addr: web, Kind: policy.GraceForOpenFlows}
-	if !r.book.Remembered(r.rules, web, r.now).Open || !r.kernel[reprieve].After(r.now) {
+	graceKey := policy.LeaseKey{Addr: web, Kind: policy.GraceForOpenFlows}
+	if !r.book.Remembered(r.rules, web, r.now).Open || !r.kernel[graceKey].After(r.now) {
 		t.Fatal("the open flow would end")
 	}
 	r.change("deny", Rejudge)

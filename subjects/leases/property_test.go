@@ -32,10 +32,10 @@ func TestTheKernelHoldsWhatTheNamesEarn(t *testing.T) {
 			if allowed := r.admit(answer); allowed != verdict.Allowed && verdict.Reason != policy.ReasonDefault {
 				t.Fatalf("allowed: %t, but %s", allowed, verdict)
 			}
-			due := r.book.until(r.rules, claim{expires: r.now.Add(ttl)}).Add(-2 * r.book.slack(r.rules))
-			for _, opening := range r.rules.LeaseKeys(addr, r.rules.Earns(verdict, addr)) {
-				if due.After(r.now) && r.kernel[opening].Before(due) {
-					t.Fatalf("the answer left with %+v held until %v, want %v", opening, r.kernel[opening], due)
+			due := r.book.until(r.rules, mapping{expires: r.now.Add(ttl)}).Add(-2 * r.book.slack(r.rules))
+			for _, key := range r.rules.LeaseKeys(addr, r.rules.Earns(verdict, addr)) {
+				if due.After(r.now) && r.kernel[key].Before(due) {
+					t.Fatalf("the answer left with %+v held until %v, want %v", key, r.kernel[key], due)
 				}
 			}
 		}
@@ -70,25 +70,25 @@ func (r *rig) checkInvariants() {
 	for _, addr := range []netip.Addr{web, web2, internal} {
 		var earned policy.Lease
 		for _, s := range r.book.Save() {
-			c := claim{path{s.Name, s.Via}, s.Expires, s.Blocks, s.Retired}
+			c := mapping{chain{s.Name, s.Via}, s.Expires, s.Blocks, s.Retired}
 			if s.Addr != addr || !r.book.live(r.rules, c, r.now) {
 				continue
 			}
-			for _, opening := range r.rules.LeaseKeys(addr, earns(r.rules, c, addr)) {
-				earned = earned.Join(opening.Lease())
+			for _, key := range r.rules.LeaseKeys(addr, earns(r.rules, c, addr)) {
+				earned = earned.Join(key.Lease())
 			}
 		}
 		r.holds(addr, describe(earned))
 	}
 
-	weight, aliasWeight := 0, 0
-	for _, e := range r.book.entries {
-		weight += e.weight()
+	items, aliasItems := 0, 0
+	for _, e := range r.book.addresses.all {
+		items += e.items()
 	}
-	for _, aliases := range r.book.aliases {
-		aliasWeight += weightOf(aliases)
+	for _, e := range r.book.aliases.all {
+		aliasItems += e.items()
 	}
-	if weight != r.book.weight || aliasWeight != r.book.aliasWeight {
-		r.t.Fatalf("the book weighs %d and %d, and has counted %d and %d", weight, aliasWeight, r.book.weight, r.book.aliasWeight)
+	if items != r.book.addresses.items || aliasItems != r.book.aliases.items {
+		r.t.Fatalf("the book has %d and %d items, and has counted %d and %d", items, aliasItems, r.book.addresses.items, r.book.aliases.items)
 	}
 }

@@ -28,59 +28,53 @@ func RenewalPeriod(grace time.Duration) time.Duration {
 }
 
 // Renew extends the leases under live TCP flows, so that a client which keeps
-// an address can connect to it again, and forgets what has ended. The uses were
-// seen no earlier than seen.
+// an address can connect to it again, and forgets what has ended. The uses come
+// from a reading of conntrack that began at seen.
 func (b *Book) Renew(rules policy.Evaluator, uses map[netip.Addr]Use, seen, now time.Time) Edit {
 	period := RenewalPeriod(b.grace)
 	renewed := now.Add(3 * period)
-	// A flow may have begun just before its lease ended, after the last look.
+	// A lease that has just ended is due too: its flow may have begun after the last reading.
 	due := func(addr netip.Addr, until time.Time) bool {
 		return uses[addr] == LiveTCP && !rules.Policy.ExactLeases() && until.Sub(now).Abs() <= 2*period+period/2
 	}
 
-	renews := func(addr netip.Addr, c claim) bool { return !c.retired && !c.blocks && due(addr, b.until(rules, c)) }
-
-	// The kernel must hold all that a renewed claim earns, or Covers would vouch for a lease that is not there.
-	wanted := map[policy.LeaseKey]time.Time{}
-	for addr, e := range b.entries {
-		for _, c := range e.claims {
-			if renews(addr, c) {
-				c.expires = renewed.Add(-b.grace)
-				b.want(wanted, rules, c, addr)
+	var edit Edit
+	var mappingsRenewed uint64
+	next := map[netip.Addr]*entry{}
+	for addr, old := range b.addresses.all {
+		e, wanted := old.clone(), map[policy.LeaseKey]time.Time{}
+		for i, m := range e.mappings {
+			// The kernel must hold all that a renewed mapping earns, or Covers would vouch for a lease that is not there.
+			if !m.retired && !m.blocks && due(addr, b.until(rules, m)) {
+				e.mappings[i].expires = renewed.Add(-b.grace)
+				b.want(wanted, rules, e.mappings[i], addr)
+				mappingsRenewed++
 			}
 		}
-		for _, h := range e.held {
-			if h.kind != policy.DenyAddress && h.kind != policy.GraceForOpenFlows && due(addr, h.until) {
-				wanted[h.timed(addr).LeaseKey] = renewed
+		for _, held := range e.elements {
+			if held.Kind != policy.DenyAddress && !held.Kind.IsGrace() && due(addr, held.Until) {
+				wanted[held.LeaseKey] = renewed
 			}
 		}
+		for key, until := range wanted {
+			edit.Grant = e.extend(key, until, edit.Grant)
+		}
+		// A mapping that was live while conntrack was being read may have a flow that the reading missed.
+		e.busy = uses[addr] != Unused
+		e.mappings = slices.DeleteFunc(e.mappings, func(m mapping) bool { return !e.busy && !b.live(rules, m, seen) })
+		e.elements = slices.DeleteFunc(e.elements, func(held Element) bool { return now.Sub(held.Until) > kernelLag })
+		next[addr] = e
 	}
-	edit := Edit{Grant: b.lacking(wanted)}
 	edit.apply = func() {
-		b.mu.Lock()
-		defer b.mu.Unlock()
-		for _, t := range edit.Grant {
-			b.change(t.Addr, func(e *entry) { e.hold(t) })
+		for addr, e := range next {
+			b.addresses.put(addr, e)
 		}
-		for addr := range b.entries {
-			b.change(addr, func(e *entry) {
-				for i, c := range e.claims {
-					if renews(addr, c) {
-						e.claims[i].expires = renewed.Add(-b.grace)
-						b.version++
-					}
-				}
-				// A claim that was live during the look may have a flow that the look missed.
-				e.busy = uses[addr] != Unused
-				e.claims = slices.DeleteFunc(e.claims, func(c claim) bool { return !e.busy && !b.live(rules, c, seen) })
-				e.held = slices.DeleteFunc(e.held, func(h holding) bool { return now.Sub(h.until) > kernelLag })
-			})
+		for target, old := range b.aliases.all {
+			e := old.clone()
+			e.mappings = slices.DeleteFunc(e.mappings, func(alias mapping) bool { return !b.live(rules, alias, now) })
+			b.aliases.put(target, e)
 		}
-		for target := range b.aliases {
-			b.changeAliases(target, func(aliases []claim) []claim {
-				return slices.DeleteFunc(aliases, func(alias claim) bool { return !b.live(rules, alias, now) })
-			})
-		}
+		b.version.Add(mappingsRenewed)
 	}
 	return edit
 }

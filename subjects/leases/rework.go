@@ -8,8 +8,8 @@ import (
 	"fastlet-egress/internal/policy"
 )
 
-// reprieveTime is far more than a sweep of conntrack takes.
-const reprieveTime = 10 * time.Second
+// sweepGrace is how long a grace element lasts: far longer than a sweep of conntrack takes.
+const sweepGrace = 10 * time.Second
 
 // Mode is what a change of rules does to leases and open flows.
 type Mode uint8
@@ -18,7 +18,7 @@ type Mode uint8
 const (
 	// Keep keeps the leases whose names are still allowed.
 	Keep Mode = iota
-	// Rejudge also reprieves open flows whose names are allowed but have no lease any more.
+	// Rejudge also adds grace elements, for open flows whose names are allowed but have no lease any more.
 	Rejudge
 	// DropAll retires every lease and alias. Denied addresses stay denied.
 	DropAll
@@ -29,46 +29,41 @@ const (
 // The edit needs no Apply, and b is unchanged.
 func (b *Book) Rework(rules policy.Evaluator, mode Mode, now time.Time) (*Book, Edit) {
 	next := NewBook(b.grace)
+	next.version.Store(b.Version() + 1)
 	var edit Edit
-	order := b.stalestFirst()
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	next.version = b.version + 1
 
-	// New rules can multiply the openings of every address, as by listing ports.
-	for _, addr := range slices.Backward(order) {
-		old := b.entries[addr]
-		var claims []claim
+	// New rules can multiply the elements of every address, as by listing ports.
+	for _, addr := range slices.Backward(b.addresses.stalestFirst()) {
+		old := b.addresses.get(addr)
+		e := &entry{used: old.used, busy: old.busy}
 		var wanted map[policy.LeaseKey]time.Time
-		if overShare(len(next.entries), next.weight) {
+		if overQuota(next.addresses.len(), next.addresses.items) {
 			edit.EvictedLeases++
 		} else {
-			claims, wanted = b.reworkClaims(rules, mode, addr, old, now)
+			e.mappings, wanted = b.reworkMappings(rules, mode, addr, old, now)
 		}
-		next.change(addr, func(e *entry) {
-			e.claims, e.used, e.busy = claims, old.used, old.busy
-			for opening, until := range wanted {
-				at := old.holding(opening)
-				if at < 0 || old.held[at].until.Sub(until).Abs() > b.slack(rules) {
-					edit.Grant = append(edit.Grant, Element{opening, until, at >= 0})
-				} else {
-					until = old.held[at].until
-				}
-				e.hold(Element{LeaseKey: opening, Until: until})
+		for key, until := range wanted {
+			at := old.findElement(key)
+			if at < 0 || old.elements[at].Until.Sub(until).Abs() > b.slack(rules) {
+				edit.Grant = append(edit.Grant, Element{key, until, at >= 0})
+			} else {
+				until = old.elements[at].Until
 			}
-		})
-		for _, h := range old.held {
-			if _, kept := wanted[h.timed(addr).LeaseKey]; !kept {
-				edit.Revoke = append(edit.Revoke, h.timed(addr))
+			e.elements = append(e.elements, Element{key, until, true})
+		}
+		for _, held := range old.elements {
+			if _, kept := wanted[held.LeaseKey]; !kept {
+				edit.Revoke = append(edit.Revoke, held)
 			}
 		}
+		next.addresses.put(addr, e)
 	}
 	if mode == DropAll {
 		return next, edit
 	}
-	for _, aliases := range b.aliases {
-		for _, alias := range aliases {
-			if b.live(rules, alias, now) && mayLead(rules, alias) {
+	for _, e := range b.aliases.all {
+		for _, alias := range e.mappings {
+			if b.live(rules, alias, now) && mayLookUp(rules, alias.chain) {
 				next.addAlias(alias)
 			}
 		}
@@ -76,29 +71,30 @@ func (b *Book) Rework(rules policy.Evaluator, mode Mode, now time.Time) (*Book, 
 	return next, edit
 }
 
-// mayLead reports whether a lookup along this path would be allowed, and be ours to make.
-func mayLead(rules policy.Evaluator, c claim) bool {
+// mayLookUp reports whether a lookup along this chain would be allowed, and would go to our own resolvers.
+func mayLookUp(rules policy.Evaluator, c chain) bool {
 	lookup := rules.Lookup(c.name)
 	return len(lookup.Servers) == 0 && lookup.Fault == nil && rules.Through(lookup.Verdict, c.via).Allowed
 }
 
-func (b *Book) reworkClaims(rules policy.Evaluator, mode Mode, addr netip.Addr, old *entry, now time.Time) ([]claim, map[policy.LeaseKey]time.Time) {
-	claims := slices.DeleteFunc(slices.Clone(old.claims), func(c claim) bool { return c.blocks && !rules.Blocks(c.name) })
+func (b *Book) reworkMappings(rules policy.Evaluator, mode Mode, addr netip.Addr, old *entry, now time.Time) ([]mapping, map[policy.LeaseKey]time.Time) {
+	mappings := slices.DeleteFunc(slices.Clone(old.mappings), func(m mapping) bool { return m.blocks && !rules.Blocks(m.name) })
 	wanted := map[policy.LeaseKey]time.Time{}
-	for i, c := range claims {
-		if !c.blocks && (mode == DropAll || !mayLead(rules, c)) {
-			claims[i].retired = true
-		} else if b.live(rules, c, now) {
-			b.want(wanted, rules, c, addr)
+	for i, m := range mappings {
+		if !m.blocks && (mode == DropAll || !mayLookUp(rules, m.chain)) {
+			mappings[i].retired = true
+		} else if b.live(rules, m, now) {
+			b.want(wanted, rules, m, addr)
 		}
 	}
 	if mode != Rejudge {
-		return claims, wanted
+		return mappings, wanted
 	}
-	remembered := old.remembered(rules, addr)
-	unleased := slices.ContainsFunc(rules.LeaseKeys(addr, remembered), func(o policy.LeaseKey) bool { return wanted[o].IsZero() })
-	if unleased && rules.Flow(policy.Flow{Addr: addr}, remembered.Join(policy.Lease{Open: true})).Allowed {
-		wanted[policy.LeaseKey{Addr: addr, Kind: policy.GraceForOpenFlows}] = now.Add(reprieveTime)
+	for _, key := range rules.LeaseKeys(addr, old.remembered(rules, addr)) {
+		if wanted[key].IsZero() {
+			key.Kind = key.Kind.Grace()
+			wanted[key] = now.Add(sweepGrace)
+		}
 	}
-	return claims, wanted
+	return mappings, wanted
 }

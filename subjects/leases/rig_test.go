@@ -129,9 +129,9 @@ func (r *rig) use(addr netip.Addr, use Use, d time.Duration) {
 func (r *rig) mayAsk(name policy.Name) bool { return r.book.Lookup(r.rules, name, r.now).Allowed }
 
 func (r *rig) inKernel(addr netip.Addr) (lease policy.Lease) {
-	for opening, until := range r.kernel {
-		if opening.Addr == addr && until.After(r.now) {
-			lease = lease.Join(opening.Lease())
+	for key, until := range r.kernel {
+		if key.Addr == addr && until.After(r.now) {
+			lease = lease.Join(key.Lease())
 		}
 	}
 	return lease

@@ -52,14 +52,14 @@ func TestLeasesExpireUnlessTCPUsesThem(t *testing.T) {
 
 func TestTheStalestIdleLeaseMakesWay(t *testing.T) {
 	t.Parallel()
-	const share, perName = 8192, 250
+	const quota, perName = 8192, 250
 	l := started(t)
 	address := func(name, i int) string { return fmt.Sprintf("198.18.%d.%d", name, i+1) }
 	policy := lab.DefaultDeny(lab.Allow("*.test"))
-	greedy, modest := l.Sandbox("greedy").Activate(policy), l.Sandbox("modest").Activate(policy)
-	modest.Resolves("a.test", lab.Web)
+	greedy, quiet := l.Sandbox("greedy").Activate(policy), l.Sandbox("quiet").Activate(policy)
+	quiet.Resolves("a.test", lab.Web)
 	greedy.Resolves("b.test", lab.Web2)
-	names := share/perName + 4
+	names := quota/perName + 4
 	for name := range names {
 		addresses := make([]string, perName)
 		for i := range addresses {
@@ -69,15 +69,15 @@ func TestTheStalestIdleLeaseMakesWay(t *testing.T) {
 		if answer := greedy.Ask("tcp", lab.Query(fmt.Sprint(name, ".test"), dns.TypeA)); len(answer.Answer) != perName {
 			t.Fatalf("name %d: %s with %d records", name, answer.Code(), len(answer.Answer))
 		}
-		if name == share/perName-1 {
+		if name == quota/perName-1 {
 			greedy.Passes(address(0, 0), 443)
 			greedy.Resolves("b.test", lab.Web2)
 		}
 	}
-	wantPass(t, tcpTo(greedy, address(names-1, 0), 443), tcpTo(greedy, lab.Web2, 443), tcpTo(modest, lab.Web, 443))
+	wantPass(t, tcpTo(greedy, address(names-1, 0), 443), tcpTo(greedy, lab.Web2, 443), tcpTo(quiet, lab.Web, 443))
 	greedy.Dropped(address(0, 1), 443)
-	if held := l.Metric("egress_leases"); held < share || held > share+300 || l.Metric("egress_lease_evictions_total", `kind="lease"`) == 0 {
-		t.Errorf("%v leases are held, want about %d and the rest counted", held, share)
+	if held := l.Metric("egress_leases"); held < quota || held > quota+300 || l.Metric("egress_lease_evictions_total", `kind="lease"`) == 0 {
+		t.Errorf("%v leases are held, want about %d and the rest counted", held, quota)
 	}
 	greedy.RemoveBinding().OK()
 	wantNoText(t, l.Ruleset(), "198.18.")

@@ -63,13 +63,13 @@ func TestNamesCannotPushOutADenial(t *testing.T) {
 	}
 }
 
-func TestNewPortsCannotMultiplyABookPastItsShare(t *testing.T) {
+func TestNewPortsCannotMultiplyABookPastItsQuota(t *testing.T) {
 	r := newRig(t, "allow")
 	r.lookUp("a.test", time.Minute, numbered(0, 1000)...)
 	r.pass(time.Second)
 	r.lookUp("a.test", time.Minute, web)
 	edit := r.change(allowA+" "+allPorts(), Keep)
-	if len(r.kernel) > maxWeight+5*overrun || edit.EvictedLeases == 0 {
+	if len(r.kernel) > maxItems+5*overrun || edit.EvictedLeases == 0 {
 		t.Errorf("%d elements after %d evictions", len(r.kernel), edit.EvictedLeases)
 	}
 	r.holds(web, "1-256")
@@ -83,7 +83,7 @@ func TestATooLargeAnswerFailsAlone(t *testing.T) {
 	}
 }
 
-func TestAliasesStayWithinTheirShare(t *testing.T) {
+func TestAliasesStayWithinTheirQuota(t *testing.T) {
 	for _, depth := range []int{4, maxAliasDepth} {
 		r := newRig(t, allowA)
 		lookups := (MaxAliases + 2*overrun) / depth
@@ -99,7 +99,7 @@ func TestAliasesStayWithinTheirShare(t *testing.T) {
 		for _, alias := range r.book.Save() {
 			names += 1 + len(alias.Via)
 		}
-		if _, aliases := r.book.Size(); aliases > MaxAliases+overrun || names > maxAliasWeight+4*overrun {
+		if _, aliases := r.book.Size(); aliases > MaxAliases+overrun || names > maxAliasItems+4*overrun {
 			t.Errorf("depth %d: %d aliases with %d names", depth, aliases, names)
 		}
 		if r.mayAsk("h0.n0.test") || !r.mayAsk(policy.Name(fmt.Sprintf("h0.n%d.test", lookups-1))) {
