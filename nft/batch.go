@@ -16,17 +16,17 @@ import (
 var ErrUnknownOutcome = errors.New("the kernel's answer was lost")
 
 // elementsPerMessage keeps an element list within its 16-bit length. The
-// library lets that overflow, and the kernel then takes a cut list without a word.
+// library lets that overflow, and the kernel then accepts the truncated list without an error.
 const elementsPerMessage = 500
 
-// batch is a transaction being put together. The library only encodes it: sent
-// by the library, every message is acknowledged and every rule echoed, which
-// overflows the socket after the kernel has already committed.
+// batch is a netlink batch that is being put together. The library only encodes it.
+// If the library sent it, the kernel would acknowledge every message and echo every
+// rule, which overflows the socket after the transaction has already been committed.
 type batch struct {
 	*nftables.Conn
-	messages []message
-	sets     uint32
-	err      error // the first
+	messages  []message
+	lastSetID uint32
+	err       error // the first error in encoding
 }
 
 func newBatch() *batch {
@@ -41,6 +41,7 @@ func newBatch() *batch {
 	return b
 }
 
+// check remembers the first error, for commit to return.
 func (b *batch) check(err error) {
 	if b.err == nil {
 		b.err = err
@@ -49,8 +50,8 @@ func (b *batch) check(err error) {
 
 // addSet numbers the set itself; the library's counter is an unlocked global.
 func (b *batch) addSet(s *nftables.Set, elements []nftables.SetElement) {
-	b.sets++
-	s.ID = b.sets
+	b.lastSetID++
+	s.ID = b.lastSetID
 	if s.Anonymous {
 		b.check(b.AddSet(s, elements))
 		return
@@ -151,8 +152,8 @@ func (b *batch) outcome(s *socket, first uint32, last int) error {
 
 // describe names the operation and the object of an nftables message.
 func describe(m message) string {
-	const nameOfMost = 2 // every kind of object but chains has its name, or its owner's, here
-	name := m.attributes().get(nameOfMost).text()
+	const nameAttribute = 2 // the name of a set or object, or the chain of a rule
+	name := m.attributes().get(nameAttribute).text()
 	if m.kind>>8 != unix.NFNL_SUBSYS_NFTABLES {
 		return "transaction"
 	}

@@ -10,21 +10,26 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Monitor notices when somebody else changes our tables.
+// Monitor notices when another program changes our tables. It starts no goroutine.
 type Monitor struct {
 	table  *Table
 	events *listener
+	fd     int // of events
 
-	foreign atomic.Uint32 // other people's transactions that events told us about
+	foreign atomic.Uint32 // counts the transactions of other programs that events have described
 
-	// For Check.
-	baseline uint32
-	suspect  bool
+	// Only Check uses these.
+	baseline uint32 // what unaccounted returned when nothing was missed
+	suspect  bool   // the last call found a transaction whose event may still arrive
 }
 
-// Monitor subscribes to the kernel's nftables events, from the first Rebuild on. The caller must Run it.
-func (t *Table) Monitor() (*Monitor, error) {
-	// The kernel itself throws away the events of our own transactions.
+// Monitor returns a monitor, which the caller must Run.
+//
+// While anybody subscribes to nftables events, the kernel builds an event for every rule and
+// element, which doubles the time of a rebuild. So before the first Rebuild the subscription
+// is left to Run, and Check finds a transaction that comes in between.
+func (t *Table) Monitor() (_ *Monitor, err error) {
+	// This socket filter makes the kernel discard the events of our own transactions.
 	const senderOffset = 12
 	notOurs := []unix.SockFilter{
 		{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, K: senderOffset},
@@ -32,40 +37,35 @@ func (t *Table) Monitor() (*Monitor, error) {
 		{Code: unix.BPF_RET | unix.BPF_K, K: 0},
 		{Code: unix.BPF_RET | unix.BPF_K, K: 1<<32 - 1},
 	}
-	var fd int
-	events, err := listen(func(s *socket) error {
-		fd = s.fd
-		return unix.SetsockoptSockFprog(fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &unix.SockFprog{Len: uint16(len(notOurs)), Filter: &notOurs[0]})
+	m := &Monitor{table: t}
+	if m.baseline, err = m.unaccounted(); err != nil {
+		return nil, err
+	}
+	m.events, err = listen(func(s *socket) error {
+		m.fd = s.fd
+		err := unix.SetsockoptSockFprog(s.fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &unix.SockFprog{Len: uint16(len(notOurs)), Filter: &notOurs[0]})
+		if err != nil || t.overlay == nil || t.overlay.rules == noOverlayYet {
+			return err
+		}
+		return m.subscribe()
 	})
 	if err != nil {
 		return nil, fmt.Errorf("watching nftables: %w", err)
 	}
-	m := &Monitor{table: t, events: events}
-	subscribe := func() error {
-		if err := unix.SetsockoptInt(fd, unix.SOL_NETLINK, unix.NETLINK_ADD_MEMBERSHIP, unix.NFNLGRP_NFTABLES); err != nil {
-			return fmt.Errorf("watching nftables: %w", err)
-		}
-		return nil
-	}
-	// With a subscriber, the kernel builds an event for every rule and element, which
-	// doubles the time of a rebuild. So the first one has none, and it is left to Check
-	// to find a transaction that comes right behind it.
-	m.baseline, err = m.unaccounted()
-	if err == nil && t.overlay == nil {
-		t.afterRebuild = subscribe
-	} else if err == nil {
-		err = subscribe()
-	}
-	if err != nil {
-		events.file.Close()
-		return nil, err
-	}
 	return m, nil
+}
+
+func (m *Monitor) subscribe() error {
+	return unix.SetsockoptInt(m.fd, unix.SOL_NETLINK, unix.NETLINK_ADD_MEMBERSHIP, unix.NFNLGRP_NFTABLES)
 }
 
 // Run calls changed for each foreign transaction that touches our tables, and
 // whenever events were lost, until ctx ends.
 func (m *Monitor) Run(ctx context.Context, changed func(what string)) error {
+	if err := m.subscribe(); err != nil {
+		m.events.file.Close()
+		return fmt.Errorf("watching nftables: %w", err)
+	}
 	var what string // the current transaction's first change to our tables
 	return m.events.run(ctx, func(event message) {
 		if event.kind&0xff != unix.NFT_MSG_NEWGEN {
@@ -90,7 +90,7 @@ func (m *Monitor) concernsUs(event message) bool {
 }
 
 // Check reports whether there was a transaction that neither we made nor an
-// event described. It is for the goroutine that commits. An event may still be on
+// event described. Only the goroutine that commits may call it. An event may still be on
 // its way, so a transaction has to stay unaccounted for over two calls.
 func (m *Monitor) Check() (missed bool, err error) {
 	now, err := m.unaccounted()
@@ -106,6 +106,7 @@ func (m *Monitor) Check() (missed bool, err error) {
 	return surplus, nil
 }
 
+// unaccounted is the kernel's count of transactions, less those that we made or were told of.
 func (m *Monitor) unaccounted() (uint32, error) {
 	foreign := m.foreign.Load()
 	all, err := m.table.rulesetGeneration()

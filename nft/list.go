@@ -98,7 +98,7 @@ type Installed struct {
 	Leases      []LeaseElement
 
 	// HalfChanged says that the process died between the two transactions of a
-	// change that judges flows again. Generation is then either of two.
+	// change that judges flows again. Generation is then the old or the new one.
 	HalfChanged bool
 }
 
@@ -107,8 +107,8 @@ func (t *Table) Read() (map[netip.Addr]*Installed, error) {
 	found := map[netip.Addr]*Installed{}
 	errs := []error{
 		t.eachElement(t.revisions, func(key []byte, element attributes) {
-			revision, _ := userdata.GetString(element.get(unix.NFTA_SET_ELEM_USERDATA), userdata.NFTNL_UDATA_SET_ELEM_COMMENT)
-			found[netip.AddrFrom4([4]byte(key))] = &Installed{Fingerprint: revision}
+			fingerprint, _ := userdata.GetString(element.get(unix.NFTA_SET_ELEM_USERDATA), userdata.NFTNL_UDATA_SET_ELEM_COMMENT)
+			found[netip.AddrFrom4([4]byte(key))] = &Installed{Fingerprint: fingerprint}
 		}),
 		t.eachElement(t.admitted, func(key []byte, _ attributes) {
 			if source, generation := t.cutSource(key); found[source] != nil {
@@ -131,7 +131,7 @@ func (t *Table) Read() (map[netip.Addr]*Installed, error) {
 	return found, errors.Join(errs...)
 }
 
-// rulesetGeneration counts the transactions of everybody in this namespace.
+// rulesetGeneration counts the transactions of all programs in this namespace.
 func (t *Table) rulesetGeneration() (generation uint32, err error) {
 	err = t.socket.ask(request(unix.NFNL_SUBSYS_NFTABLES, unix.NFT_MSG_GETGEN, unix.NFPROTO_UNSPEC), func(m message) {
 		generation = uint32(m.attributes().get(unix.NFTA_GEN_ID).number())

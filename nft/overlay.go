@@ -21,17 +21,17 @@ const (
 	// is how long a lease may have to wait behind it.
 	rangesPerFill = 8192
 
-	// The kernel goes through the whole set at each commit. So that a large set does
-	// not take the square of its size, a step adds at least this part of what it has.
-	// Its last steps are then longer, and so is a lease's wait.
+	// The kernel walks the whole set at each commit. To keep filling a large set from taking
+	// quadratic time, each step adds at least this fraction of what the set already holds.
+	// The last steps are then longer, and so is a lease's wait.
 	fillDivisor = 8
 
 	bytesPerRange = 80 // on the wire, for IPv6
 )
 
 // bank is one of two places for the overlay's sets. A new overlay is filled in
-// the idle one, over as many transactions as it takes, and the one transaction
-// that counts only points the rules at it.
+// the idle bank, over as many transactions as it takes. One last transaction then
+// points the rules at that bank.
 type bank uint8
 
 func (b bank) other() bank { return 1 - b }
@@ -138,7 +138,7 @@ func (t *Table) Fill(o *StagedOverlay) error {
 		return nil
 	}
 	next := &o.unsent[0]
-	count := min(len(next.ranges), max(rangesPerFill, next.sent/fillDivisor), t.socket.sendRoom/2/bytesPerRange)
+	count := min(len(next.ranges), max(rangesPerFill, next.sent/fillDivisor), t.socket.sendBuffer/2/bytesPerRange)
 	var elements []nftables.SetElement
 	for _, addrs := range next.ranges[:count] {
 		elements = appendRange(elements, addrs)

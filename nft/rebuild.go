@@ -12,7 +12,7 @@ import (
 )
 
 // upstreamTables are what OpenSandbox's egress leaves behind, beside the table
-// whose name we share. They redirect to ports where nobody listens.
+// whose name we share. They redirect to ports on which nothing listens any more.
 var upstreamTables = []string{"opensandbox_gateway_dns", "opensandbox_gateway_mitm"}
 
 // noOverlayYet stands for the operator's rules in the closed table.
@@ -30,7 +30,7 @@ func (t *Table) EnsureClosed() (existed bool, err error) {
 
 // Rebuild makes the tables hold the overlay and what state puts and grants, and
 // nothing else, whatever they held before. It works in place, so no allowed
-// packet is lost. Only if the tables are beyond that does it replace them.
+// packet is lost. It replaces the tables only if that fails.
 func (t *Table) Rebuild(overlay *policy.Overlay, state Change) error {
 	inPlace := t.stageAndRebuild(overlay, state)
 	if inPlace == nil || errors.Is(inPlace, unix.EMSGSIZE) {
@@ -50,17 +50,11 @@ func (t *Table) stageAndRebuild(overlay *policy.Overlay, state Change) (err erro
 	if err != nil {
 		return err
 	}
-	err = t.install(state, func(b *batch, wanted []fixedChain) {
+	return t.install(state, func(b *batch, wanted []fixedChain) {
 		for _, table := range t.tables() {
 			b.check(t.strip(b, table, wanted, state.Overlay))
 		}
 	})
-	if err == nil && t.afterRebuild != nil {
-		if err = t.afterRebuild(); err == nil {
-			t.afterRebuild = nil
-		}
-	}
-	return err
 }
 
 func (t *Table) replaceWithClosed() error {
@@ -146,7 +140,7 @@ func (t *Table) install(state Change, makeRoom func(*batch, []fixedChain)) error
 }
 
 // strip empties a table down to the staged sets, our counters and our fixed
-// chains. Those stay because making a base chain anew drops packets meanwhile.
+// chains. The chains stay because packets are lost while a base chain is created again.
 func (t *Table) strip(b *batch, table *nftables.Table, wanted []fixedChain, staged *StagedOverlay) error {
 	found, err := t.list(table)
 	if err != nil {

@@ -65,7 +65,7 @@ func (s *set) follow() clause {
 	return append(s.loadKey(), &expr.Lookup{SourceRegister: scratch, SetName: s.Name, IsDestRegSet: true})
 }
 
-// meter matches when the test, kept apart for each key, does.
+// meter matches when the test does. The set keeps the state of the test for each key.
 func (s *set) meter(test expr.Any) clause {
 	operation := uint32(unix.NFT_DYNSET_OP_ADD)
 	if s.HasTimeout {
@@ -106,7 +106,7 @@ func (f *family) only(ranges iter.Seq[netipx.IPRange]) (kept []netipx.IPRange) {
 	return kept
 }
 
-// rangeElements encodes the family's share of the ranges. They must be disjoint.
+// rangeElements encodes those of the ranges that belong to the family. They must be disjoint.
 func (f *family) rangeElements(ranges iter.Seq[netipx.IPRange]) (elements []nftables.SetElement) {
 	for _, addrs := range f.only(ranges) {
 		elements = appendRange(elements, addrs)

@@ -12,15 +12,15 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// socket is a lasting netfilter netlink socket for one goroutine. The netlink
+// socket is a long-lived netfilter netlink socket for one goroutine. The netlink
 // libraries gather a whole dump before they return it, and a full conntrack
-// table would not fit our memory limit; this one streams.
+// table would not fit our memory limit; this socket streams.
 type socket struct {
-	fd       int
-	portID   uint32
-	sequence uint32
-	sendRoom int
-	inbox    []byte
+	fd         int
+	portID     uint32
+	sequence   uint32
+	sendBuffer int // in bytes; no batch can be larger
+	inbox      []byte
 }
 
 // inboxSize is the most that the kernel puts in one datagram of a dump.
@@ -42,7 +42,7 @@ func dial() (*socket, error) {
 	}
 	s := &socket{fd: fd, portID: name.(*unix.SockaddrNetlink).Pid, inbox: make([]byte, inboxSize)}
 	// A transaction is one datagram. The size is a limit, not an allocation.
-	s.sendRoom = s.growBuffer(unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, 256<<20)
+	s.sendBuffer = s.growBuffer(unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, 256<<20)
 	return s, nil
 }
 
@@ -103,7 +103,7 @@ func (s *socket) send(messages ...message) (first uint32, err error) {
 	}
 	err = unix.Sendto(s.fd, wire, 0, &unix.SockaddrNetlink{Family: unix.AF_NETLINK})
 	if errors.Is(err, unix.EMSGSIZE) {
-		err = fmt.Errorf("%d bytes do not fit the socket buffer of %d; in a user namespace, raise net.core.wmem_max: %w", size, s.sendRoom, err)
+		err = fmt.Errorf("%d bytes do not fit the socket buffer of %d; in a user namespace, raise net.core.wmem_max: %w", size, s.sendBuffer, err)
 	}
 	return first, err
 }
@@ -166,8 +166,8 @@ func messagesIn(datagram []byte) iter.Seq[message] {
 
 func align(size int) int { return (size + 3) &^ 3 }
 
-// attributes is a run of netlink attributes, or the value of one. Reading what
-// is not there gives a zero value.
+// attributes is a run of netlink attributes, or one attribute's value. Reading an
+// absent attribute gives a zero value.
 type attributes []byte
 
 func attribute(kind uint16, value []byte) []byte {

@@ -7,8 +7,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// Table is our ruleset in the kernel of the current network namespace, and what
-// we know to be in it. One goroutine at a time may use it, except where a method
+// Table is our ruleset in the kernel of the current network namespace, with a model of
+// what it holds. It starts no goroutine. One goroutine at a time may use it, except where a method
 // says otherwise. Closing it leaves the rules in place.
 type Table struct {
 	*layout
@@ -16,18 +16,16 @@ type Table struct {
 	drops  dropCounters
 	model
 
-	staged  *StagedOverlay // the last one
-	commits uint32         // ours, for telling them from other people's
-
-	afterRebuild func() error // runs once
+	staged  *StagedOverlay // what Stage returned last
+	commits uint32         // counts our transactions, so that a Monitor can tell them from other programs'
 }
 
 // model is what the kernel holds, apart from leases.
 type model struct {
-	overlay    *StagedOverlay // nil until the first Rebuild
-	installed  map[string]*rendering
+	overlay    *StagedOverlay        // nil until the first Rebuild
+	installed  map[string]*rendering // by UID
 	chainTaken map[string]bool
-	members    map[element]int // how many want each
+	members    map[element]int // for each element of a shared set, how many subjects want it
 	topology   []element
 }
 
@@ -72,23 +70,23 @@ func (t *Table) send(b *batch) error {
 
 // Commit applies the changes as one transaction: all of them or, with an error
 // other than ErrUnknownOutcome, none. No two may concern the same subject or lease.
-// What must not meet the old rules follows in a second one.
+// Edits of shared sets that the old rules must not see follow in a second transaction.
 func (t *Table) Commit(changes ...Change) error {
 	tx := t.begin()
 	var later Change
 	for _, change := range changes {
 		tx.apply(t.holdBack(change, &later))
 	}
-	if err := tx.commit(); err != nil || later.Empty() && len(tx.overlapping) == 0 {
+	if err := tx.commit(); err != nil || later.Empty() && len(tx.twoGenerations) == 0 {
 		return err
 	}
 	rest := t.begin()
 	rest.apply(later)
-	for _, subject := range tx.overlapping {
-		rest.endOverlap(subject)
+	for _, uid := range tx.twoGenerations {
+		rest.dropOldGeneration(uid)
 	}
 	if err := rest.commit(); err != nil {
-		return errors.Join(ErrUnknownOutcome, err) // half is in, so the caller has to rebuild
+		return errors.Join(ErrUnknownOutcome, err) // the first transaction is in force, so the caller has to rebuild
 	}
 	return nil
 }

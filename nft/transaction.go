@@ -6,23 +6,31 @@ import (
 	"github.com/google/nftables"
 )
 
-// transaction turns Changes into one batch. It updates the table's model as it
-// goes, and takes that back if the kernel refuses.
+// transaction turns Changes into a list of operations, and commits them as one
+// netlink batch. It edits the table's model as it goes, and notes what each edit
+// replaced, so that it can roll the model back if the kernel refuses the batch.
 type transaction struct {
 	*Table
 	batch *batch
-	undo  []func()
 
-	// The kernel wants these in this order, whatever order the changes come in.
-	retire, build []func()
-	leases        leaseEdits
-	before        map[element]int // the count that each touched element had
+	// The kernel deletes only what nothing refers to, and accepts references only to what
+	// exists. So whatever order the changes come in, commit sends the deleted elements
+	// of shared sets, then removals, then additions, then the added elements, then leases.
+	removals, additions []operation
+	leases              leaseEdits
 
-	overlapping []*rendering // whose last element is the generation that they had
+	before         model    // of each map, only the entries that the transaction has edited
+	removedChains  []string // their names stay taken until the commit
+	twoGenerations []string // the UIDs for which keepOldGeneration has added an element
+
+	undo        []func()
+	overlapping []*rendering
 }
 
 func (t *Table) begin() *transaction {
-	return &transaction{Table: t, batch: newBatch(), before: map[element]int{}}
+	before := newModel()
+	before.overlay, before.topology = t.overlay, t.topology
+	return &transaction{Table: t, batch: newBatch(), before: before}
 }
 
 func (tx *transaction) apply(c Change) {
@@ -45,30 +53,17 @@ func (tx *transaction) switchOverlay(next *StagedOverlay) {
 	if next != tx.staged || !next.Filled() {
 		tx.batch.check(errSuperseded)
 	}
-	previous := tx.overlay
+	tx.removals = append(tx.removals, flushChain(chainDispatch))
+	tx.additions = append(tx.additions, writeDispatch{overlay: next, replaces: tx.overlay})
 	tx.overlay = next
-	tx.undo = append(tx.undo, func() { tx.overlay = previous })
-
-	dispatch := tx.batch.rulesOf(tx.inet, chainDispatch)
-	tx.retire = append(tx.retire, func() { tx.batch.FlushChain(dispatch.chain) })
-	tx.build = append(tx.build, func() {
-		tx.fillDispatch(dispatch, next)
-		if previous != nil {
-			for _, s := range previous.sets() {
-				tx.batch.DelSet(s.Set)
-			}
-		}
-	})
 }
 
 func (tx *transaction) setTopology(topology Topology) {
-	previous := tx.topology
 	elements, write := tx.profile.place(topology)
-	tx.count(previous, -1)
+	tx.count(tx.topology, -1)
 	tx.count(elements, +1)
 	tx.topology = elements
-	tx.undo = append(tx.undo, func() { tx.topology = previous })
-	tx.build = append(tx.build, func() { write(tx.batch) })
+	tx.additions = append(tx.additions, writeTopology(write))
 }
 
 func (tx *transaction) remove(uid string) {
@@ -76,15 +71,16 @@ func (tx *transaction) remove(uid string) {
 	if old == nil {
 		return
 	}
-	tx.replace(uid, old, nil)
-	// An heir to both the address and the name would leave the jump in place, and the chain in use.
-	tx.chainTaken[old.chain] = true
-	tx.retire = append(tx.retire, func() {
-		delete(tx.chainTaken, old.chain)
-		tx.batch.DelChain(tx.batch.rulesOf(tx.inet, old.chain).chain)
-	})
+	tx.setSubject(uid, nil)
+	tx.removals = append(tx.removals, flushChain(old.chain), deleteSets(old.sets), deleteChain(old.chain))
+	// If a new subject took both the address and the chain's name in this transaction, the
+	// verdict map's element would stay, and the kernel would refuse to delete the chain.
+	tx.removedChains = append(tx.removedChains, old.chain)
 }
 
+// put deletes a set whose content changes and creates it again; it never edits one. A packet
+// that is half-way through the old rules then still sees the old sets. With old rules and
+// new content, the packet could pass where both policies would drop it.
 func (tx *transaction) put(s Subject) {
 	old := tx.installed[s.UID]
 	names := naming{inlineRanges: len(tx.installed) >= subjectsWithSets}
@@ -94,87 +90,75 @@ func (tx *transaction) put(s Subject) {
 		names.chain, names.setPrefix = tx.profile.names(s.UID, tx.chainTaken)
 	}
 	next := tx.render(s, names, tx.overlay)
-	rules := next.rules
-	next.rules = nil // not worth keeping
-	tx.overlap(old, next)
-	newSets := tx.replace(s.UID, old, next)
-
-	tx.build = append(tx.build, func() {
-		w := tx.batch.rulesOf(tx.inet, names.chain)
-		if old == nil {
-			tx.batch.AddChain(w.chain)
-		}
-		for _, s := range newSets {
-			tx.batch.addSet(s.Set, s.elements)
-		}
-		for _, rule := range rules {
-			w.add(rule.comment, rule.clause)
-		}
-	})
-}
-
-// replace swaps a subject's rendering in the model, retires what the old one no
-// longer needs, and returns the sets that the new one lacks.
-//
-// A set whose content changes is deleted and made anew, never edited. A packet
-// that is half-way through the old rules then still sees the old sets; with old
-// rules and new content, it could pass where both policies would drop it.
-func (tx *transaction) replace(uid string, old, next *rendering) (newSets []filledSet) {
-	set := func(from, to *rendering) {
-		if from != nil {
-			delete(tx.installed, uid)
-			delete(tx.chainTaken, from.chain)
-		}
-		if to != nil {
-			tx.installed[uid], tx.chainTaken[to.chain] = to, true
-		}
-	}
-	set(old, next)
-	tx.undo = append(tx.undo, func() { set(next, old) })
-
-	var oldSets []filledSet
-	if next != nil {
-		tx.count(next.elements, +1)
-		newSets = next.sets
-	}
+	write := writeSubject{chain: names.chain, sets: next.sets, rules: next.rules}
+	next.rules = nil // the model does not need them
 	if old == nil {
-		return newSets
+		tx.additions = append(tx.additions, addChain(names.chain))
+	} else {
+		tx.removals = append(tx.removals, flushChain(old.chain), deleteSets(without(old.sets, next.sets)))
+		write.sets = without(next.sets, old.sets)
+		tx.keepOldGeneration(s.UID, old, next)
 	}
-	tx.count(old.elements, -1)
-	oldSets, newSets = without(old.sets, newSets), without(newSets, old.sets)
-	tx.retire = append(tx.retire, func() {
-		tx.batch.FlushChain(tx.batch.rulesOf(tx.inet, old.chain).chain)
-		for _, s := range oldSets {
-			tx.batch.DelSet(s.Set)
-		}
-	})
-	return newSets
+	tx.additions = append(tx.additions, write)
+	tx.setSubject(s.UID, next)
 }
 
 func without(sets, others []filledSet) []filledSet {
 	return slices.DeleteFunc(slices.Clone(sets), func(s filledSet) bool { return slices.ContainsFunc(others, s.equal) })
 }
 
-func (tx *transaction) count(elements []element, step int) {
-	for _, e := range elements {
-		if _, touched := tx.before[e]; !touched {
-			tx.before[e] = tx.members[e]
-		}
-		tx.setCount(e, tx.members[e]+step)
+// keepOldGeneration admits a subject's old generation beside its new one, until dropOldGeneration.
+// Its open flows are then judged again only once the rules and the leases are both new.
+func (tx *transaction) keepOldGeneration(uid string, old, next *rendering) {
+	if old.addr == next.addr && old.generation != 0 && next.generation != 0 && old.generation != next.generation {
+		next.elements = append(next.elements, tx.admission(old.addr, old.generation))
+		tx.twoGenerations = append(tx.twoGenerations, uid)
 	}
 }
 
-func (tx *transaction) setCount(e element, count int) {
-	if count == 0 {
-		delete(tx.members, e)
+func (tx *transaction) dropOldGeneration(uid string) {
+	next := *tx.installed[uid]
+	next.elements = next.elements[:len(next.elements)-1]
+	tx.setSubject(uid, &next)
+}
+
+// setSubject replaces a subject in the model. A nil rendering removes the subject.
+func (tx *transaction) setSubject(uid string, next *rendering) {
+	old := tx.installed[uid]
+	if _, edited := tx.before.installed[uid]; !edited {
+		tx.before.installed[uid] = old
+	}
+	if old != nil {
+		tx.count(old.elements, -1)
+	}
+	if next != nil {
+		tx.count(next.elements, +1)
+		tx.chainTaken[next.chain] = true
+	}
+	setOrDelete(tx.installed, uid, next)
+}
+
+// count changes how many subjects want each element of a shared set.
+func (tx *transaction) count(elements []element, step int) {
+	for _, e := range elements {
+		if _, edited := tx.before.members[e]; !edited {
+			tx.before.members[e] = tx.members[e]
+		}
+		setOrDelete(tx.members, e, tx.members[e]+step)
+	}
+}
+
+func setOrDelete[K, V comparable](m map[K]V, key K, value V) {
+	if value == *new(V) {
+		delete(m, key)
 	} else {
-		tx.members[e] = count
+		m[key] = value
 	}
 }
 
 func (tx *transaction) commit() error {
 	added, deleted := elementsBySet{}, elementsBySet{}
-	for e, before := range tx.before {
+	for e, before := range tx.before.members {
 		switch now := tx.members[e]; {
 		case before == 0 && now > 0:
 			added.add(e.set, e.encode())
@@ -183,22 +167,33 @@ func (tx *transaction) commit() error {
 		}
 	}
 	deleted.each(tx.batch.deleteElements)
-	for _, step := range slices.Concat(tx.retire, tx.build) {
-		step()
+	for _, op := range slices.Concat(tx.removals, tx.additions) {
+		op.encode(tx.batch, tx.layout)
 	}
 	added.each(tx.batch.addElements)
 	tx.leases.write(tx.batch, tx.layout)
 
-	err := tx.send(tx.batch)
-	if err != nil {
-		for _, step := range slices.Backward(tx.undo) {
-			step()
-		}
-		for e, before := range tx.before {
-			tx.setCount(e, before)
-		}
+	if err := tx.send(tx.batch); err != nil {
+		tx.rollBack()
+		return err
 	}
-	return err
+	for _, chain := range tx.removedChains {
+		delete(tx.chainTaken, chain)
+	}
+	return nil
+}
+
+func (tx *transaction) rollBack() {
+	tx.overlay, tx.topology = tx.before.overlay, tx.before.topology
+	for uid, old := range tx.before.installed {
+		if added := tx.installed[uid]; old == nil && added != nil {
+			delete(tx.chainTaken, added.chain)
+		}
+		setOrDelete(tx.installed, uid, old)
+	}
+	for e, count := range tx.before.members {
+		setOrDelete(tx.members, e, count)
+	}
 }
 
 type elementsBySet map[*nftables.Set][]nftables.SetElement

@@ -1,0 +1,54 @@
+package nft
+
+// operation is one step of a transaction. It holds only what it writes, and never reads the model.
+type operation interface{ encode(*batch, *layout) }
+
+type (
+	addChain    string
+	flushChain  string
+	deleteChain string
+	deleteSets  []filledSet
+
+	// writeSubject creates the sets that a subject lacks, and fills its empty chain.
+	writeSubject struct {
+		chain string
+		sets  []filledSet
+		rules []pendingRule
+	}
+
+	// writeDispatch fills the empty chain dispatch, and deletes the sets of the overlay that it replaces.
+	writeDispatch struct{ overlay, replaces *StagedOverlay }
+
+	// writeTopology fills the profile's interval sets.
+	writeTopology func(*batch)
+)
+
+func (c addChain) encode(b *batch, l *layout)      { b.AddChain(b.rulesOf(l.inet, string(c)).chain) }
+func (c flushChain) encode(b *batch, l *layout)    { b.FlushChain(b.rulesOf(l.inet, string(c)).chain) }
+func (c deleteChain) encode(b *batch, l *layout)   { b.DelChain(b.rulesOf(l.inet, string(c)).chain) }
+func (w writeTopology) encode(b *batch, _ *layout) { w(b) }
+
+func (sets deleteSets) encode(b *batch, _ *layout) {
+	for _, s := range sets {
+		b.DelSet(s.Set)
+	}
+}
+
+func (op writeSubject) encode(b *batch, l *layout) {
+	for _, s := range op.sets {
+		b.addSet(s.Set, s.elements)
+	}
+	w := b.rulesOf(l.inet, op.chain)
+	for _, rule := range op.rules {
+		w.add(rule.comment, rule.clause)
+	}
+}
+
+func (op writeDispatch) encode(b *batch, l *layout) {
+	l.fillDispatch(b.rulesOf(l.inet, chainDispatch), op.overlay)
+	if op.replaces != nil {
+		for _, s := range op.replaces.sets() {
+			b.DelSet(s.Set)
+		}
+	}
+}
