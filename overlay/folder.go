@@ -26,15 +26,15 @@ const (
 	vanishGrace = 500 * time.Millisecond
 )
 
-// Folder is the Source for a mounted ConfigMap or a plain folder.
+// Folder is the Source for a mounted ConfigMap or a plain folder. It starts no goroutine that outlasts Watch.
 type Folder struct {
 	dir        string
 	tick       time.Duration
 	log        *zap.Logger
 	newWatcher func() (*fsnotify.Watcher, error)
 
-	filled []string // Read's: the keys that had content last time
-	blind  bool     // Watch's: events are unavailable, and the log says so
+	filled    []string // only Read uses it: the keys that had content last time
+	unwatched bool     // only Watch uses it: inotify is unavailable, and that has been logged
 }
 
 // NewFolder returns the source for dir, which need not exist yet. It warns of
@@ -56,7 +56,7 @@ func (f *Folder) Locate(key string) string { return filepath.Join(f.dir, key) }
 // Read returns the folder's present revision.
 func (f *Folder) Read(ctx context.Context) (Files, error) {
 	files, err := readDir(ctx, f.dir)
-	if err == nil && f.lostContent(files) && survey(f.dir).revision == "" {
+	if err == nil && f.hasEmptiedKey(files) && listFolder(f.dir).dataDir == "" {
 		if err = sleep(ctx, vanishGrace); err == nil {
 			files, err = readDir(ctx, f.dir)
 		}
@@ -73,7 +73,7 @@ func (f *Folder) Read(ctx context.Context) (Files, error) {
 	return files, nil
 }
 
-func (f *Folder) lostContent(files Files) bool {
+func (f *Folder) hasEmptiedKey(files Files) bool {
 	for _, key := range f.filled {
 		if len(files[key]) == 0 {
 			return true
@@ -87,15 +87,15 @@ func (f *Folder) Watch(ctx context.Context, changed func()) {
 	ticker := time.NewTicker(f.tick)
 	defer ticker.Stop()
 	var last listing
-	for stirred := true; ctx.Err() == nil; {
-		// Watching anew each round follows a folder that was replaced. Looking
-		// only after that leaves no gap in which a change could hide.
+	for hadEvent := true; ctx.Err() == nil; {
+		// A new watcher in each round follows a folder that was replaced. The folder is
+		// listed only once the watcher runs, so no change can fall between the two.
 		watcher := f.startWatcher()
-		if now := survey(f.dir); stirred || !now.same(last) {
+		if now := listFolder(f.dir); hadEvent || !now.same(last) {
 			last = now
 			changed()
 		}
-		stirred = f.await(ctx, watcher, ticker.C)
+		hadEvent = f.await(ctx, watcher, ticker.C)
 		if watcher != nil {
 			watcher.Close()
 		}
@@ -144,11 +144,11 @@ func (f *Folder) startWatcher() *fsnotify.Watcher {
 	if err == nil {
 		err = watchDownTo(watcher, f.dir)
 	}
-	if err != nil && !f.blind {
+	if err != nil && !f.unwatched {
 		f.log.Warn("cannot watch the rules folder; changes may wait for the periodic check",
 			zap.String("dir", f.dir), zap.Duration("interval", f.tick), zap.Error(err))
 	}
-	f.blind = err != nil
+	f.unwatched = err != nil
 	return watcher
 }
 

@@ -33,8 +33,6 @@ const (
 	configKey
 )
 
-const dropEstablishedKey = switchKey
-
 // IsKey reports whether a file of this name has a meaning in a revision.
 func IsKey(name string) bool { return kindOf(name) != unknownKey }
 

@@ -7,13 +7,13 @@ import (
 	"go.uber.org/zap"
 )
 
-// maxLoggedWarnings keeps a revision with many ragged feeds from filling the log.
+// maxLoggedWarnings keeps a revision with many faulty feeds from filling the log.
 const maxLoggedWarnings = 50
 
 // announce logs a revision that is now in force. OpenSandbox's scripts grep for these texts.
 func (r *Reloader) announce(revision Revision, report Report) {
-	loaded := func(sort string, file FileReport) {
-		r.log.Info(fmt.Sprintf("loaded %d %s rule(s) from %s", file.Entries(), sort, r.source.Locate(file.Key)))
+	loaded := func(kind string, file FileReport) {
+		r.log.Info(fmt.Sprintf("loaded %d %s rule(s) from %s", file.Entries(), kind, r.source.Locate(file.Key)))
 	}
 	loaded("always-deny", report.File(KeyDeny))
 	for _, file := range report.Files {
@@ -40,8 +40,8 @@ func (r *Reloader) announce(revision Revision, report Report) {
 	r.metrics.describe(revision, report)
 }
 
-// noteIgnoredKeys warns once of each, even when nothing else changed: a
-// misspelt key is no reload, yet its author expects one.
+// noteIgnoredKeys warns once of each unknown key, even when nothing else has changed:
+// a misspelt key causes no reload, yet its author expects one.
 func (r *Reloader) noteIgnoredKeys(files Files) {
 	ignored := files.ignoredKeys()
 	r.logWarnings(slices.DeleteFunc(slices.Clone(ignored), func(p Problem) bool { return slices.Contains(r.ignored, p) }))

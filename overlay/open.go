@@ -33,18 +33,18 @@ func (r *Reloader) open(ctx context.Context) error {
 		return r.openStored(failure{result: resultUnreadable}, err)
 	}
 	r.noteIgnoredKeys(files)
-	fingerprint := files.fingerprint()
+	sum := files.sum()
 	revision, report, err := r.parse(files)
 	if err != nil {
-		r.refuse(ctx, fingerprint, report, err)
-		return r.openStored(failure{files: fingerprint, result: resultRefused}, err)
+		r.refuse(ctx, sum, report, err)
+		return r.openStored(failure{files: sum, result: resultRefused}, err)
 	}
 	staged, err := r.stage(files)
 	if err != nil {
 		return err
 	}
 	r.setUnsaved(!staged)
-	r.current, r.accepted = revision, fingerprint
+	r.current, r.accepted = revision, sum
 	r.clearFailure()
 	r.announce(revision, report)
 	return nil
@@ -81,7 +81,7 @@ func (r *Reloader) openStored(failed failure, cause error) error {
 	if err != nil {
 		return fmt.Errorf("operator rules: %w (%w)", cause, err)
 	}
-	r.accepted = files.fingerprint()
+	r.accepted = files.sum()
 	r.fail(failed, cause)
 	r.log.Warn("starting with the stored copy of the last accepted operator rules", zap.String("dir", r.store.dir))
 	r.announce(r.current, report)

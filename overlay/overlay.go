@@ -25,8 +25,8 @@ const (
 	MaxEntries    = 1_500_000 // lines that are bad or skipped included
 )
 
-// Files is the content of one revision, by key. Only the name matters of a key
-// that is not known, so a source need not read its content.
+// Files is the content of one revision, by key. An unknown key is only
+// named in a warning, so a source need not read its content.
 type Files map[string][]byte
 
 // Revision is what one good set of Files means. It is read-only.
@@ -38,7 +38,7 @@ type Revision struct {
 	// Configs holds each config.<id>.json by id, unparsed.
 	Configs map[string][]byte
 
-	identity checksum // of all three
+	identity checksum // of the three fields above
 }
 
 type checksum [sha256.Size]byte
@@ -49,8 +49,8 @@ func (f Files) known() []string {
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(f)), func(key string) bool { return kindOf(key) == unknownKey })
 }
 
-// fingerprint tells cheaply, without parsing, whether two revisions are the same bytes.
-func (f Files) fingerprint() checksum {
+// sum tells, without parsing, whether two revisions are the same bytes.
+func (f Files) sum() checksum {
 	hash := sha256.New()
 	for _, key := range f.known() {
 		hash.Write(binary.BigEndian.AppendUint64([]byte(key+"\x00"), uint64(len(f[key]))))

@@ -81,7 +81,7 @@ func (f *fileParser) parseEntry(entry string) error {
 	switch f.kind {
 	case portCapKey:
 		return f.parsePorts(entry)
-	case dropEstablishedKey:
+	case switchKey:
 		return f.parseSwitch(entry)
 	case leasableKey:
 		return f.parseLeasable(entry)

@@ -32,13 +32,13 @@ func ReadDir(dir string) (Files, error) { return readDir(context.Background(), d
 
 func readDir(ctx context.Context, dir string) (Files, error) {
 	for range readAttempts {
-		before := survey(dir)
+		before := listFolder(dir)
 		if err := sleep(ctx, before.unsettledFor()); err != nil {
 			return nil, err
 		}
-		// A failure counts only if nothing moved: the kubelet deletes the old revision under its readers.
+		// An error counts only if the folder has not changed: the kubelet deletes the old revision under its readers.
 		files, err := before.read()
-		if survey(dir).sameRules(before) {
+		if listFolder(dir).sameRules(before) {
 			return files, err
 		}
 	}
@@ -47,26 +47,26 @@ func readDir(ctx context.Context, dir string) (Files, error) {
 
 // listing is what a folder looks like at one moment, without the content.
 type listing struct {
-	revision string               // the target of dataLink; empty in a plain folder
-	rules    map[string]fileStamp // the known keys
-	others   map[string]bool
-	touched  time.Time // the latest change to the folder or a known key
-	err      error
+	dataDir string                 // the target of dataLink; empty in a plain folder
+	rules   map[string]fileVersion // the known keys
+	others  map[string]bool        // the keys that are ignored
+	touched time.Time              // the latest change to the folder or a known key
+	err     error
 }
 
-// fileStamp changes whenever the file does. The inode and ctime catch a
+// fileVersion changes whenever the file does. The inode and ctime catch a
 // replacement that keeps the size and mtime, as cp -p and rsync make.
-type fileStamp struct {
+type fileVersion struct {
 	path         string
 	inode        uint64
 	size         int64
 	mtime, ctime int64
 }
 
-func survey(dir string) listing {
-	l := listing{rules: map[string]fileStamp{}, others: map[string]bool{}}
+func listFolder(dir string) listing {
+	l := listing{rules: map[string]fileVersion{}, others: map[string]bool{}}
 	if target, err := os.Readlink(filepath.Join(dir, dataLink)); err == nil {
-		l.revision = target
+		l.dataDir = target
 		if !filepath.IsAbs(target) {
 			target = filepath.Join(dir, target)
 		}
@@ -87,7 +87,7 @@ func (l *listing) addFolder(dir string) error {
 		return err
 	}
 	defer folder.Close()
-	l.stamp(dir)
+	l.stat(dir)
 	for {
 		entries, err := folder.ReadDir(256)
 		for _, entry := range entries {
@@ -109,9 +109,9 @@ func (l *listing) addEntry(dir string, entry fs.DirEntry) {
 	path := filepath.Join(dir, name)
 	switch {
 	case strings.HasPrefix(name, "."):
-	case l.revision != "" && isKubeletLink(path, entry): // these lag behind the swap
+	case l.dataDir != "" && isKubeletLink(path, entry): // the kubelet updates these links after the swap
 	case IsKey(name):
-		l.rules[name] = l.stamp(path)
+		l.rules[name] = l.stat(path)
 	default:
 		l.others[name] = true
 	}
@@ -125,27 +125,27 @@ func isKubeletLink(path string, entry fs.DirEntry) bool {
 	return err != nil || filepath.Base(filepath.Dir(target)) == dataLink && filepath.Base(target) == entry.Name()
 }
 
-// stamp leaves it to the read to report a file that cannot be examined.
-func (l *listing) stamp(path string) fileStamp {
+// stat ignores a file that cannot be examined. Reading the file reports the error.
+func (l *listing) stat(path string) fileVersion {
 	var stat syscall.Stat_t
 	if syscall.Stat(path, &stat) != nil {
-		return fileStamp{path: path}
+		return fileVersion{path: path}
 	}
 	if changed := time.Unix(stat.Ctim.Unix()); changed.After(l.touched) {
 		l.touched = changed
 	}
-	return fileStamp{path, stat.Ino, stat.Size, stat.Mtim.Nano(), stat.Ctim.Nano()}
+	return fileVersion{path, stat.Ino, stat.Size, stat.Mtim.Nano(), stat.Ctim.Nano()}
 }
 
 func (l listing) unsettledFor() time.Duration {
-	if l.revision != "" {
+	if l.dataDir != "" {
 		return 0
 	}
 	return min(settleTime, time.Until(l.touched.Add(settleTime)))
 }
 
 func (l listing) sameRules(other listing) bool {
-	return l.revision == other.revision && maps.Equal(l.rules, other.rules) && (l.err == nil) == (other.err == nil)
+	return l.dataDir == other.dataDir && maps.Equal(l.rules, other.rules) && (l.err == nil) == (other.err == nil)
 }
 
 func (l listing) same(other listing) bool {
@@ -165,11 +165,11 @@ func (l listing) read() (Files, error) {
 	}
 	var total int64
 	for _, key := range files.known() {
-		stamp := l.rules[key]
-		if total += stamp.size; total > MaxTotalSize && stamp.size <= MaxFileSize {
-			return nil, fmt.Errorf("%s: %w", stamp.path, errTotalSize)
+		version := l.rules[key]
+		if total += version.size; total > MaxTotalSize && version.size <= MaxFileSize {
+			return nil, fmt.Errorf("%s: %w", version.path, errTotalSize)
 		}
-		data, err := ReadFile(stamp.path)
+		data, err := ReadFile(version.path)
 		if err != nil {
 			return nil, err
 		}

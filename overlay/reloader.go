@@ -29,7 +29,7 @@ type Source interface {
 
 // RefusalReporter is a Source that can tell the author of a bad revision.
 type RefusalReporter interface {
-	// Refused is about what Read returned last. It is not called again while
+	// Refused reports the problems of what Read returned last. It is not called again while
 	// the source keeps returning that. There is at least one problem.
 	Refused(ctx context.Context, problems []Problem)
 }
@@ -59,10 +59,10 @@ type Reloader struct {
 	metrics *metrics
 
 	current  Revision
-	accepted checksum // the fingerprint of the files in force
-	refused  checksum // that of the source's files, while they are bad
-	unsaved  bool     // the store lacks the revision in force
-	ignored  []Problem
+	accepted checksum  // of the files in force
+	refused  checksum  // of the source's files, for as long as they are bad
+	unsaved  bool      // the store lacks the revision in force
+	ignored  []Problem // the unknown keys that have had their warning
 	lastFail failure
 }
 
@@ -128,24 +128,24 @@ func (r *Reloader) reload(ctx context.Context, apply Apply) (settled bool) {
 		return false
 	}
 	r.noteIgnoredKeys(files)
-	fingerprint := files.fingerprint()
-	if fingerprint == r.refused {
+	sum := files.sum()
+	if sum == r.refused {
 		return true
 	}
 	r.refused = checksum{}
-	if fingerprint == r.accepted {
+	if sum == r.accepted {
 		return r.keep(files)
 	}
 
 	start := time.Now()
 	revision, report, err := r.parse(files)
 	if err != nil {
-		r.fail(failure{files: fingerprint, result: resultRefused}, err)
-		r.refuse(ctx, fingerprint, report, err)
+		r.fail(failure{files: sum, result: resultRefused}, err)
+		r.refuse(ctx, sum, report, err)
 		return true
 	}
 	if revision.identity == r.current.identity {
-		r.accepted = fingerprint
+		r.accepted = sum
 		return r.keep(files)
 	}
 	if revision.Overlay.Digest == r.current.Overlay.Digest {
@@ -153,11 +153,11 @@ func (r *Reloader) reload(ctx context.Context, apply Apply) (settled bool) {
 	}
 	if err := r.enforce(ctx, apply, revision, files); err != nil {
 		if ctx.Err() == nil {
-			r.fail(failure{files: fingerprint, result: resultFailed}, err)
+			r.fail(failure{files: sum, result: resultFailed}, err)
 		}
 		return false
 	}
-	r.current, r.accepted = revision, fingerprint
+	r.current, r.accepted = revision, sum
 	r.metrics.duration.Observe(time.Since(start).Seconds())
 	r.announce(revision, report)
 	r.clearFailure()
@@ -174,18 +174,18 @@ func (r *Reloader) parse(files Files) (Revision, Report, error) {
 	return revision, report, err
 }
 
-func (r *Reloader) refuse(ctx context.Context, fingerprint checksum, report Report, cause error) {
+func (r *Reloader) refuse(ctx context.Context, sum checksum, report Report, cause error) {
 	reporter, reports := r.source.(RefusalReporter)
-	if reports && fingerprint != r.refused {
+	if reports && sum != r.refused {
 		if len(report.Errors) == 0 { // Config.Check refused it
 			report.Errors = []Problem{{Cause: cause.Error()}}
 		}
 		reporter.Refused(ctx, report.Errors)
 	}
-	r.refused = fingerprint
+	r.refused = sum
 }
 
-// enforce applies a revision with its stored copy written ahead.
+// enforce stores a revision, and then applies it.
 func (r *Reloader) enforce(ctx context.Context, apply Apply, revision Revision, files Files) error {
 	staged, err := r.stage(files)
 	if err != nil {
@@ -203,7 +203,7 @@ func (r *Reloader) enforce(ctx context.Context, apply Apply, revision Revision, 
 	return nil
 }
 
-// keep handles a source that holds the rules in force, perhaps again.
+// keep handles a source whose rules are already in force. It stores them if that has failed before.
 func (r *Reloader) keep(files Files) (settled bool) {
 	r.clearFailure()
 	if r.unsaved && r.store.stage(files) == nil {
@@ -214,8 +214,8 @@ func (r *Reloader) keep(files Files) (settled bool) {
 }
 
 // stage stores a revision that is about to be applied. A full disk must not hold
-// up an urgent deny, so failing that it deletes the older copy, which a restart
-// could otherwise bring back. Only if that fails too must the revision wait.
+// up an urgent deny, so if storing fails it deletes the older copy, which a restart
+// could otherwise bring back. The revision has to wait only if deleting fails too.
 func (r *Reloader) stage(files Files) (staged bool, err error) {
 	cause := r.store.stage(files)
 	if cause == nil {

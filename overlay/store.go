@@ -22,7 +22,7 @@ const (
 // returns is never older than what the kernel holds, and is newer only if the
 // process died while applying a good revision, which the next start completes.
 //
-// With no folder, a store keeps nothing and never fails to.
+// A store without a folder keeps nothing, and only its load fails.
 type store struct {
 	dir string
 	// uncommitted is set while the pending file is in force, and so must not be overwritten.
@@ -37,7 +37,7 @@ func (s *store) load() (Files, error) {
 	if s.dir == "" {
 		return nil, errNothingStored
 	}
-	// A damaged pending file is final: the accepted one may be older than the kernel's rules.
+	// There is no falling back from a damaged pending file: the accepted file may be older than the kernel's rules.
 	for _, name := range []string{pendingFile, acceptedFile} {
 		record, err := readRegular(s.path(name), maxRecordSize)
 		if isAbsent(err) {

@@ -60,7 +60,7 @@ func (t *text) UnmarshalText(content []byte) error {
 	return nil
 }
 
-// status is the API server's account of a failure.
+// status is the API server's description of a failure.
 type status struct {
 	Code    int    `json:"code"`
 	Message string `json:"message"`
@@ -89,7 +89,7 @@ func newClient(config Config) (*client, error) {
 	if _, err := tokens.Token(); err != nil {
 		return nil, err
 	}
-	trips, err := transport.New(&transport.Config{
+	roundTripper, err := transport.New(&transport.Config{
 		UserAgent:     component,
 		TLS:           transport.TLSConfig{CAFile: caFile},
 		WrapTransport: transport.ResettableTokenSourceWrapTransport(tokens),
@@ -100,7 +100,7 @@ func newClient(config Config) (*client, error) {
 		return nil, err
 	}
 	return &client{server: config.Server, http: http.Client{
-		Transport: trips,
+		Transport: roundTripper,
 		// The transport would send the token along to wherever a redirect points.
 		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
 	}}, nil
@@ -129,14 +129,16 @@ func (c *client) call(ctx context.Context, method, namespace, resource string, q
 	return nil, failure
 }
 
-// only selects one object, which is what lets RBAC limit a list or watch by name.
-func only(name Name) url.Values { return url.Values{"fieldSelector": {"metadata.name=" + name.Name}} }
+// selectByName selects one object, which is what lets RBAC limit a list or watch by name.
+func selectByName(name Name) url.Values {
+	return url.Values{"fieldSelector": {"metadata.name=" + name.Name}}
+}
 
 // list returns the ConfigMap, or nil if there is none, and the version to watch from.
 func (c *client) list(ctx context.Context, name Name) (*configMap, string, error) {
 	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
-	body, err := c.call(ctx, http.MethodGet, name.Namespace, "configmaps", only(name), nil)
+	body, err := c.call(ctx, http.MethodGet, name.Namespace, "configmaps", selectByName(name), nil)
 	if err != nil {
 		return nil, "", err
 	}
@@ -145,7 +147,7 @@ func (c *client) list(ctx context.Context, name Name) (*configMap, string, error
 		Metadata metadata     `json:"metadata"`
 		Items    []*configMap `json:"items"`
 	}
-	if err := json.NewDecoder(&rationed{from: body, left: maxObjectSize}).Decode(&list); err != nil {
+	if err := json.NewDecoder(&limitedReader{from: body, left: maxObjectSize}).Decode(&list); err != nil {
 		return nil, "", fmt.Errorf("reading the API server's answer: %w", err)
 	}
 	if len(list.Items) == 0 {
@@ -160,7 +162,7 @@ func (c *client) watch(ctx context.Context, name Name, version string, started f
 	duration := watchTime + rand.N(watchTime)
 	ctx, cancel := context.WithTimeout(ctx, duration+requestTimeout)
 	defer cancel()
-	query := only(name)
+	query := selectByName(name)
 	query.Set("watch", "true")
 	query.Set("resourceVersion", version)
 	query.Set("timeoutSeconds", strconv.Itoa(int(duration.Seconds())))
@@ -171,7 +173,7 @@ func (c *client) watch(ctx context.Context, name Name, version string, started f
 	defer body.Close()
 	started()
 
-	stream := &rationed{from: body}
+	stream := &limitedReader{from: body}
 	for events := json.NewDecoder(stream); ; {
 		var event struct {
 			Type   string `json:"type"`
@@ -209,13 +211,13 @@ func (c *client) createEvent(ctx context.Context, event event) error {
 	return body.Close()
 }
 
-// rationed is io.LimitedReader with an error that cannot pass for a clean end.
-type rationed struct {
+// limitedReader is io.LimitedReader with an error that cannot pass for a clean end.
+type limitedReader struct {
 	from io.Reader
 	left int
 }
 
-func (r *rationed) Read(into []byte) (int, error) {
+func (r *limitedReader) Read(into []byte) (int, error) {
 	if r.left <= 0 {
 		return 0, fmt.Errorf("an object is larger than %d MiB", maxObjectSize>>20)
 	}

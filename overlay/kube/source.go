@@ -42,7 +42,7 @@ type Source struct {
 	log      *zap.Logger
 	tracked  []*tracked
 
-	// Read's, and so also Locate's and Refused's.
+	// Read writes these, and Locate and Refused read them. The Reloader never overlaps those calls.
 	listed   bool
 	revision []part
 	holders  map[string]int // for each key, its index in revision
@@ -53,13 +53,13 @@ type tracked struct {
 	name     Name
 	watching prometheus.Gauge
 
-	mu      sync.Mutex
-	last    *configMap // the last content seen; never changed in place
-	trouble error      // why last may be nil or out of date
-	warned  bool
+	mu     sync.Mutex // guards the fields below
+	last   *configMap // the last content seen; never changed in place
+	err    error      // why last may be nil or out of date
+	warned bool       // err has been logged
 }
 
-// part is one ConfigMap's share of the revision that Read returned last.
+// part is what one ConfigMap gave to the revision that Read returned last.
 type part struct {
 	name     Name
 	metadata metadata
@@ -154,7 +154,7 @@ func (s *Source) follow(ctx context.Context, t *tracked, changed func()) {
 			if t.update(nil, err) {
 				changed()
 			}
-			s.tell(t)
+			s.reportState(t)
 		}
 		if time.Since(start) > lastPause {
 			pause = firstPause
@@ -177,26 +177,26 @@ func (s *Source) listAndWatch(ctx context.Context, t *tracked, changed func()) e
 	if t.update(found, nil) {
 		changed()
 	}
-	return s.client.watch(ctx, t.name, version, func() { s.tell(t) }, func(found *configMap) {
+	return s.client.watch(ctx, t.name, version, func() { s.reportState(t) }, func(found *configMap) {
 		if t.update(found, nil) {
 			changed()
 		}
-		s.tell(t)
+		s.reportState(t)
 	})
 }
 
-// tell sets the gauge, and logs the start and the end of trouble.
-func (s *Source) tell(t *tracked) {
+// reportState sets the gauge, and logs when following a ConfigMap begins to fail or works again.
+func (s *Source) reportState(t *tracked) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	name := zap.Stringer("configmap", t.name)
 	switch {
-	case t.trouble != nil && !t.warned:
-		s.log.Warn("cannot follow a rules ConfigMap; its last content stays in force", name, zap.Error(t.trouble))
-	case t.trouble == nil && t.warned:
+	case t.err != nil && !t.warned:
+		s.log.Warn("cannot follow a rules ConfigMap; its last content stays in force", name, zap.Error(t.err))
+	case t.err == nil && t.warned:
 		s.log.Info("following a rules ConfigMap again", name)
 	}
-	if t.warned = t.trouble != nil; t.warned {
+	if t.warned = t.err != nil; t.warned {
 		t.watching.Set(0)
 	} else {
 		t.watching.Set(1)
@@ -205,27 +205,27 @@ func (s *Source) tell(t *tracked) {
 
 // update takes in what the API server said, and reports whether Read would now
 // return something else.
-func (t *tracked) update(found *configMap, err error) (news bool) {
+func (t *tracked) update(found *configMap, err error) (changed bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if found == nil {
 		if err == nil {
 			err = errNotFound
 		}
-		news = t.last == nil && (t.trouble == nil || t.trouble.Error() != err.Error())
-		t.trouble = err
-		return news
+		changed = t.last == nil && (t.err == nil || t.err.Error() != err.Error())
+		t.err = err
+		return changed
 	}
-	news = t.last == nil || t.last.Metadata != found.Metadata
-	t.last, t.trouble = found, nil
-	return news
+	changed = t.last == nil || t.last.Metadata != found.Metadata
+	t.last, t.err = found, nil
+	return changed
 }
 
 func (t *tracked) content() (*configMap, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.last == nil {
-		return nil, t.trouble
+		return nil, t.err
 	}
 	return t.last, nil
 }
