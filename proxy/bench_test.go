@@ -48,8 +48,11 @@ func BenchmarkRoundTrip(b *testing.B) {
 	}
 }
 
-// constant stands in for DNS and the recorder without keeping notes.
-type constant struct{ answer policy.Resolution }
+// constant stands in for DNS, the recorder and the dialer without keeping notes.
+type constant struct {
+	answer policy.Resolution
+	origin netip.AddrPort
+}
 
 func (c constant) Addresses(context.Context, policy.Name, bool) (policy.Resolution, error) {
 	return c.answer, nil
@@ -59,18 +62,18 @@ func (c constant) CachedAddresses(policy.Name, bool) (policy.Resolution, bool) {
 
 func (constant) Record(events.Event) {}
 
+func (c constant) Dial(ctx context.Context, _ netip.AddrPort) (*net.TCPConn, error) {
+	return directDialer{}.connect(ctx, c.origin)
+}
+
 func BenchmarkConnection(b *testing.B) {
 	to := netip.MustParseAddrPort("192.0.2.1:443")
 	var origin netip.AddrPort
 	w := newWorld(b, limits(DefaultMaxRelays, DefaultMaxRelays), func(s *Server) {
-		stub, dialer := constant{policy.Resolution{Addrs: []policy.TimedAddr{{Addr: to.Addr()}}}}, newDialer(0)
 		origin = addrPortOf(s.subjects.(*world).origin.Addr())
-		s.resolver, s.recorder, s.timeouts = stub, stub, defaultTimeouts()
+		stub := constant{policy.Resolution{Addrs: []policy.TimedAddr{{Addr: to.Addr()}}}, origin}
+		s.resolver, s.recorder, s.dialer, s.timeouts = stub, stub, stub, defaultTimeouts()
 		s.destination = func(*socket) (netip.AddrPort, error) { return to, nil }
-		s.dial = func(ctx context.Context, a attempt) (*socket, error) {
-			a.to = origin
-			return dialer.dial(ctx, a)
-		}
 	})
 	w.bind(loopback.Addr(), "deny", "allow a.test")
 	go func() {

@@ -15,24 +15,40 @@ const (
 	maxIdlePipes = 8
 )
 
-// buffer holds one chunk, or a client's first bytes.
-type buffer [maxOpening]byte
+// buffer holds the bytes of one read.
+type buffer [maxPreamble]byte
 
-type pipe struct{ out, in uintptr }
-
-func (p *pipe) close() {
-	_ = unix.Close(int(p.out))
-	_ = unix.Close(int(p.in))
+// pools lends buffers and pipes to all relays. The zero value is ready.
+type pools struct {
+	buffers sync.Pool
+	pipes   pipePool
 }
 
-// pipePool lends out empty pipes. The zero value is ready.
+func (p *pools) getBuffer() *buffer {
+	if buf, ok := p.buffers.Get().(*buffer); ok {
+		return buf
+	}
+	return new(buffer)
+}
+
+func (p *pools) putBuffer(buf *buffer) { p.buffers.Put(buf) }
+
+// pipe is the pair of descriptors through which splice moves bytes between sockets.
+type pipe struct{ out, in int }
+
+func (p *pipe) close() {
+	_ = unix.Close(p.out)
+	_ = unix.Close(p.in)
+}
+
+// pipePool lends out empty pipes.
 type pipePool struct {
-	mu   sync.Mutex
+	mu   sync.Mutex // guards the fields below
 	idle []*pipe
 	lent int
 }
 
-// get returns nil if no pipe is to be had.
+// get returns nil if no pipe is available.
 func (pool *pipePool) get() *pipe {
 	pool.mu.Lock()
 	defer pool.mu.Unlock()
@@ -46,13 +62,13 @@ func (pool *pipePool) get() *pipe {
 	if pool.lent >= maxPipes || unix.Pipe2(fds[:], unix.O_CLOEXEC|unix.O_NONBLOCK) != nil {
 		return nil
 	}
-	p := &pipe{out: uintptr(fds[0]), in: uintptr(fds[1])}
-	_, _ = unix.FcntlInt(p.in, unix.F_SETPIPE_SZ, pipeSize) // a smaller pipe is only slower
+	p := &pipe{out: fds[0], in: fds[1]}
+	_, _ = unix.FcntlInt(uintptr(p.in), unix.F_SETPIPE_SZ, pipeSize) // a smaller pipe is only slower
 	pool.lent++
 	return p
 }
 
-// put takes a pipe back. One with bytes left in it must never reach another relay.
+// put takes a pipe back. A pipe with bytes left in it must never reach another relay.
 func (pool *pipePool) put(p *pipe, empty bool) {
 	pool.mu.Lock()
 	defer pool.mu.Unlock()

@@ -48,7 +48,7 @@ func (c Config) withDefaults() (Config, error) {
 
 // Subjects says who is behind an address and what its lookups have earned.
 type Subjects interface {
-	// Active returns the current snapshot of an active subject. It never blocks.
+	// Active returns the active subject at an address, with its current rules. It never blocks.
 	Active(source netip.Addr) (policy.Subject, bool)
 
 	// Lease is what the subject's lookups have earned addr, for a new connection.
@@ -70,21 +70,21 @@ type Resolver interface {
 
 // timeouts is a value so that tests need not wait for the real ones.
 type timeouts struct {
-	silence  time.Duration // until a client that says nothing counts as nameless
-	lastCall time.Duration // more, if that would mean a reset: curl and git load their CAs after connecting
-	opening  time.Duration // to finish a ClientHello or request head
-	connect  time.Duration // to resolve a name and reach one of its addresses
-	attempt  time.Duration // for one address, while others remain
-	flush    time.Duration // to deliver what a peer sent before it reset
+	silence     time.Duration // until a client that says nothing counts as nameless
+	slowStarter time.Duration // added if nameless means a reset: curl and git load their CAs after connecting
+	preamble    time.Duration // to finish a ClientHello or request head
+	connect     time.Duration // to resolve a name and reach one of its addresses
+	attempt     time.Duration // for one address, while others remain
+	flush       time.Duration // to deliver what a peer sent before it reset
 }
 
 func defaultTimeouts() timeouts {
 	return timeouts{
-		silence:  500 * time.Millisecond,
-		lastCall: time.Second,
-		opening:  5 * time.Second,
-		connect:  10 * time.Second,
-		attempt:  2 * time.Second, // survives one lost SYN, which is resent after 1 s
-		flush:    time.Second,
+		silence:     500 * time.Millisecond,
+		slowStarter: time.Second,
+		preamble:    5 * time.Second,
+		connect:     10 * time.Second,
+		attempt:     2 * time.Second, // survives one lost SYN, which is resent after 1 s
+		flush:       time.Second,
 	}
 }

@@ -6,106 +6,54 @@ import (
 	"net"
 	"net/netip"
 	"os"
-	"slices"
-	"time"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 )
 
-// dialer holds the options of outgoing sockets.
-type dialer struct{ listening, speaking []socketOption }
-
-func newDialer(mark uint32) *dialer {
-	options := slices.Clone(relayOptions)
-	if mark != 0 {
-		options = append(options, socketOption{unix.SOL_SOCKET, unix.SO_MARK, int(mark)})
-	}
-	return &dialer{listening: options, speaking: append(slices.Clone(options), delayAcks)}
+// Dialer opens the upstream connection of a relay. The address has been judged
+// already. The context bounds the dial, not the life of the connection.
+type Dialer interface {
+	Dial(ctx context.Context, to netip.AddrPort) (*net.TCPConn, error)
 }
 
-// attempt is one try to reach one address.
-type attempt struct {
-	to       netip.AddrPort
-	deadline time.Time
-	speaking bool // bytes will be written at once
-}
-
-func (a attempt) failure(cause error) error {
-	return &net.OpError{Op: "dial", Net: "tcp", Addr: net.TCPAddrFromAddrPort(a.to), Err: cause}
+// directDialer connects straight to the address.
+type directDialer struct {
+	mark uint32 // Config.Mark
 }
 
 var errOwnAddress = errors.New("the address belongs to the pod")
 
-// dialElsewhere also catches an address that the pod has gained since the
-// snapshot was made: the kernel reaches a local address from that same address.
-func (d *dialer) dialElsewhere(ctx context.Context, a attempt) (*socket, error) {
-	s, err := d.dial(ctx, a)
+// Dial refuses an address that the pod has gained since the rules last saw its
+// addresses. The kernel connects to a local address from that same address.
+func (d directDialer) Dial(ctx context.Context, to netip.AddrPort) (*net.TCPConn, error) {
+	upstream, err := d.connect(ctx, to)
 	if err != nil {
 		return nil, err
 	}
-	var local netip.Addr
-	_ = s.raw.Control(func(fd uintptr) { local = localAddress(fd).Addr() })
-	if !local.IsValid() || local == a.to.Addr() {
-		s.reset()
-		return nil, a.failure(errOwnAddress)
+	if addrPortOf(upstream.LocalAddr()).Addr() == to.Addr() {
+		newSocket(upstream).reset()
+		return nil, &net.OpError{Op: "dial", Net: "tcp", Addr: net.TCPAddrFromAddrPort(to), Err: errOwnAddress}
 	}
-	return s, nil
+	return upstream, nil
 }
 
-func (d *dialer) dial(ctx context.Context, a attempt) (*socket, error) {
-	fd, err := d.start(a)
+// connect binds no source port first. A bound port cannot be shared between
+// destinations, so a busy proxy would run out of ports.
+func (d directDialer) connect(ctx context.Context, to netip.AddrPort) (*net.TCPConn, error) {
+	dialer := net.Dialer{KeepAliveConfig: keepAlive, Control: d.prepare}
+	upstream, err := dialer.DialContext(ctx, "tcp", to.String())
 	if err != nil {
-		return nil, a.failure(err)
+		return nil, err
 	}
-	s := newSocket(fd)
-	if err := s.awaitHandshake(ctx, a); err != nil {
-		s.reset()
-		return nil, a.failure(err)
-	}
-	return s, nil
+	return upstream.(*net.TCPConn), nil
 }
 
-// start sends the SYN. It binds no port first: a bound one cannot be shared
-// between destinations, so a busy proxy would run out of them.
-func (d *dialer) start(a attempt) (fd uintptr, err error) {
-	options := d.listening
-	if a.speaking {
-		options = d.speaking
-	}
-	if fd, err = openSocket(a.to.Addr()); err != nil {
-		return 0, os.NewSyscallError("socket", err)
-	}
-	if err = setAll(fd, options); err == nil {
-		if err = connectTo(fd, a.to); err == nil || errors.Is(err, unix.EINPROGRESS) {
-			return fd, nil
-		}
-		err = os.NewSyscallError("connect", err)
-	}
-	_ = unix.Close(int(fd))
-	return 0, err
-}
-
-// awaitHandshake connects again and again, which tells how the first call is doing.
-func (s *socket) awaitHandshake(ctx context.Context, a attempt) (err error) {
-	over := func(fd uintptr) bool {
-		err = connectTo(fd, a.to)
-		return !errors.Is(err, unix.EALREADY)
-	}
-	// A peer on this machine has answered within the first call, and needs no timer.
-	if _ = s.raw.Control(func(fd uintptr) { over(fd) }); errors.Is(err, unix.EALREADY) {
-		_ = s.file.SetWriteDeadline(a.deadline) // fails only once closed, and so does the wait
-		keep := context.AfterFunc(ctx, s.reset)
-		waitErr := s.raw.Write(over)
-		switch {
-		case !keep():
-			return ctx.Err()
-		case waitErr != nil:
-			return waitErr
-		}
-		_ = s.file.SetWriteDeadline(time.Time{})
-	}
-	if errors.Is(err, unix.EISCONN) {
+func (d directDialer) prepare(_, _ string, raw syscall.RawConn) error {
+	if d.mark == 0 {
 		return nil
 	}
-	return os.NewSyscallError("connect", err)
+	return control(raw, func(fd int) error {
+		return os.NewSyscallError("setsockopt", unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_MARK, int(d.mark)))
+	})
 }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"net"
 	"net/netip"
-	"os"
 	"syscall"
 	"testing"
 	"time"
@@ -13,105 +12,65 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-func patiently(to netip.AddrPort) attempt { return attempt{to: to, deadline: time.Now().Add(generous)} }
-
-func listenOn(t *testing.T, addr netip.AddrPort) *tcpListener {
+func listenOnLoopback(t *testing.T) (*net.TCPListener, netip.AddrPort) {
 	t.Helper()
-	l, err := listen(addr)
+	l, err := listen(loopback)
 	must(t, err)
-	t.Cleanup(l.close)
-	return l
+	t.Cleanup(func() { l.Close() })
+	return l, addrPortOf(l.Addr())
 }
 
-// congested returns a listener that ignores SYNs until it has accepted once.
-func congested(t *testing.T) *tcpListener {
+// congested returns the address of a listener that ignores SYNs, because its backlog is full.
+func congested(t *testing.T) netip.AddrPort {
 	t.Helper()
-	l := listenOn(t, loopback)
-	var err error
-	must(t, l.raw.Control(func(fd uintptr) { err = unix.Listen(int(fd), 0) }))
+	l, addr := listenOnLoopback(t)
+	raw, err := l.SyscallConn()
 	must(t, err)
-	first, err := newDialer(0).dial(t.Context(), patiently(l.addr()))
+	must(t, control(raw, func(fd int) error { return unix.Listen(fd, 0) }))
+	first, err := directDialer{}.connect(t.Context(), addr)
 	must(t, err)
-	t.Cleanup(first.close)
+	t.Cleanup(func() { first.Close() })
 	eventually(t, "the backlog is full", func() (full bool) {
-		must(t, l.raw.Control(func(fd uintptr) {
+		must(t, raw.Control(func(fd uintptr) {
 			info, err := unix.GetsockoptTCPInfo(int(fd), unix.SOL_TCP, unix.TCP_INFO)
 			full = err == nil && info.Unacked == 1 // a listener's count of waiting connections
 		}))
 		return full
 	})
-	return l
-}
-
-func TestBothFamiliesAreDialledAndAccepted(t *testing.T) {
-	for _, addr := range []string{"127.0.0.1:0", "[::1]:0"} {
-		l, err := listen(netip.MustParseAddrPort(addr))
-		if errors.Is(err, syscall.EADDRNOTAVAIL) || errors.Is(err, syscall.EAFNOSUPPORT) {
-			t.Skip("no IPv6 loopback:", err)
-		}
-		must(t, err)
-		t.Cleanup(l.close)
-		dialled, err := newDialer(0).dial(t.Context(), patiently(l.addr()))
-		must(t, err)
-		accepted, from, err := l.accept()
-		must(t, err)
-		var want netip.AddrPort
-		must(t, dialled.raw.Control(func(fd uintptr) { want = localAddress(fd) }))
-		if from != want || from.Addr() != l.addr().Addr() {
-			t.Errorf("accepted from %v, dialled from %v", from, want)
-		}
-		dialled.close()
-		accepted.close()
-	}
-}
-
-func TestAHandshakeThatTakesTimeIsAwaited(t *testing.T) {
-	l := congested(t)
-	a := patiently(l.addr())
-	fd, err := newDialer(0).start(a)
-	must(t, err)
-	s := newSocket(fd)
-	defer s.close()
-	if !s.dead() {
-		t.Fatal("the first SYN was answered")
-	}
-	waiting, _, err := l.accept()
-	must(t, err)
-	defer waiting.close()
-	must(t, s.awaitHandshake(t.Context(), a))
-	must(t, s.write([]byte("ping")))
+	return addr
 }
 
 func TestAFailedDialSaysWhyAndKeepsNoSocket(t *testing.T) {
-	closed := listenOn(t, loopback)
-	silent, open := congested(t).addr(), listenOn(t, loopback).addr()
-	closed.close()
+	gone, closed := listenOnLoopback(t)
+	_, open := listenOnLoopback(t)
+	silent := congested(t)
+	must(t, gone.Close())
 	const briefly = 20 * time.Millisecond
 	files := openFiles(t)
-	fails := func(ctx context.Context, a attempt, want error) {
+	fails := func(ctx context.Context, to netip.AddrPort, want error) {
 		t.Helper()
-		_, err := newDialer(0).dialElsewhere(ctx, a)
-		if failure, ok := errors.AsType[*net.OpError](err); !ok || !errors.Is(err, want) || failure.Addr.String() != a.to.String() {
-			t.Errorf("got %v, want %v for %v", err, want, a.to)
+		_, err := directDialer{}.Dial(ctx, to)
+		if failure, ok := errors.AsType[*net.OpError](err); !ok || !errors.Is(err, want) || failure.Addr.String() != to.String() {
+			t.Errorf("got %v, want %v for %v", err, want, to)
 		}
 	}
-	fails(t.Context(), patiently(closed.addr()), syscall.ECONNREFUSED)
-	fails(t.Context(), patiently(open), errOwnAddress)
-	fails(t.Context(), attempt{to: silent, deadline: time.Now().Add(briefly)}, os.ErrDeadlineExceeded)
+	fails(t.Context(), closed, syscall.ECONNREFUSED)
+	fails(t.Context(), open, errOwnAddress)
 	ctx, cancel := context.WithCancel(t.Context())
 	time.AfterFunc(briefly, cancel)
-	fails(ctx, patiently(silent), context.Canceled)
+	fails(ctx, silent, context.Canceled)
 	eventually(t, "the sockets are closed", func() bool { return openFiles(t) <= files })
 }
 
 func TestOutgoingSocketsCarryTheMark(t *testing.T) {
-	s, err := newDialer(0x2a).dial(t.Context(), patiently(listenOn(t, loopback).addr()))
+	_, addr := listenOnLoopback(t)
+	upstream, err := directDialer{mark: 0x2a}.connect(t.Context(), addr)
 	if errors.Is(err, syscall.EPERM) {
 		return // without CAP_NET_ADMIN the dial must fail rather than go out unmarked
 	}
 	must(t, err)
-	defer s.close()
-	if mark := option(t, s, unix.SOL_SOCKET, unix.SO_MARK); mark != 0x2a {
+	defer upstream.Close()
+	if mark := option(t, newSocket(upstream), unix.SOL_SOCKET, unix.SO_MARK); mark != 0x2a {
 		t.Errorf("the mark is %#x", mark)
 	}
 }

@@ -1,15 +1,14 @@
-// Package proxy enforces host name rules on each TCP connection, without ending
-// TLS.
+// Package proxy enforces host name rules on each TCP connection, without
+// terminating TLS.
 //
-// The kernel redirects a subject's TCP here. A connection passes through these
-// steps, one file each:
+// The kernel redirects a subject's TCP connections here. conn.go takes each
+// connection through these steps:
 //
-//	server.go    accept it (listener.go), find its subject, count it (limits.go)
-//	opening.go   hold its first bytes until they show a name or none (sniff*.go)
-//	connect.go   judge it, resolve the name and dial (dialer.go)
-//	relay.go     move its bytes (buffers.go)
+//	accept         server.go    find its subject and count it (registry.go)
+//	read the name  preamble.go  hold its first bytes until they show a host name or none (sniff*.go)
+//	judge          judge.go     ask policy.Evaluator, and ask again when the policy changes
+//	dial           dial.go      choose an address and connect to it through a Dialer
+//	relay          relay.go     copy bytes both ways (pump.go) and pass on how each side ended
 //
-// conn.go fences all of them against policy changes. Every verdict comes from
-// policy.Evaluator, and every refusal is a TCP reset. socket.go, options.go,
-// sockaddr.go and syscalls.go are the thin layer over the kernel's sockets.
+// A connection that is refused gets a TCP reset.
 package proxy

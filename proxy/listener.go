@@ -2,30 +2,24 @@ package proxy
 
 import (
 	"context"
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"net"
 	"net/netip"
-	"os"
 
 	"golang.org/x/sys/unix"
 )
 
-// listener is an interface so that tests can make it fail.
+// listener is the part of *net.TCPListener that the server uses. Tests make it fail.
 type listener interface {
-	// accept returns net.ErrClosed once the listener is closed.
-	accept() (client *socket, from netip.AddrPort, err error)
-	addr() netip.AddrPort
-	close()
+	AcceptTCP() (*net.TCPConn, error)
+	Addr() net.Addr
+	Close() error
 }
 
-type tcpListener struct {
-	*socket
-	bound netip.AddrPort
-}
-
-func listen(addr netip.AddrPort) (*tcpListener, error) {
-	var config net.ListenConfig
+func listen(addr netip.AddrPort) (*net.TCPListener, error) {
+	config := net.ListenConfig{KeepAliveConfig: keepAlive}
 	config.SetMultipathTCP(false) // MPTCP sockets do not answer SO_ORIGINAL_DST
 	network := "tcp6"
 	if addr.Addr().Is4() {
@@ -35,52 +29,25 @@ func listen(addr netip.AddrPort) (*tcpListener, error) {
 	if err != nil {
 		return nil, err
 	}
-	defer l.Close()
-	file, err := l.(*net.TCPListener).File()
-	if err != nil {
-		return nil, err
-	}
-	s := socketOf(file)
-	// Accepted sockets inherit the options, which saves setting them on each.
-	var bound netip.AddrPort
-	_ = s.raw.Control(func(fd uintptr) { bound, err = localAddress(fd), setAll(fd, relayOptions) })
-	if err != nil {
-		return nil, errors.Join(err, file.Close())
-	}
-	return &tcpListener{s, bound}, nil
-}
-
-func (l *tcpListener) addr() netip.AddrPort { return l.bound }
-
-func (l *tcpListener) accept() (client *socket, from netip.AddrPort, err error) {
-	var accepted int
-	closed := l.raw.Read(func(fd uintptr) bool {
-		for err = unix.ECONNABORTED; errors.Is(err, unix.ECONNABORTED); { // gone while it waited
-			accepted, from, err = acceptFrom(fd)
-		}
-		return !wouldBlock(err)
-	})
-	switch {
-	case closed != nil:
-		return nil, from, net.ErrClosed
-	case err != nil:
-		return nil, from, os.NewSyscallError("accept4", err)
-	}
-	return newSocket(uintptr(accepted)), from, nil
+	return l.(*net.TCPListener), nil
 }
 
 var errNotRedirected = errors.New("the connection was made to the proxy's own port")
 
-// originalDestination asks conntrack where the client meant to connect.
-func originalDestination(client *socket) (destination netip.AddrPort, err error) {
-	var local netip.AddrPort
-	closed := client.raw.Control(func(fd uintptr) {
-		local = localAddress(fd)
-		destination, err = originalAddress(fd, local.Addr())
+// originalDestination asks conntrack where the client meant to connect. If that
+// fails, it returns the proxy's own address with the error.
+func originalDestination(client *socket) (netip.AddrPort, error) {
+	local := addrPortOf(client.LocalAddr())
+	query := originalIPv6
+	if local.Addr().Is4() {
+		query = originalIPv4
+	}
+	var destination netip.AddrPort
+	err := control(client.raw, func(fd int) (err error) {
+		destination, err = query(fd)
+		return err
 	})
 	switch {
-	case closed != nil:
-		return local, closed
 	case err != nil:
 		return local, fmt.Errorf("conntrack does not know the connection: %w", err)
 	case destination == local:
@@ -88,3 +55,34 @@ func originalDestination(client *socket) (destination netip.AddrPort, err error)
 	}
 	return destination, nil
 }
+
+// originalIPv4 reads SO_ORIGINAL_DST, which is a sockaddr_in. Package unix has no
+// getter for that type, so the getter of another type provides the 16 bytes.
+func originalIPv4(fd int) (netip.AddrPort, error) {
+	value, err := unix.GetsockoptIPv6Mreq(fd, unix.SOL_IP, unix.SO_ORIGINAL_DST)
+	if err != nil {
+		return netip.AddrPort{}, err
+	}
+	port, addr := value.Multiaddr[2:4], value.Multiaddr[4:8]
+	return netip.AddrPortFrom(netip.AddrFrom4([4]byte(addr)), binary.BigEndian.Uint16(port)), nil
+}
+
+// originalIPv6 reads the IPv6 option of the same number, through the getter of a
+// type that starts with a sockaddr_in6.
+func originalIPv6(fd int) (netip.AddrPort, error) {
+	value, err := unix.GetsockoptIPv6MTUInfo(fd, unix.SOL_IPV6, unix.SO_ORIGINAL_DST)
+	if err != nil {
+		return netip.AddrPort{}, err
+	}
+	port := binary.NativeEndian.AppendUint16(nil, value.Addr.Port)
+	return netip.AddrPortFrom(canonical(netip.AddrFrom16(value.Addr.Addr)), binary.BigEndian.Uint16(port)), nil
+}
+
+func addrPortOf(addr net.Addr) netip.AddrPort {
+	tcp, _ := addr.(*net.TCPAddr)
+	addrPort := tcp.AddrPort()
+	return netip.AddrPortFrom(canonical(addrPort.Addr()), addrPort.Port())
+}
+
+// canonical removes the IPv4 mapping and the zone, so that equal addresses compare equal.
+func canonical(addr netip.Addr) netip.Addr { return addr.Unmap().WithZone("") }

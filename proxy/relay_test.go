@@ -19,15 +19,15 @@ func openRelay(t testing.TB) (w *world, client, origin peer) {
 }
 
 func (w *world) pipesLent() int {
-	w.server.pipes.mu.Lock()
-	defer w.server.pipes.mu.Unlock()
-	return w.server.pipes.lent
+	w.server.pools.pipes.mu.Lock()
+	defer w.server.pools.pipes.mu.Unlock()
+	return w.server.pools.pipes.lent
 }
 
 func (w *world) lendPipes(n int) {
-	w.server.pipes.mu.Lock()
-	defer w.server.pipes.mu.Unlock()
-	w.server.pipes.lent += n
+	w.server.pools.pipes.mu.Lock()
+	defer w.server.pools.pipes.mu.Unlock()
+	w.server.pools.pipes.lent += n
 }
 
 // sendInBackground returns a function that waits for the send to end.
@@ -90,16 +90,6 @@ func TestResetsArePassedOn(t *testing.T) {
 		_, client, origin := openRelay(t)
 		origin.send("413")
 		origin.reset()
-		client.expect("413")
-		client.expectReset()
-	})
-	t.Run("after last words that waited for a FIN", func(t *testing.T) {
-		w := newWorld(t, func(s *Server) { s.timeouts.flush = 0 })
-		w.bind(boxA, "allow")
-		client, _ := w.passes(boxA, "192.0.2.1:80", request("a.test"))
-		c := w.server.conns.all()[0]
-		must(t, c.client.raw.Control(func(fd uintptr) { _, _ = send(fd, []byte("413"), true) }))
-		c.passReset(c.client)
 		client.expect("413")
 		client.expectReset()
 	})

@@ -33,13 +33,11 @@ type Server struct {
 	// The network, which tests replace.
 	listeners   []listener
 	destination func(*socket) (netip.AddrPort, error)
-	dial        func(context.Context, attempt) (*socket, error)
+	dialer      Dialer
 
 	conns   registry
-	pipes   pipePool
-	buffers sync.Pool // of *buffer
-	workers sync.WaitGroup
-	crew    crew
+	pools   pools
+	workers sync.WaitGroup // the goroutines of all connections
 
 	warnTotal, warnSubject, warnAccept rate.Sometimes
 }
@@ -54,8 +52,7 @@ func Listen(cfg Config, subjects Subjects, resolver Resolver, recorder events.Re
 		cfg: cfg, timeouts: defaultTimeouts(),
 		subjects: subjects, resolver: resolver, recorder: recorder, log: log,
 		destination: originalDestination,
-		dial:        newDialer(cfg.Mark).dialElsewhere,
-		buffers:     sync.Pool{New: func() any { return new(buffer) }},
+		dialer:      directDialer{mark: cfg.Mark},
 		warnTotal:   rate.Sometimes{Interval: warnEvery},
 		warnSubject: rate.Sometimes{Interval: warnEvery},
 		warnAccept:  rate.Sometimes{Interval: warnEvery},
@@ -68,7 +65,6 @@ func Listen(cfg Config, subjects Subjects, resolver Resolver, recorder events.Re
 		}
 		s.listeners = append(s.listeners, l)
 	}
-	s.crew = crew{workers: &s.workers, next: make(chan *conn)}
 	s.metrics = newMetrics(registerer)
 	s.conns = newRegistry(cfg, s.metrics.relays)
 	return s, nil
@@ -78,7 +74,7 @@ func Listen(cfg Config, subjects Subjects, resolver Resolver, recorder events.Re
 func (s *Server) Addrs() []netip.AddrPort {
 	addrs := make([]netip.AddrPort, len(s.listeners))
 	for i, l := range s.listeners {
-		addrs[i] = l.addr()
+		addrs[i] = addrPortOf(l.Addr())
 	}
 	return addrs
 }
@@ -86,7 +82,7 @@ func (s *Server) Addrs() []netip.AddrPort {
 // Close releases the ports of a server that will not be served. Serve does so itself.
 func (s *Server) Close() {
 	for _, l := range s.listeners {
-		l.close()
+		_ = l.Close()
 	}
 }
 
@@ -106,21 +102,19 @@ func (s *Server) Serve(ctx context.Context) error {
 	<-ctx.Done()
 	s.Close()
 	accepting.Wait()
-	s.crew.dismiss()
 	for _, c := range s.conns.all() {
 		c.reset()
 	}
 	s.workers.Wait()
-	s.pipes.close()
+	s.pools.pipes.close()
 	return errors.Join(failures...)
 }
 
-// Rejudge holds the connections of the subject with this Addr to the current
-// snapshot. When it returns, those that are forbidden, or whose subject is gone or
-// bound anew, have been reset and carry no more bytes. It calls Subjects but waits
-// for no peer.
+// Rejudge judges the connections of the subject with this Addr by its current rules.
+// When it returns, the connections that are forbidden, or whose subject has been closed,
+// have been reset and carry no more bytes. It calls Subjects but waits for no peer.
 func (s *Server) Rejudge(subject netip.Addr) (ended int) {
-	for _, c := range s.conns.of(plain(subject)) {
+	for _, c := range s.conns.of(canonical(subject)) {
 		if c.rejudge() {
 			ended++
 		}
@@ -132,18 +126,18 @@ func (s *Server) accept(ctx context.Context, l listener) error {
 	const shortestPause, longestPause = 5 * time.Millisecond, 250 * time.Millisecond
 	pause := shortestPause
 	for {
-		client, from, err := l.accept()
+		client, err := l.AcceptTCP()
 		switch {
 		case err == nil:
 			pause = shortestPause
-			s.take(client, from.Addr())
+			s.start(newSocket(client))
 			continue
 		case ctx.Err() != nil:
 			return nil //nolint:nilerr // Serve has closed the listener
 		case errors.Is(err, net.ErrClosed):
 			return fmt.Errorf("proxy: %w", err)
 		}
-		// EMFILE and its like pass as relays end. Clients wait in the backlog.
+		// Errors such as EMFILE go away as relays end. Meanwhile clients wait in the backlog.
 		s.metrics.acceptErrors.Inc()
 		s.warnAccept.Do(func() { s.log.Warn("the proxy cannot accept connections; retrying", zap.Error(err)) })
 		select {
@@ -154,11 +148,12 @@ func (s *Server) accept(ctx context.Context, l listener) error {
 	}
 }
 
-// take starts work on a connection. One that is past a limit costs no goroutine.
-func (s *Server) take(client *socket, source netip.Addr) {
+// start begins to serve a client. A connection that is past a limit costs no goroutine.
+func (s *Server) start(client *socket) {
+	source := addrPortOf(client.RemoteAddr()).Addr()
 	subject, active := s.subjects.Active(source)
 	if !active {
-		destination, _ := s.destination(client) // only for the record
+		destination, _ := s.destination(client) // only for the event
 		s.record(events.Event{Source: source, Destination: destination, Rule: policy.ReasonInactive.String()})
 		client.reset()
 		return
@@ -169,7 +164,7 @@ func (s *Server) take(client *socket, source netip.Addr) {
 		c.reset()
 		return
 	}
-	s.crew.open(c)
+	s.workers.Go(c.serve)
 }
 
 func (s *Server) turnAway(subject policy.Subject, cause error) {
@@ -182,17 +177,4 @@ func (s *Server) turnAway(subject policy.Subject, cause error) {
 		s.log.Warn("resetting new connections: "+cause.Error(), zap.String("subject", subject.UID),
 			zap.Int("limit", limit), zap.String("setting", "OPENSANDBOX_EGRESS_"+setting))
 	})
-}
-
-func (s *Server) record(event events.Event) {
-	switch {
-	case !event.Allowed:
-		s.metrics.denied.Inc()
-	case event.Error != "":
-		s.metrics.failed.Inc()
-	default:
-		s.metrics.allowed.Inc()
-	}
-	event.Time, event.Kind, event.Protocol = time.Now(), events.Connection, "tcp"
-	s.recorder.Record(event)
 }

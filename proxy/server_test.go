@@ -56,11 +56,11 @@ type exhaustedListener struct {
 	failures int
 }
 
-func (l *exhaustedListener) accept() (*socket, netip.AddrPort, error) {
+func (l *exhaustedListener) AcceptTCP() (*net.TCPConn, error) {
 	if l.failures--; l.failures >= 0 {
-		return nil, netip.AddrPort{}, os.NewSyscallError("accept4", syscall.EMFILE)
+		return nil, os.NewSyscallError("accept4", syscall.EMFILE)
 	}
-	return l.listener.accept()
+	return l.listener.AcceptTCP()
 }
 
 func TestAcceptErrorsAreSurvived(t *testing.T) {
@@ -94,7 +94,7 @@ func TestBothEndsAreKeptAlive(t *testing.T) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, s := range []*socket{c.client, c.upstream} {
-		if on, idle := option(t, s, unix.SOL_SOCKET, unix.SO_KEEPALIVE), option(t, s, unix.SOL_TCP, unix.TCP_KEEPIDLE); on != 1 || idle != keepAliveIdle {
+		if on, idle := option(t, s, unix.SOL_SOCKET, unix.SO_KEEPALIVE), option(t, s, unix.SOL_TCP, unix.TCP_KEEPIDLE); on != 1 || idle != int(keepAlive.Idle.Seconds()) {
 			t.Errorf("keepalive is %d, after %d s", on, idle)
 		}
 	}
@@ -117,7 +117,7 @@ func TestServeReportsALostListener(t *testing.T) {
 	w := newWorld(t)
 	s, err := Listen(Config{Addrs: []netip.AddrPort{loopback, loopback}}, w, w, w, prometheus.NewRegistry(), zap.NewNop())
 	must(t, err)
-	s.listeners[1].close()
+	must(t, s.listeners[1].Close())
 	if err := s.Serve(context.Background()); !errors.Is(err, net.ErrClosed) {
 		t.Errorf("got %v", err)
 	}
@@ -143,7 +143,7 @@ func idleRelays(t testing.TB, n int) (bytes int) {
 	w := newWorld(t, limits(n, n))
 	w.bind(boxA, "deny", "allow a.test")
 	w.publish("a.test", "192.0.2.1")
-	first, burst := hello("a.test"), noise(3*maxOpening)
+	first, burst := hello("a.test"), noise(3*maxPreamble)
 	memory, files := memoryInUse(), openFiles(t)
 	for range n {
 		client, origin := w.passes(boxA, "192.0.2.1:443", first)

@@ -8,22 +8,22 @@ import (
 	"fastlet-egress/internal/policy"
 )
 
-// maxOpening bounds a ClientHello or request head. A post-quantum ClientHello
+// maxPreamble bounds a ClientHello or request head. A post-quantum ClientHello
 // takes about 2 KiB.
-const maxOpening = 16 << 10
+const maxPreamble = 16 << 10
 
-// stage is how far a client's first bytes have got towards showing a name.
+// stage is how far a preamble has got towards showing a name.
 type stage uint8
 
 const (
-	settled  stage = iota // they show a name, or never will
+	settled  stage = iota // it shows a name, or never will
 	possible              // nothing suggests a request, but one could still follow
 	likely                // blank lines, or what looks like an HTTP method
 	begun                 // a ClientHello or a request, not yet complete
 )
 
-// sniff reads the host that a client names in its first bytes. The name is whole
-// or empty. Once the bytes are settled or in error, more of them change nothing.
+// sniff reads the host that a preamble names. It never returns part of a name. Once
+// it has returned settled or an error, further bytes do not change the result.
 func sniff(data []byte) (policy.Name, stage, error) {
 	if len(data) > 0 && data[0] == recordHandshake {
 		return sniffTLS(data)
@@ -31,7 +31,7 @@ func sniff(data []byte) (policy.Name, stage, error) {
 	return sniffHTTP(data)
 }
 
-// host is what a client says it wants: a name, or an address, which is no name.
+// host is what a client says it wants: a name or an IP address. An address counts as no name.
 type host struct {
 	name policy.Name
 	addr netip.Addr

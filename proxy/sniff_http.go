@@ -10,8 +10,8 @@ import (
 )
 
 const (
-	// Any token is a method. These only tell a request that has begun from another
-	// protocol's first word.
+	// Any token is a method. The common ones only help to tell the start of a
+	// request from another protocol's first word.
 	commonMethods = " GET HEAD POST PUT DELETE CONNECT OPTIONS TRACE PATCH "
 	longestMethod = 20 // registered: UPDATEREDIRECTREF
 
@@ -25,8 +25,8 @@ var (
 	errBadHead       = errors.New("the request head is malformed")
 )
 
-// sniffHTTP takes for a request whatever a lenient server would, and refuses one
-// that two servers could read differently.
+// sniffHTTP treats as a request whatever a lenient server would accept, and refuses
+// a request whose host two servers could read differently.
 func sniffHTTP(data []byte) (policy.Name, stage, error) {
 	request := bytes.TrimLeft(data, "\r\n")
 	if len(request) == 0 && len(data) > 0 {
@@ -119,7 +119,7 @@ func (h *hostClaims) fail(err error) {
 	}
 }
 
-// add takes "host" or "host:port". An empty one is legal, and is no name.
+// add takes "host" or "host:port". An empty authority is legal, and counts as no name.
 func (h *hostClaims) add(authority []byte) {
 	var claim host
 	if len(authority) > 0 {

@@ -54,7 +54,7 @@ func sniffTLS(data []byte) (policy.Name, stage, error) {
 			continue
 		}
 		size := messageHeaderSize + int(binary.BigEndian.Uint32(message)&0xffffff)
-		if size > maxOpening {
+		if size > maxPreamble {
 			return "", settled, errTooLarge
 		}
 		if len(message) >= size {

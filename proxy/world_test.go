@@ -19,7 +19,6 @@ import (
 	"go.uber.org/goleak"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
-	"golang.org/x/sys/unix"
 
 	"fastlet-egress/internal/events"
 	"fastlet-egress/internal/policy"
@@ -74,7 +73,7 @@ func newWorld(t testing.TB, adjust ...func(*Server)) *world {
 	t.Cleanup(func() { w.origin.Close() })
 	w.server, err = Listen(Config{Addrs: []netip.AddrPort{loopback}}, w, w, w, prometheus.NewRegistry(), zap.New(core))
 	must(t, err)
-	w.server.destination, w.server.dial = w.destination, w.dial
+	w.server.destination, w.server.dialer = w.destination, w
 	// No time limit plays a part unless the test sets it.
 	w.server.timeouts = timeouts{time.Hour, time.Hour, time.Hour, time.Hour, time.Hour, generous}
 	for _, f := range adjust {
@@ -86,7 +85,7 @@ func newWorld(t testing.TB, adjust ...func(*Server)) *world {
 	w.stop = sync.OnceFunc(func() {
 		cancel()
 		must(t, <-served)
-		if lent := w.server.pipes.lent; lent != 0 {
+		if lent := w.server.pools.pipes.lent; lent != 0 {
 			t.Errorf("%d pipes were never returned", lent)
 		}
 	})
@@ -95,7 +94,7 @@ func newWorld(t testing.TB, adjust ...func(*Server)) *world {
 }
 
 func shortSilence(s *Server) {
-	s.timeouts.silence, s.timeouts.lastCall = 10*time.Millisecond, 10*time.Millisecond
+	s.timeouts.silence, s.timeouts.slowStarter = 10*time.Millisecond, 10*time.Millisecond
 }
 
 func (w *world) with(change func()) {
@@ -141,31 +140,19 @@ func (w *world) Record(event events.Event) { w.with(func() { w.events = append(w
 func (w *world) destination(client *socket) (netip.AddrPort, error) {
 	w.dialling.RLock()
 	defer w.dialling.RUnlock()
-	var from unix.Sockaddr
-	_ = client.raw.Control(func(fd uintptr) { from, _ = unix.Getpeername(int(fd)) })
-	source, connected := from.(*unix.SockaddrInet4)
-	if !connected {
-		return netip.AddrPort{}, unix.ENOTCONN
-	}
-	return w.destinations[netip.AddrPortFrom(netip.AddrFrom4(source.Addr), uint16(source.Port))], nil
+	return w.destinations[addrPortOf(client.RemoteAddr())], nil
 }
 
-func (w *world) dial(ctx context.Context, a attempt) (*socket, error) {
+func (w *world) Dial(ctx context.Context, to netip.AddrPort) (*net.TCPConn, error) {
 	var hook func(context.Context, netip.AddrPort) error
-	w.with(func() { hook, w.dialled = w.beforeDial, append(w.dialled, a.to.String()) })
+	w.with(func() { hook, w.dialled = w.beforeDial, append(w.dialled, to.String()) })
 	if hook != nil {
-		ctx, cancel := context.WithDeadline(ctx, a.deadline)
-		defer cancel()
-		if err := hook(ctx, a.to); err != nil {
+		if err := hook(ctx, to); err != nil {
 			return nil, err
 		}
-		a.speaking = false // so that the origin sees even a connection that is reset unused
 	}
-	a.to = addrPortOf(w.origin.Addr())
-	return newDialer(0).dial(ctx, a)
+	return directDialer{}.connect(ctx, addrPortOf(w.origin.Addr()))
 }
-
-func addrPortOf(addr net.Addr) netip.AddrPort { return netip.MustParseAddrPort(addr.String()) }
 
 // bind publishes a policy written as "deny", "allow a.test", ...
 func (w *world) bind(source netip.Addr, defaultAction string, rules ...string) {

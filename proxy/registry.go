@@ -15,12 +15,12 @@ var (
 	errSubjectFull = errors.New("a subject is at its limit of relays")
 )
 
-// registry knows every open connection and holds them to the limits.
+// registry knows every open connection and enforces the limits on their number.
 type registry struct {
 	maxTotal, maxPerSubject int
 	gauge                   prometheus.Gauge
 
-	mu         sync.Mutex
+	mu         sync.Mutex // guards the fields below
 	total      int
 	perSubject map[string]int // by UID, which may change address while its old relays end
 	bySubject  map[netip.Addr]map[*conn]struct{}
@@ -59,10 +59,12 @@ func (r *registry) remove(c *conn) {
 	if _, known := conns[c]; !known {
 		return
 	}
-	if delete(conns, c); len(conns) == 0 {
+	delete(conns, c)
+	if len(conns) == 0 {
 		delete(r.bySubject, c.subjectAddr)
 	}
-	if r.perSubject[c.uid]--; r.perSubject[c.uid] == 0 {
+	r.perSubject[c.uid]--
+	if r.perSubject[c.uid] == 0 {
 		delete(r.perSubject, c.uid)
 	}
 	r.total--

@@ -127,8 +127,8 @@ func TestDiallingHasATimeLimit(t *testing.T) {
 func TestFirstBytesInTwoSegments(t *testing.T) {
 	w := newWorld(t)
 	w.bind(boxA, "allow", "deny b.test")
-	for _, opening := range []func(string) string{request, func(name string) string { return helloOf([]string{name}) }} {
-		good, bad := opening("a.test"), opening("b.test")
+	for _, preamble := range []func(string) string{request, func(name string) string { return helloOf([]string{name}) }} {
+		good, bad := preamble("a.test"), preamble("b.test")
 		for cut := 1; cut < len(good); cut++ {
 			allowed := w.connect(boxA, "192.0.2.1:8080")
 			allowedOrigin := w.accept()
@@ -172,7 +172,7 @@ func TestAServerThatSpeaksFirst(t *testing.T) {
 }
 
 func TestASlowStarterIsHeardBeforeItIsRefused(t *testing.T) {
-	w := newWorld(t, shortSilence, func(s *Server) { s.timeouts.lastCall = time.Minute })
+	w := newWorld(t, shortSilence, func(s *Server) { s.timeouts.slowStarter = time.Minute })
 	w.bind(boxA, "deny", "allow a.test")
 	w.publish("a.test", "192.0.2.2")
 	client := w.connect(boxA, "192.0.2.2:443")
@@ -209,9 +209,9 @@ func TestSilenceIsNamelessForNow(t *testing.T) {
 	w.wantDialled("192.0.2.1:443", "192.0.2.1:80", "192.0.2.2:80", "192.0.2.1:80")
 }
 
-func TestAnIncompleteOpeningIsReset(t *testing.T) {
+func TestAnIncompletePreambleIsReset(t *testing.T) {
 	t.Run("late", func(t *testing.T) {
-		w := newWorld(t, func(s *Server) { s.timeouts.opening = 20 * time.Millisecond })
+		w := newWorld(t, func(s *Server) { s.timeouts.preamble = 20 * time.Millisecond })
 		w.bind(boxA, "allow")
 		w.refuses(boxA, "192.0.2.1:443", hello("a.test")[:200])
 		w.refuses(boxA, "192.0.2.1:80", "GET / HTTP/1.1\r\nHost: a.test")
@@ -224,9 +224,9 @@ func TestAnIncompleteOpeningIsReset(t *testing.T) {
 		padded := func(size int) string {
 			return request("a.test\r\nX: " + strings.Repeat("x", size-len(request("a.test\r\nX: "))))
 		}
-		w.passes(boxA, "192.0.2.1:80", padded(maxOpening)+strings.Repeat("body", 9000))
-		w.refuses(boxA, "192.0.2.1:80", padded(maxOpening+1))
-		w.refuses(boxA, "192.0.2.1:80", strings.Repeat("\n", maxOpening)+request("a.test"))
+		w.passes(boxA, "192.0.2.1:80", padded(maxPreamble)+strings.Repeat("body", 9000))
+		w.refuses(boxA, "192.0.2.1:80", padded(maxPreamble+1))
+		w.refuses(boxA, "192.0.2.1:80", strings.Repeat("\n", maxPreamble)+request("a.test"))
 	})
 	t.Run("cut short", func(t *testing.T) {
 		w := newWorld(t)
@@ -242,7 +242,7 @@ func TestAnIncompleteOpeningIsReset(t *testing.T) {
 func TestOtherProtocolsAreNotHeldUp(t *testing.T) {
 	w := newWorld(t)
 	w.bind(boxA, "allow", "deny bad.test")
-	for _, first := range []string{"SSH-2.0-x\r\n", "EHLO x\r\n", "GET key\r\n", "ping", "SET key " + strings.Repeat("v", 2*maxOpening)} {
+	for _, first := range []string{"SSH-2.0-x\r\n", "EHLO x\r\n", "GET key\r\n", "ping", "SET key " + strings.Repeat("v", 2*maxPreamble)} {
 		talk(w.passes(boxA, "192.0.2.1:6379", first))
 		talk(w.passes(boxA, "192.0.2.1:443", first))
 	}

@@ -132,7 +132,7 @@ func TestWhatCountsAsAName(t *testing.T) {
 
 	type outcome struct{ allowing, denying bool }
 	named, notNamed, refused := outcome{true, false}, outcome{false, true}, outcome{}
-	for opening, want := range map[string]outcome{
+	for preamble, want := range map[string]outcome{
 		request("good.test"):                                     named,
 		request("GOOD.Test.:7000"):                               named,
 		"\r\nPROPFIND /x HTTP/1.1\nhost:good.test\n\n":           named,
@@ -159,12 +159,12 @@ func TestWhatCountsAsAName(t *testing.T) {
 	} {
 		var got outcome
 		var err error
-		got.allowing, err = echoed(t, allowing, []byte(opening))
+		got.allowing, err = echoed(t, allowing, []byte(preamble))
 		must(t, err)
-		got.denying, err = echoed(t, denying, []byte(opening))
+		got.denying, err = echoed(t, denying, []byte(preamble))
 		must(t, err)
 		if got != want {
-			t.Errorf("%.70q passes %+v, want %+v", opening, got, want)
+			t.Errorf("%.70q passes %+v, want %+v", preamble, got, want)
 		}
 	}
 }
@@ -193,6 +193,6 @@ func TestSlowClients(t *testing.T) {
 	halfHead.isReset("")
 	p.Egress.WaitLog("egress denied", `"rule":"incomplete"`)
 	if p.World.Dialled(lab.Web2) {
-		t.Error("an unfinished opening was dialled")
+		t.Error("an unfinished preamble was dialled")
 	}
 }

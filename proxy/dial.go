@@ -13,14 +13,22 @@ import (
 
 var errNoAddress = errors.New("the name has no address")
 
-// connect leaves the connection with an upstream that the current snapshot
-// allows for name.
-func (c *conn) connect(name policy.Name) error {
-	route := c.route(name)
+// dialEarly connects to the client's address before the client has spoken, if that
+// is allowed without a name, because the server may speak first. On the web ports
+// it never does. If the dial fails, a name may still lead to another address.
+func (c *conn) dialEarly() {
+	if policy.WebPort(c.destination.Port()) {
+		return
+	}
+	if route := c.route(""); route.Allowed {
+		c.earlyError = c.connect("", route)
+	}
+}
+
+// connect makes sure that the connection has an upstream that the current rules allow for name.
+func (c *conn) connect(name policy.Name, route policy.Route) error {
 	relay := policy.Relay{Destination: c.destination, Name: name, Peer: c.destination.Addr(), ByAddress: true}
 	switch {
-	case !route.Allowed:
-		return denied(route.Verdict)
 	case route.ByName:
 		return c.connectByName(relay, route.Verdict)
 	case c.upstream != nil:
@@ -32,8 +40,8 @@ func (c *conn) connect(name policy.Name) error {
 }
 
 func (c *conn) connectByName(relay policy.Relay, verdict policy.Verdict) error {
-	if c.upstream != nil && policy.WebPort(c.destination.Port()) && c.download.claim.CompareAndSwap(unused, abandoned) {
-		// The name came late, but nothing has passed yet, so it can still steer.
+	if c.upstream != nil && policy.WebPort(c.destination.Port()) && c.download.abandon() {
+		// The name came late, but nothing has passed yet, so the name can still choose the address.
 		c.setUpstream(nil)
 	}
 	deadline := time.Now().Add(c.server.timeouts.connect)
@@ -42,8 +50,8 @@ func (c *conn) connectByName(relay policy.Relay, verdict policy.Verdict) error {
 	relay.Via = resolution.Via()
 	switch {
 	case c.upstream != nil:
-		// The address alone admitted this one, so it needs no answer. The lookup is
-		// for the CNAME chain, and for what a later policy will ask of it.
+		// The address was allowed without a name, so a failed lookup does no harm. The lookup
+		// gives the CNAME chain, and tells a later policy whether the name has this address.
 		relay.ByName = slices.Contains(answers, relay.Peer)
 		return c.admit(relay)
 	case err != nil:
@@ -55,7 +63,7 @@ func (c *conn) connectByName(relay policy.Relay, verdict policy.Verdict) error {
 	return c.dialAny(relay, answers, deadline)
 }
 
-// resolve sets up no timer for a cached name.
+// resolve tries the cache first, which saves setting up a timer.
 func (c *conn) resolve(name policy.Name, deadline time.Time) (policy.Resolution, error) {
 	ipv6 := c.destination.Addr().Is6()
 	if resolution, cached := c.server.resolver.CachedAddresses(name, ipv6); cached {
@@ -71,7 +79,8 @@ func (c *conn) resolve(name policy.Name, deadline time.Time) (policy.Resolution,
 func inDialOrder(answers []policy.TimedAddr, chosen netip.Addr) []netip.Addr {
 	addrs := make([]netip.Addr, len(answers))
 	for i, answer := range answers {
-		if addrs[i] = plain(answer.Addr); addrs[i] == chosen {
+		addrs[i] = canonical(answer.Addr)
+		if addrs[i] == chosen {
 			addrs[0], addrs[i] = addrs[i], addrs[0]
 		}
 	}
@@ -81,12 +90,14 @@ func inDialOrder(answers []policy.TimedAddr, chosen netip.Addr) []netip.Addr {
 // dialAny tries the allowed answers in turn.
 func (c *conn) dialAny(relay policy.Relay, answers []netip.Addr, deadline time.Time) (err error) {
 	if len(answers) > 1 {
-		// Only allowed answers count as remaining. With none, the first says why.
+		// The last allowed answer gets all the time that is left. If no answer is
+		// allowed, the first one is kept so that its verdict is reported.
 		allowed := slices.DeleteFunc(slices.Clone(answers), func(answer netip.Addr) bool {
 			relay.Peer = answer
 			return !c.judge(relay).Allowed
 		})
-		if answers = answers[:1]; len(allowed) > 0 {
+		answers = answers[:1]
+		if len(allowed) > 0 {
 			answers = allowed
 		}
 	}
@@ -101,22 +112,23 @@ func (c *conn) dialAny(relay policy.Relay, answers []netip.Addr, deadline time.T
 	return c.dial(relay, deadline)
 }
 
-// dial is the only way out. admit, which refuses loopback, the pod and the slots
-// whatever the rules say, sees the very address that is dialled.
+// dial is the only caller of the Dialer. So admit, which refuses loopback, the pod
+// and the slots whatever the rules say, sees every address that is dialled.
 func (c *conn) dial(relay policy.Relay, deadline time.Time) error {
 	if err := c.admit(relay); err != nil {
 		return err
 	}
-	upstream, err := c.server.dial(c.ctx, attempt{peerOf(relay), deadline, c.speaking})
+	ctx, cancel := context.WithDeadline(c.ctx, deadline)
+	defer cancel()
+	upstream, err := c.server.dialer.Dial(ctx, peerOf(relay))
 	if err != nil {
 		return failed(c.verdict, err)
 	}
-	c.setUpstream(upstream)
+	c.setUpstream(newSocket(upstream))
 	if err := c.admit(relay); err != nil {
 		c.setUpstream(nil)
 		return err
 	}
-	c.download = newPump(c, c.upstream, c.client, c.server.metrics.received)
-	c.server.workers.Go(c.download.run)
+	c.startDownload()
 	return nil
 }
