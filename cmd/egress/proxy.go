@@ -6,6 +6,6 @@ import "fastlet-egress/proxy"
 func (d *daemon) listenProxy() (err error) {
 	d.proxy, err = proxy.Listen(
 		proxy.Config{Addrs: d.redirectedTo(proxyPort), Mark: d.mark(), MaxRelays: d.MaxRelays, MaxRelaysPerSubject: d.MaxRelaysPerSubject},
-		d.registry, d.resolver, d.events, d.metrics, d.log)
+		d.views, d.resolver, d.events, d.metrics, d.log)
 	return err
 }
