@@ -17,11 +17,7 @@ type fileParser struct {
 	kind   keyKind
 	counts FileReport
 	number int // of the current line
-	line   targetLine
-
-	good                   int
-	bad, adblock, mappings tally
-	firstBad               []Problem // a feed's first bad lines; summarize makes them warnings or errors
+	lineState
 }
 
 // scan parses data, and writes the decompressed bytes to content for the digest. A feed
@@ -49,32 +45,6 @@ func (f *fileParser) scan(data []byte, content io.Writer) error {
 		}
 	}
 	return lines.Err()
-}
-
-func (f *fileParser) parseLine(line []byte) {
-	err := errLineLength
-	if len(line) <= MaxLineLength {
-		entry := entryOf(line)
-		if len(entry) == 0 {
-			return
-		}
-		err = f.parseEntry(string(entry))
-	}
-	if err == nil {
-		f.good++
-		return
-	}
-	f.entriesLeft--
-	switch {
-	case errors.Is(err, errAdblockSyntax):
-		f.adblock.add(f.number)
-	case f.kind != feedKey:
-		f.report.fail(Problem{f.counts.Key, f.number, err.Error()})
-	default:
-		if f.bad.add(f.number); f.bad.count <= tallyShown {
-			f.firstBad = append(f.firstBad, Problem{f.counts.Key, f.number, err.Error()})
-		}
-	}
 }
 
 func (f *fileParser) parseEntry(entry string) error {
