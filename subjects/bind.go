@@ -11,18 +11,15 @@ import (
 	"go.uber.org/zap"
 
 	"fastlet-egress/internal/policy"
-	"fastlet-egress/subjects/store"
+	"fastlet-egress/subjects/state"
 )
-
-// MaxSubjects is a full /20 of slots.
-const MaxSubjects = 4096
 
 // Binding is what the Fastlet says about a sandbox.
 type Binding struct {
 	UID             string
-	Fence           store.Fence
+	Fence           state.Fence
 	Name, Namespace string
-	Network         store.Network // may be zero with a null input
+	Network         state.Network // may be zero with a null input
 	Input           *string       // the policy's text, or nil to take the policy away
 }
 
@@ -46,55 +43,55 @@ func (r *Registry) Bind(ctx context.Context, b Binding) (warnings []string, err 
 			return nil, refuse(ErrInvalid, "binding.input: %v", err)
 		}
 	}
-	err = r.withSubjectAndAddr(ctx, b.UID, b.Network.Addr, func(s *subject) error {
-		var took cost
+	err = r.withSubjectAndAddr(ctx, b.UID, b.Network.Addr, func(s *state.Subject) error {
+		var result outcome
 		var err error
 		if s != nil && s.Fence == b.Fence {
-			took, err = r.bindAgain(ctx, s, b, input)
+			result, err = r.bindAgain(ctx, s, b, input)
 		} else {
-			took, err = r.bindAnew(ctx, s, b, input)
+			result, err = r.bindAnew(ctx, s, b, input)
 		}
 		if err != nil {
 			return err
 		}
 		v := r.view()
-		now := v.byUID[b.UID]
+		now := v.Subject(b.UID)
 		if now == nil {
 			return nil
 		}
 		if now.Policy != nil {
-			warnings = v.rules(now.Policy).Warnings()
+			warnings = v.Rules(now.Policy).Warnings()
 		}
 		if s == nil || s.Policy != now.Policy {
 			r.logWarnings(b.UID, warnings)
 		}
 		r.logf(b.UID, "SET_BINDING applied (state=%s) total=%dms denyFirstInstall=%dms policyCommit=%dms",
-			now.state(), time.Since(start).Milliseconds(), took.kernel.Milliseconds(), took.disk.Milliseconds())
+			stateOf(now), time.Since(start).Milliseconds(), result.kernel.Milliseconds(), result.disk.Milliseconds())
 		return nil
 	})
 	return warnings, err
 }
 
 // bindAgain handles a binding under the fence that the subject already has.
-func (r *Registry) bindAgain(ctx context.Context, s *subject, b Binding, input *policy.Policy) (cost, error) {
+func (r *Registry) bindAgain(ctx context.Context, s *state.Subject, b Binding, input *policy.Policy) (outcome, error) {
 	if b.Network.Addr.IsValid() && b.Network != s.Network {
-		return cost{}, refuse(ErrConflict, "attachment.network differs from the one bound under this fence")
+		return outcome{}, refuse(ErrConflict, "attachment.network differs from the one bound under this fence")
 	}
-	next := s.registration
-	next.unreplayed = false
+	next := s.Registration
+	next.AwaitsReplay = false
 	if input == nil && s.Input != nullInput {
-		next.Record = store.Record{
-			Portable: store.Portable{Fence: s.Fence},
-			State:    store.State{Name: s.Name, Namespace: s.Namespace, Network: s.Network, Device: s.Device, Input: nullInput},
+		next.Record = state.Record{
+			Portable: state.Portable{Fence: s.Fence},
+			Local:    state.Local{Name: s.Name, Namespace: s.Namespace, Network: s.Network, Device: s.Device, Input: nullInput},
 		}
-		_, err := r.shut(s, &next)
-		return cost{}, errors.Join(err, r.deleteRecord(s.uid))
+		err := r.closeSubject(s, next)
+		return outcome{}, errors.Join(err, r.deleteRecord(s.UID))
 	}
 	if err := r.takeInput(&next.Record, b, input); err != nil {
-		return cost{}, err
+		return outcome{}, err
 	}
-	if next == s.registration {
-		return cost{}, r.health.repairFailure()
+	if next == s.Registration {
+		return outcome{}, r.Status().Require(state.Serving)
 	}
 	return r.change(ctx, s, next)
 }
@@ -102,29 +99,29 @@ func (r *Registry) bindAgain(ctx context.Context, s *subject, b Binding, input *
 // takeInput applies an input that differs from the last one seen. Over a record
 // that has seen none, the input is only noted: the record came from a snapshot
 // or a change at run time, and the input is the older of the two.
-func (r *Registry) takeInput(record *store.Record, b Binding, input *policy.Policy) (err error) {
+func (r *Registry) takeInput(record *state.Record, b Binding, input *policy.Policy) (err error) {
 	previous := record.Input
 	record.Input = b.digest()
 	if previous == record.Input || previous == "" && record.Policy != nil {
 		return nil
 	}
-	if input, err = r.resolve(r.view(), input); err != nil {
+	if input, err = r.resolve(input); err != nil {
 		return refuse(ErrInvalid, "binding.input: %v", err)
 	}
-	revise(record, input, false)
+	record.Revise(input, false)
 	return nil
 }
 
 // bindAnew handles a new UID, or a new fence for the subject old.
-func (r *Registry) bindAnew(ctx context.Context, old *subject, b Binding, input *policy.Policy) (cost, error) {
+func (r *Registry) bindAnew(ctx context.Context, old *state.Subject, b Binding, input *policy.Policy) (outcome, error) {
 	if !b.Network.Addr.IsValid() {
 		if old != nil {
-			return cost{}, refuse(ErrInvalid, "attachment.network: required under a new fence")
+			return outcome{}, refuse(ErrInvalid, "attachment.network: required under a new fence")
 		}
-		return cost{}, r.deleteRecord(b.UID)
+		return outcome{}, r.deleteRecord(b.UID)
 	}
 
-	next := registration{uid: b.UID, quarantined: r.marks.isQuarantined(b.UID)}
+	next := state.Registration{UID: b.UID, Quarantined: r.quarantined.has(b.UID)}
 	if input == nil {
 		next.Input = nullInput
 	} else {
@@ -132,43 +129,46 @@ func (r *Registry) bindAnew(ctx context.Context, old *subject, b Binding, input 
 			next.Record = r.waitingRecord(b.UID, b.Fence)
 		}
 		if err := r.takeInput(&next.Record, b, input); err != nil {
-			return cost{}, err
+			return outcome{}, err
 		}
 	}
 	next.Fence, next.Name, next.Namespace, next.Network, next.Ready = b.Fence, b.Name, b.Namespace, b.Network, false
 
-	if err := r.vacate(old, next); err != nil {
-		return cost{}, err
+	if err := r.removePredecessors(old, next); err != nil {
+		return outcome{}, err
 	}
 	if input == nil {
 		if err := r.deleteRecord(b.UID); err != nil {
-			return cost{}, err
+			return outcome{}, err
 		}
 	}
-	if err := errors.Join(r.declareNet(b.Network), r.attach(&next)); err != nil {
-		return cost{}, err
+	if err := r.parts.Enforcer.AddSlotNet(b.Network.SlotNet()); err != nil {
+		return outcome{}, err
 	}
-	took, err := r.change(ctx, nil, next)
+	if err := r.readDevice(&next); err != nil {
+		return outcome{}, err
+	}
+	result, err := r.change(ctx, nil, next)
 	if err == nil {
-		r.marks.setUnreadable(b.UID, false)
-		r.logf(b.UID, "deny-first enforced for %s on %q", b.Network.Addr, b.Network.Port)
+		r.unreadable.set(b.UID, false)
+		r.logf(b.UID, "deny-first enforced for %s on %q", b.Network.Addr, b.Network.HostVeth)
 	}
-	return took, err
+	return result, err
 }
 
-// vacate removes the subject's earlier incarnation and the last tenant of its
+// removePredecessors removes the subject's earlier incarnation and the last tenant of its
 // address. They go before anything that can fail, or the new sandbox would run
 // under their policy.
-func (r *Registry) vacate(old *subject, next registration) (err error) {
-	if holder := r.view().byAddr[next.Network.Addr]; holder != nil && holder.uid != next.uid {
-		r.logf(holder.uid, "removed: subject s-%s has taken over %s", next.uid, next.Network.Addr)
+func (r *Registry) removePredecessors(old *state.Subject, next state.Registration) (err error) {
+	if holder := r.view().At(next.Network.Addr); holder != nil && holder.UID != next.UID {
+		r.logf(holder.UID, "removed: subject s-%s has taken over %s", next.UID, next.Network.Addr)
 		err = r.remove(holder)
 	}
 	if old != nil {
 		err = errors.Join(err, r.remove(old))
 	}
-	if err == nil && len(r.view().byUID) >= MaxSubjects {
-		return refuse(ErrConflict, "this pod already has its limit of %d subjects", MaxSubjects)
+	if err == nil && r.view().Len() >= state.MaxSubjects {
+		return refuse(ErrConflict, "this pod already has its limit of %d subjects", state.MaxSubjects)
 	}
 	return err
 }
@@ -176,15 +176,15 @@ func (r *Registry) vacate(old *subject, next registration) (err error) {
 // waitingRecord returns the stored record of an absent subject, if it is for
 // this fence. One that cannot be read stands for default deny, not for nothing:
 // it may have been tighter than the input.
-func (r *Registry) waitingRecord(uid string, fence store.Fence) store.Record {
-	record, err := r.Store.Load(uid)
+func (r *Registry) waitingRecord(uid string, fence state.Fence) state.Record {
+	record, err := r.parts.Store.Load(uid)
 	switch {
 	case err == nil && record.Fence == fence:
 		return record
 	case err == nil || errors.Is(err, fs.ErrNotExist):
-		return store.Record{}
+		return state.Record{}
 	}
-	r.Log.Error("the stored policy cannot be read; denying by default until it is replaced",
-		zap.String("subject", uid), zap.Error(err), zap.NamedError("keepingACopy", r.Store.KeepUnreadable(uid)))
-	return store.Record{Portable: store.Portable{Revision: 1, Policy: policy.DenyAll}, State: store.State{Degraded: true}}
+	r.parts.Log.Error("the stored policy cannot be read; denying by default until it is replaced",
+		zap.String("subject", uid), zap.Error(err), zap.NamedError("keepingACopy", r.parts.Store.KeepUnreadable(uid)))
+	return state.Record{Portable: state.Portable{Revision: 1, Policy: policy.DenyAll}, Local: state.Local{Degraded: true}}
 }

@@ -5,174 +5,101 @@ import (
 	"errors"
 	"time"
 
-	"go.uber.org/zap"
-
-	"fastlet-egress/nft"
-	"fastlet-egress/subjects/leases"
+	"fastlet-egress/internal/policy"
+	"fastlet-egress/subjects/state"
 )
 
-// cost is how long the parts of a change took, and how many TCP flows it ended.
-type cost struct {
+// outcome is how long the parts of a change took, and how many TCP connections it ended.
+type outcome struct {
 	disk, kernel time.Duration
 	ended        int // includes those that other changes ended meanwhile
 }
 
 // change stores a subject's next state, then enforces it. If the kernel refuses,
-// the record is put back. The caller holds the subject; prev is nil for a new one.
-func (r *Registry) change(ctx context.Context, prev *subject, next registration) (took cost, err error) {
-	opens := next.active() && !prev.isActive()
+// the record is put back. The caller holds the key lock; prev is nil for a new subject.
+func (r *Registry) change(ctx context.Context, prev *state.Subject, next state.Registration) (result outcome, err error) {
+	opens := next.Active() && !prev.Active()
 	if opens {
-		if err := r.sweeps.awaitPurge(ctx, next.Network.Addr); err != nil {
-			return took, err
+		// The new policy might allow a flow of the address's last tenant, and this one would then get its packets.
+		if err := r.parts.Enforcer.AwaitPurge(ctx, next.Network.Addr); err != nil {
+			return result, err
 		}
 	}
 
 	start := time.Now()
-	undo, err := r.save(prev, next)
-	if took.disk = time.Since(start); err != nil {
-		return took, err
+	saves := next.Policy != nil && (prev == nil || prev.Record != next.Record)
+	if saves {
+		if err := r.parts.Store.Save(next.UID, next.Record); err != nil {
+			return result, err
+		}
 	}
-	var rejudge bool
-	operation := opApply
-	if !next.active() {
-		operation = opDenyFirst
-	}
-	err = r.do(&job{uid: next.uid, operation: operation, plan: func(v *view) (s step, _ error) {
-		s, rejudge = r.planSubject(v, next)
-		return s, nil
-	}})
-	if took.kernel = time.Since(start) - took.disk; err != nil {
-		return took, errors.Join(err, undo())
+	result.disk = time.Since(start)
+	rejudge, err := r.parts.Enforcer.Put(next)
+	result.kernel = time.Since(start) - result.disk
+	if err != nil {
+		// A new subject's record stays: a record alone opens nothing, and it may hold an import.
+		if saves && prev != nil {
+			err = errors.Join(err, r.restoreRecord(prev))
+		}
+		return result, err
 	}
 
-	if next.active() && (opens || prev.Portable != next.Portable) {
-		r.blocks.seed(next.uid)
+	if next.Active() && (opens || prev.Portable != next.Portable) {
+		r.parts.OnPolicy(next.UID)
 	}
 	if rejudge {
-		before := r.sweeps.endedTCP.Load()
-		took.ended = r.relays.Rejudge(next.Network.Addr)
-		r.awaitSweep(ctx, r.sweeps.request())
-		took.ended += int(r.sweeps.endedTCP.Load() - before)
+		result.ended = r.parts.Relays.Rejudge(next.Network.Addr)
+		result.ended += r.parts.Enforcer.Sweep(ctx)
 	}
-	return took, nil
+	return result, nil
 }
 
-// save writes a record ahead of the kernel, and returns how to take that back.
-func (r *Registry) save(prev *subject, next registration) (undo func() error, err error) {
-	if next.Policy == nil || prev != nil && prev.Record == next.Record {
-		return func() error { return nil }, nil
+// restoreRecord keeps a policy that the kernel refused from coming into force at the next start.
+func (r *Registry) restoreRecord(prev *state.Subject) error {
+	if prev.Policy == nil {
+		return r.parts.Store.Delete(prev.UID)
 	}
-	return func() error {
-		switch {
-		case prev == nil:
-			return nil // a record alone opens nothing, and it may hold an import
-		case prev.Policy == nil:
-			return r.Store.Delete(next.uid)
-		}
-		if r.Store.Save(next.uid, prev.Record) == nil {
-			return nil
-		}
-		// A refused policy must not come into force at the next start. With no
-		// record, the subject then stays closed until it is replayed.
-		r.marks.setUnstored(next.uid, true)
-		return errors.Join(errors.New("the previous record could not be put back, and was deleted"), r.Store.Delete(next.uid))
-	}, r.Store.Save(next.uid, next.Record)
+	if r.parts.Store.Save(prev.UID, prev.Record) == nil {
+		return nil
+	}
+	// With no record, a restart keeps the subject closed until it is replayed.
+	r.unstored.set(prev.UID, true)
+	return errors.Join(errors.New("the previous record could not be put back, and was deleted"), r.parts.Store.Delete(prev.UID))
 }
 
-// planSubject works out the step from a subject's state in v to next, and
-// whether its open flows are to be judged again.
-func (r *Registry) planSubject(v *view, next registration) (_ step, rejudge bool) {
-	prev, s := v.byUID[next.uid], &subject{registration: next}
-	var change nft.Change
-	switch {
-	case !s.active():
-		if prev.isActive() {
-			change.Revoke = prev.leases(prev.book.Held())
-		}
-	case !prev.isActive():
-		r.bindings++
-		s.binding, s.generation, s.book = r.bindings, r.nextGeneration(0), leases.NewBook(r.cfg.LeaseGrace)
-	default:
-		s.binding, s.generation, s.book = prev.binding, prev.generation, prev.book
-		if prev.Portable != next.Portable {
-			rejudge = next.DropEstablished || v.dropsEstablished(s) || prev.Policy.AlwaysDropsEstablished()
-			change = r.rework(v, s, rejudge, leases.Keep)
-		}
-	}
-	if installed := v.forKernel(s); prev == nil || installed != v.forKernel(prev) {
-		change.Put = []nft.Subject{installed}
-	}
-	return step{change: change, update: func(v *view) { v.put(s) }}, rejudge
+// closeSubject gives a subject a registration that is not active, and ends all its
+// connections. An error means "not yet". The caller sees to the record afterwards.
+func (r *Registry) closeSubject(prev *state.Subject, next state.Registration) error {
+	err := r.parts.Enforcer.Close(next)
+	r.endConnections(prev)
+	return err
 }
 
-func (v *view) dropsEstablished(s *subject) bool {
-	return v.overlay.DropEstablished || s.Policy.AlwaysDropsEstablished()
+// unregister is closeSubject for a subject that is to be absent.
+func (r *Registry) unregister(s *state.Subject) error {
+	err := r.parts.Enforcer.Remove(s.UID)
+	r.endConnections(s)
+	r.parts.OnDeparture(s.UID)
+	return err
 }
 
-// rework gives s, which is not yet published, the leases that are due under the
-// rules of v, and a new generation if its flows are to be judged again.
-func (r *Registry) rework(v *view, s *subject, rejudge bool, otherwise leases.Mode) nft.Change {
-	mode := otherwise
-	if rejudge {
-		mode, s.generation = leases.Rejudge, r.nextGeneration(s.generation)
-	}
-	var edit leases.Edit
-	s.book, edit = s.book.Rework(v.rules(s.Policy), mode, time.Now())
-	r.metrics.evictions.WithLabelValues("lease").Add(float64(edit.EvictedLeases))
-	return s.leaseChange(edit)
-}
-
-// nextGeneration wraps around. That is safe because every change of generation
-// is followed by a sweep, which leaves no flow with an older one.
-func (r *Registry) nextGeneration(current nft.Generation) nft.Generation {
-	for {
-		if next := nft.Generation(r.issued.Add(1)); next != 0 && next != nft.OwnGeneration && next != current {
-			return next
-		}
+func (r *Registry) endConnections(s *state.Subject) {
+	// Relays go first, because their resets need the conntrack entries to reach the sandbox.
+	r.parts.Relays.Rejudge(s.Network.Addr)
+	if s.Active() {
+		r.parts.Enforcer.Purge(s.Network.Addr)
 	}
 }
 
-// shut makes a subject denying, or absent if next is nil, and ends all its flows.
-// It holds even if the kernel refuses: the error then means "not yet".
-// The record is the caller's to see to, afterwards.
-func (r *Registry) shut(prev *subject, next *registration) (swept <-chan struct{}, err error) {
-	operation := opDenyFirst
-	if next == nil {
-		operation = opRemove
+// Reload puts a new overlay in force. If it fails, the old one stays. Calls must not overlap.
+func (r *Registry) Reload(ctx context.Context, overlay *policy.Overlay) error {
+	rejudge, err := r.parts.Enforcer.Reload(ctx, overlay)
+	if err != nil || len(rejudge) == 0 {
+		return err
 	}
-	err = r.do(&job{uid: prev.uid, operation: operation, closes: true, plan: func(v *view) (step, error) {
-		if next != nil {
-			s, _ := r.planSubject(v, *next)
-			return s, nil
-		}
-		s := v.byUID[prev.uid]
-		change := nft.Change{Remove: []string{s.uid}}
-		if s.active() {
-			change.Revoke = s.leases(s.book.Held())
-		}
-		return step{change: change, update: func(v *view) { v.remove(s) }}, nil
-	}})
-	// Relays first: their resets need the conntrack entries to find the sandbox.
-	r.relays.Rejudge(prev.Network.Addr)
-	if departed := r.departed.Load(); next == nil && departed != nil {
-		(*departed)(prev.uid)
+	for _, source := range rejudge {
+		r.parts.Relays.Rejudge(source)
 	}
-	if prev.active() {
-		swept = r.sweeps.purge(prev.Network.Addr)
-	}
-	return swept, err
-}
-
-// awaitSweep lets a reply wait for the flows that its change ends. The guard in
-// the kernel already stops them, so a sweep that is slow or failing is no error.
-func (r *Registry) awaitSweep(ctx context.Context, swept <-chan struct{}) {
-	if swept == nil {
-		return
-	}
-	select {
-	case <-swept:
-	case <-ctx.Done():
-	case <-time.After(sweepPatience):
-		r.Log.Warn("conntrack is slow to sweep; carrying on in the background", zap.Duration("waited", sweepPatience))
-	}
+	r.parts.Enforcer.Sweep(ctx)
+	return nil
 }

@@ -3,6 +3,8 @@ package subjects
 import (
 	"errors"
 	"fmt"
+
+	"fastlet-egress/subjects/state"
 )
 
 // The kinds of refusal. Any other error is a failure of the kernel or the disk.
@@ -11,7 +13,7 @@ var (
 	ErrNotFound     = errors.New("not found")
 	ErrConflict     = errors.New("conflict")
 	ErrPrecondition = errors.New("precondition failed")
-	ErrStopping     = errors.New("the egress process is stopping")
+	ErrStopping     = state.ErrStopping
 )
 
 type refusal struct {

@@ -8,15 +8,15 @@ import (
 
 	"go.uber.org/zap"
 
-	"fastlet-egress/subjects/store"
+	"fastlet-egress/subjects/state"
 )
 
 // Confirm checks that a subject is registered under a fence.
-func (r *Registry) Confirm(ctx context.Context, uid string, fence store.Fence) error {
-	return r.withSubject(ctx, uid, func(s *subject) error { return checkFence(s, fence) })
+func (r *Registry) Confirm(ctx context.Context, uid string, fence state.Fence) error {
+	return r.withSubject(ctx, uid, func(s *state.Subject) error { return checkFence(s, fence) })
 }
 
-func checkFence(s *subject, fence store.Fence) error {
+func checkFence(s *state.Subject, fence state.Fence) error {
 	switch {
 	case s == nil:
 		return refuse(ErrConflict, "the sandbox has no binding")
@@ -27,20 +27,20 @@ func checkFence(s *subject, fence store.Fence) error {
 }
 
 // Activate puts a subject's recorded policy in force.
-func (r *Registry) Activate(ctx context.Context, uid string, fence store.Fence) error {
-	return r.withSubject(ctx, uid, func(s *subject) error {
+func (r *Registry) Activate(ctx context.Context, uid string, fence state.Fence) error {
+	return r.withSubject(ctx, uid, func(s *state.Subject) error {
 		if err := checkFence(s, fence); err != nil {
 			return err
 		}
 		if s.Policy == nil {
 			return refuse(ErrConflict, "the sandbox has no policy")
 		}
-		start, next := time.Now(), s.registration
-		next.Ready, next.unreplayed = true, false
+		start, next := time.Now(), s.Registration
+		next.Ready, next.AwaitsReplay = true, false
 		if _, err := r.change(ctx, s, next); err != nil {
 			return err
 		}
-		if next.quarantined {
+		if next.Quarantined {
 			r.logf(uid, "data-plane-ready, but quarantined")
 		} else {
 			r.logf(uid, "data-plane-ready, policy active applyPolicy=%dms", time.Since(start).Milliseconds())
@@ -51,11 +51,11 @@ func (r *Registry) Activate(ctx context.Context, uid string, fence store.Fence) 
 
 // Remove takes a subject away, unless it is bound under another fence. The
 // Fastlet asks only once, so neither a caller that has gone nor an error stops it.
-func (r *Registry) Remove(uid string, fence store.Fence) error {
-	return r.withSubject(context.Background(), uid, func(s *subject) (err error) {
+func (r *Registry) Remove(uid string, fence state.Fence) error {
+	return r.withSubject(context.Background(), uid, func(s *state.Subject) (err error) {
 		switch {
 		case s == nil:
-			err = errors.Join(r.deleteRecord(uid), r.health.repairFailure()) // an earlier try may not hold yet
+			err = errors.Join(r.deleteRecord(uid), r.Status().Require(state.Serving)) // an earlier try may not hold yet
 		case s.Fence == fence:
 			err = r.remove(s)
 		default:
@@ -69,22 +69,23 @@ func (r *Registry) Remove(uid string, fence store.Fence) error {
 	})
 }
 
-func (r *Registry) remove(s *subject) error {
-	_, err := r.shut(s, nil)
-	return errors.Join(err, r.deleteRecord(s.uid))
+// remove deletes the record only after the kernel has had its try at closing the subject.
+func (r *Registry) remove(s *state.Subject) error {
+	err := r.unregister(s)
+	return errors.Join(err, r.deleteRecord(s.UID))
 }
 
 func (r *Registry) deleteRecord(uid string) error {
-	r.marks.setUnreadable(uid, false)
-	return r.Store.Delete(uid)
+	r.unreadable.set(uid, false)
+	return r.parts.Store.Delete(uid)
 }
 
 // park takes a subject out of the kernel and leaves its record for a later binding.
-func (r *Registry) park(s *subject, why string) {
-	_, err := r.shut(s, nil)
+func (r *Registry) park(s *state.Subject, why string) {
+	err := r.unregister(s)
 	if record := s.Record; record.Policy != nil {
-		record.Ready, record.Network = false, store.Network{}
-		err = errors.Join(err, r.Store.Save(s.uid, record), r.Store.DeleteBook(s.uid))
+		record.Ready, record.Network = false, state.Network{}
+		err = errors.Join(err, r.parts.Store.Save(s.UID, record), r.parts.Store.DeleteBook(s.UID))
 	}
-	r.Log.Warn(fmt.Sprintf("subject s-%s: closed: %s", s.uid, why), zap.String("subject", s.uid), zap.Error(err))
+	r.parts.Log.Warn(fmt.Sprintf("subject s-%s: closed: %s", s.UID, why), zap.String("subject", s.UID), zap.Error(err))
 }

@@ -4,13 +4,15 @@ import (
 	"context"
 	"net/netip"
 	"sync"
+
+	"fastlet-egress/subjects/state"
 )
 
 // keyLocks serialises the requests that concern one subject or one address, and
 // lets all others run side by side. A request takes all its keys at once, so
 // two cannot deadlock. The zero value is ready.
 type keyLocks struct {
-	mu   sync.Mutex
+	mu   sync.Mutex                // guards held
 	held map[lockKey]chan struct{} // closed on release
 }
 
@@ -20,8 +22,8 @@ type lockKey struct {
 	addr netip.Addr
 }
 
-// acquire waits until all that keys returns is free. It calls keys again after
-// each wait, since the holder may have changed what they are.
+// acquire waits until every key is free. It calls keys again after each wait,
+// because the last holder may have moved the subject to another address.
 func (l *keyLocks) acquire(ctx context.Context, keys func() []lockKey) (release func(), err error) {
 	for {
 		if err := ctx.Err(); err != nil {
@@ -64,17 +66,17 @@ func (l *keyLocks) try(keys func() []lockKey) (release func(), busy <-chan struc
 	}, nil
 }
 
-// withSubjectAndAddr also holds an address, if it is valid, and whoever has it now.
-func (r *Registry) withSubjectAndAddr(ctx context.Context, uid string, addr netip.Addr, do func(*subject) error) error {
+// withSubjectAndAddr is withSubject that also locks an address, if it is valid, and the subject that has the address now.
+func (r *Registry) withSubjectAndAddr(ctx context.Context, uid string, addr netip.Addr, do func(*state.Subject) error) error {
 	release, err := r.locks.acquire(ctx, func() []lockKey {
 		v, keys := r.view(), []lockKey{{uid: uid}}
-		if s := v.byUID[uid]; s != nil {
+		if s := v.Subject(uid); s != nil {
 			keys = append(keys, lockKey{addr: s.Network.Addr})
 		}
 		if addr.IsValid() {
 			keys = append(keys, lockKey{addr: addr})
-			if holder := v.byAddr[addr]; holder != nil {
-				keys = append(keys, lockKey{uid: holder.uid})
+			if holder := v.At(addr); holder != nil {
+				keys = append(keys, lockKey{uid: holder.UID})
 			}
 		}
 		return keys
@@ -83,10 +85,10 @@ func (r *Registry) withSubjectAndAddr(ctx context.Context, uid string, addr neti
 		return err
 	}
 	defer release()
-	return do(r.view().byUID[uid])
+	return do(r.view().Subject(uid))
 }
 
-// withSubject runs do while it holds a subject, which is nil if it is absent.
-func (r *Registry) withSubject(ctx context.Context, uid string, do func(*subject) error) error {
+// withSubject runs do under a subject's key lock. The subject is nil if it is absent.
+func (r *Registry) withSubject(ctx context.Context, uid string, do func(*state.Subject) error) error {
 	return r.withSubjectAndAddr(ctx, uid, netip.Addr{}, do)
 }

@@ -12,30 +12,30 @@ import (
 
 // logf writes the lines that OpenSandbox's scripts search for, so their wording is fixed.
 func (r *Registry) logf(uid, format string, args ...any) {
-	r.Log.Info("subject s-"+uid+": "+fmt.Sprintf(format, args...), zap.String("subject", uid))
+	r.parts.Log.Info("subject s-"+uid+": "+fmt.Sprintf(format, args...), zap.String("subject", uid))
 }
 
 func (r *Registry) logWarnings(uid string, warnings []string) {
 	if len(warnings) > 0 {
-		r.Log.Warn("subject s-"+uid+": some rules have no effect", zap.String("subject", uid), zap.Strings("warnings", warnings))
+		r.parts.Log.Warn("subject s-"+uid+": some rules have no effect", zap.String("subject", uid), zap.Strings("warnings", warnings))
 	}
 }
 
 // logPodPolicy writes the events that OpenSandbox's sidecar is known by.
 func (r *Registry) logPodPolicy(event string, p *policy.Policy) {
-	if !r.cfg.Pod.Sidecar {
+	if !r.view().Pod.Sidecar {
 		return
 	}
 	byDefault := policy.Deny
 	if p.DefaultAllow() {
 		byDefault = policy.Allow
 	}
-	r.Log.Info("policy in force", zap.String("opensandbox.event", event), zap.String("egress.default", string(byDefault)), zap.Int("rules", p.Len()))
+	r.parts.Log.Info("policy in force", zap.String("opensandbox.event", event), zap.String("egress.default", string(byDefault)), zap.Int("rules", p.Len()))
 }
 
-// report logs the failure of background work, unless it failed because we are stopping.
-func (r *Registry) report(what string, err error) {
+// logFailure logs the failure of background work, unless it failed because we are stopping.
+func (r *Registry) logFailure(what string, err error) {
 	if err != nil && !errors.Is(err, context.Canceled) && !errors.Is(err, ErrStopping) {
-		r.Log.Error(what, zap.Error(err))
+		r.parts.Log.Error(what, zap.Error(err))
 	}
 }

@@ -5,7 +5,7 @@ import (
 	"fmt"
 
 	"fastlet-egress/internal/policy"
-	"fastlet-egress/subjects/store"
+	"fastlet-egress/subjects/state"
 )
 
 // Revision is a subject's policy at one revision.
@@ -26,7 +26,7 @@ type Target struct {
 	Incarnation string
 }
 
-func (t Target) check(s *subject) error {
+func (t Target) check(s *state.Subject) error {
 	switch {
 	case s == nil:
 		return refuse(ErrNotFound, "there is no subject %q", t.UID)
@@ -42,7 +42,7 @@ var errNoPolicy = refuse(ErrNotFound, "the subject has no policy")
 
 // Policy returns a subject's own policy, without the operator's rules.
 func (r *Registry) Policy(t Target) (Revision, error) {
-	s := r.view().byUID[t.UID]
+	s := r.view().Subject(t.UID)
 	if err := t.check(s); err != nil {
 		return Revision{}, err
 	}
@@ -65,7 +65,7 @@ type Replacement struct {
 
 // Replace stores and enforces a policy. A subject that is not active keeps it for when it is.
 func (r *Registry) Replace(ctx context.Context, t Target, with Replacement) (now Revision, created bool, err error) {
-	err = r.withSubject(ctx, t.UID, func(s *subject) error {
+	err = r.withSubject(ctx, t.UID, func(s *state.Subject) error {
 		if err := t.check(s); err != nil {
 			return err
 		}
@@ -76,7 +76,7 @@ func (r *Registry) Replace(ctx context.Context, t Target, with Replacement) (now
 		case *with.Expected != s.Revision:
 			return refuse(ErrPrecondition, "expected revision %d, but it is %d", *with.Expected, s.Revision)
 		}
-		p, err := r.resolve(r.view(), with.Policy)
+		p, err := r.resolve(with.Policy)
 		if err != nil {
 			return refuse(ErrInvalid, "policy: %v", err)
 		}
@@ -88,7 +88,7 @@ func (r *Registry) Replace(ctx context.Context, t Target, with Replacement) (now
 
 // Reset replaces a subject's policy with default deny.
 func (r *Registry) Reset(ctx context.Context, t Target, dropEstablished bool) error {
-	return r.withSubject(ctx, t.UID, func(s *subject) error {
+	return r.withSubject(ctx, t.UID, func(s *state.Subject) error {
 		if err := t.check(s); err != nil {
 			return err
 		}
@@ -100,34 +100,36 @@ func (r *Registry) Reset(ctx context.Context, t Target, dropEstablished bool) er
 	})
 }
 
-func (r *Registry) replace(ctx context.Context, s *subject, p *policy.Policy, dropEstablished bool) (Revision, error) {
-	next := s.registration
-	revise(&next.Record, p, dropEstablished)
-	took, err := r.change(ctx, s, next)
+func (r *Registry) replace(ctx context.Context, s *state.Subject, p *policy.Policy, dropEstablished bool) (Revision, error) {
+	next := s.Registration
+	next.Revise(p, dropEstablished)
+	result, err := r.change(ctx, s, next)
 	if err != nil {
 		return Revision{}, err
 	}
-	warnings := r.view().rules(p).Warnings()
-	r.logWarnings(s.uid, warnings)
+	warnings := r.view().Rules(p).Warnings()
+	r.logWarnings(s.UID, warnings)
 	r.logPodPolicy("egress.updated", p)
-	r.logf(s.uid, "policy replaced (revision=%d rules=%d dropEstablished=%t)", next.Revision, p.Len(), dropEstablished)
-	return Revision{next.Revision, p, warnings, took.ended}, nil
+	r.logf(s.UID, "policy replaced (revision=%d rules=%d dropEstablished=%t)", next.Revision, p.Len(), dropEstablished)
+	return Revision{next.Revision, p, warnings, result.ended}, nil
 }
 
-func revise(record *store.Record, p *policy.Policy, dropEstablished bool) {
-	record.Policy, record.Revision = p, record.Revision+1
-	record.Degraded, record.DropEstablished = false, dropEstablished
-}
-
-// resolve turns a config's name into its policy, and checks what only the
-// current overlay can tell.
-func (r *Registry) resolve(v *view, p *policy.Policy) (*policy.Policy, error) {
-	if p.Dialect() == policy.ConfigRef {
-		named, known := r.Configs.Policy(p.ConfigID())
-		if !known {
-			return nil, fmt.Errorf("sandbox_config_id: there is no config %q", p.ConfigID())
-		}
-		p = named
+// resolve is resolveConfig, and also checks what only the current overlay can tell.
+func (r *Registry) resolve(p *policy.Policy) (*policy.Policy, error) {
+	p, err := r.resolveConfig(p)
+	if err != nil {
+		return nil, err
 	}
-	return p, v.rules(p).CheckServers()
+	return p, r.view().Rules(p).CheckServers()
+}
+
+// resolveConfig returns the policy of the tenant config that p names, or else p.
+func (r *Registry) resolveConfig(p *policy.Policy) (*policy.Policy, error) {
+	if p.Dialect() != policy.ConfigRef {
+		return p, nil
+	}
+	if named, known := r.parts.Configs.Policy(p.ConfigID()); known {
+		return named, nil
+	}
+	return nil, fmt.Errorf("sandbox_config_id: there is no config %q", p.ConfigID())
 }

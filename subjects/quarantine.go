@@ -5,70 +5,71 @@ import (
 	"context"
 	"errors"
 	"fmt"
+
+	"fastlet-egress/subjects/state"
 )
 
 // Quarantine closes a subject and ends its flows, whatever its policy. The UID
 // stays closed through changes, replays, rebinds and restarts until Release.
 func (r *Registry) Quarantine(uid string) error {
 	ctx := context.Background() // like a removal, it must not depend on its caller
-	return r.withSubject(ctx, uid, func(s *subject) error {
-		if s == nil && !r.marks.isQuarantined(uid) {
-			// The list counts an unreadable record too, and takes no text of the caller's for a path.
-			records, err := r.Store.Records()
+	return r.withSubject(ctx, uid, func(s *state.Subject) error {
+		if s == nil && !r.quarantined.has(uid) {
+			// Listing finds an unreadable record too, and never uses the caller's text as a path.
+			records, err := r.parts.Store.Records()
 			if _, waiting := records[uid]; !waiting {
 				return cmp.Or(err, refuse(ErrNotFound, "there is no subject %q", uid))
 			}
 		}
-		r.marks.setQuarantined(uid, true)
-		var swept <-chan struct{}
+		r.quarantined.set(uid, true)
 		var err error
 		if s != nil {
-			next := s.registration
-			next.quarantined = true
-			if swept, err = r.shut(s, &next); err == nil {
-				err = r.health.repairFailure() // an earlier try may not hold yet
-			}
+			next := s.Registration
+			next.Quarantined = true
+			err = r.closeSubject(s, next)
 		}
 		if stored := r.storeQuarantine(uid); stored != nil {
 			err = errors.Join(err, fmt.Errorf("the subject is closed, but a restart would reopen it: %w", stored))
 		}
-		r.awaitSweep(ctx, swept)
+		if s != nil {
+			_ = r.parts.Enforcer.AwaitPurge(ctx, s.Network.Addr) // the rules stop its flows even if conntrack is slow
+		}
 		r.logf(uid, "quarantined")
 		return err
 	})
 }
 
-// storeQuarantine needs the subject's lock. What it cannot store, keepHouse tries again.
+// storeQuarantine needs the subject's key lock. If the disk refuses, runMaintenance tries again.
 func (r *Registry) storeQuarantine(uid string) (err error) {
-	if r.marks.isQuarantined(uid) {
-		err = errors.Join(r.Store.DeleteBook(uid), r.Store.SetQuarantined(uid, true))
+	if r.quarantined.has(uid) {
+		err = errors.Join(r.parts.Store.DeleteBook(uid), r.parts.Store.SetQuarantined(uid, true))
 	}
 	if err != nil {
-		r.marks.setUnstored(uid, true)
+		r.unstored.set(uid, true)
 	}
 	return err
 }
 
 // Release ends a quarantine. The subject's current policy comes into force, with no leases.
 func (r *Registry) Release(ctx context.Context, uid string) error {
-	return r.withSubject(ctx, uid, func(s *subject) error {
-		if !r.marks.isQuarantined(uid) {
+	return r.withSubject(ctx, uid, func(s *state.Subject) error {
+		if !r.quarantined.has(uid) {
 			if s == nil {
 				return refuse(ErrNotFound, "there is no subject %q", uid)
 			}
 			return nil
 		}
-		if err := r.Store.SetQuarantined(uid, false); err != nil {
-			return fmt.Errorf("deleting the quarantine mark: %w", err)
+		if err := r.parts.Store.SetQuarantined(uid, false); err != nil {
+			return fmt.Errorf("deleting the quarantine marker file: %w", err)
 		}
 		if s != nil {
-			next := s.registration
-			next.quarantined = false
+			next := s.Registration
+			next.Quarantined = false
 			if _, err := r.change(ctx, s, next); err != nil {
 				return errors.Join(err, r.storeQuarantine(uid))
 			}
 		}
-		r.marks.setQuarantined(uid, false)
+		r.quarantined.set(uid, false)
 		r.logf(uid, "released from quarantine")
 		return nil
 	})

@@ -3,68 +3,53 @@ package subjects
 import (
 	"context"
 	"net/netip"
-	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
-	"golang.org/x/time/rate"
 
+	"fastlet-egress/internal/background"
 	"fastlet-egress/internal/policy"
-	"fastlet-egress/nft"
+	"fastlet-egress/subjects/devices"
+	"fastlet-egress/subjects/enforce"
+	"fastlet-egress/subjects/state"
 	"fastlet-egress/subjects/store"
 )
 
 // Config holds the registry's settings.
 type Config struct {
-	// Pod is what the settings say. The registry adds the addresses and slot ranges.
-	Pod policy.Pod
+	// PodPolicy is what a sidecar's one subject starts with.
+	PodPolicy *policy.Policy
 
-	Scope         nft.Scope
-	SlotInterface string
-	ProxyPort     uint16
-	LeaseGrace    time.Duration
+	// WatchSlotPorts says that the rules name the slot bridge's ports, so any device's change may concern them.
+	WatchSlotPorts bool
 
-	// Of a sidecar.
-	PodPolicy *policy.Policy   // what its one subject starts with
-	Resolvers []netip.AddrPort // trusted for good
-
-	// StateDir is closed to snapshots.
+	// StateDir is a folder that no snapshot may be written to.
 	StateDir string
 
-	// ReplayWindow is how long an adopted subject is enforced without the Fastlet
-	// confirming it. Zero means DefaultReplayWindow.
+	// ReplayWindow is how long an adopted subject is enforced without the Fastlet confirming it.
 	ReplayWindow time.Duration
 }
 
 // DefaultReplayWindow is ten of the Fastlet's probes.
 const DefaultReplayWindow = 10 * time.Second
 
-// Kernel is the ruleset. *nft.Table is one.
-type Kernel interface {
-	EnsureClosed() (existed bool, err error)
-	Read() (map[netip.Addr]*nft.Installed, error)
-	Rebuild(*policy.Overlay, nft.Change) error
-	Stage(*policy.Overlay) (*nft.StagedOverlay, error)
-	Fill(*nft.StagedOverlay) error
-	Commit(...nft.Change) error
-}
+// Enforcer makes the kernel match. *enforce.Enforcer is one, and describes the methods.
+type Enforcer interface {
+	View() *state.View
+	Status() state.Status
 
-// Conntrack is the kernel's flow table. *nft.Conntrack is one.
-type Conntrack interface {
-	Sweep(judge func(nft.Flow) nft.FlowEdit) error
-}
+	Adopt(*policy.Overlay, enforce.Stored) error
+	Put(state.Registration) (rejudge bool, err error)
+	Close(state.Registration) error
+	Remove(uid string) error
+	Reload(context.Context, *policy.Overlay) (rejudge []netip.Addr, err error)
+	AddSlotNet(netip.Prefix) error
+	UpdateTopology() error
 
-// Monitor notices foreign changes to the ruleset. *nft.Monitor is one.
-type Monitor interface {
-	Run(ctx context.Context, changed func(what string)) error
-	Check() (missed bool, err error)
-}
-
-// Resolver looks up the names whose addresses a policy denies.
-type Resolver interface {
-	Addresses(ctx context.Context, name policy.Name, ipv6 bool) (policy.Resolution, error)
+	Sweep(context.Context) (ended int)
+	Purge(source netip.Addr)
+	AwaitPurge(ctx context.Context, source netip.Addr) error
 }
 
 // Relays are the connections that the kernel cannot judge, because only the proxy knows their names.
@@ -80,71 +65,48 @@ type Configs interface {
 
 // Parts are what a registry works with. All are required.
 type Parts struct {
-	Kernel    Kernel
-	Conntrack Conntrack
-	Store     *store.Store
-	Resolver  Resolver
-	Configs   Configs
-	Metrics   prometheus.Registerer
-	Log       *zap.Logger
+	Enforcer Enforcer
+	Store    *store.Store
+	Relays   Relays
+	Configs  Configs
+
+	FindDevice   func(name string) (devices.Device, error)
+	WatchDevices func(ctx context.Context, changed func(devices.Change))
+
+	// OnPolicy hears of each active subject whose policy has just come into force.
+	OnPolicy func(uid string)
+	// OnDeparture hears of each subject that leaves, before its UID can be bound again.
+	OnDeparture func(uid string)
+
+	Metrics prometheus.Registerer
+	Log     *zap.Logger
 }
 
-// Registry is the set of subjects. Call Adopt once, then Run; changes wait until
-// Run runs. Run starts all the registry's goroutines and waits for them.
+// Registry is the set of subjects. It is safe for concurrent use. Call Adopt once, then Run.
 type Registry struct {
-	cfg Config
-	Parts
-	relays  Relays
-	metrics *metrics
+	cfg   Config
+	parts Parts
+	locks keyLocks
 
-	current atomic.Pointer[view]
-	locks   keyLocks
-	queue   queue
-	sweeps  sweeps
-	blocks  blockQueue
-	health  health
-
-	issued atomic.Uint32 // generations so far; the low 16 bits are the last one
-
-	// Of the writer.
-	bindings        uint64
-	leaseFailureLog *rate.Limiter
-	declaredNets    []netip.Prefix
-
-	marks   marks
-	trusted trusted
-
-	departed atomic.Pointer[func(uid string)]
+	// What is known about UIDs whether or not they are registered.
+	quarantined uidSet
+	unstored    uidSet // whose quarantine or record is in force, but the disk has refused it so far
+	unreadable  uidSet // whose record could not be read at the start, and has not been replaced
 }
 
 // New returns a registry with no subjects. It touches nothing yet.
 func New(cfg Config, parts Parts) *Registry {
-	if cfg.ReplayWindow == 0 {
-		cfg.ReplayWindow = DefaultReplayWindow
-	}
-	r := &Registry{cfg: cfg, Parts: parts, queue: newQueue(), sweeps: newSweeps(), blocks: newBlockQueue()}
-	r.leaseFailureLog = rate.NewLimiter(1, 10)
-	r.current.Store(emptyView(cfg.Pod))
-	r.metrics = newMetrics(parts.Metrics, r)
+	r := &Registry{cfg: cfg, parts: parts}
+	registerMetrics(parts.Metrics, r)
 	return r
 }
 
-// Run keeps the kernel in step until ctx ends, and leaves it as it is then.
-func (r *Registry) Run(ctx context.Context, monitor Monitor, relays Relays) {
-	r.relays = relays
-	writing, stopWriting := context.WithCancel(context.WithoutCancel(ctx))
-	var writer, others sync.WaitGroup
-	writer.Go(func() { r.write(writing) })
-	for _, task := range []func(context.Context){
-		r.sweepFlows, r.watchDevices, r.lookUpBlockedNames, r.parkUnreplayed, r.keepHouse,
-		func(ctx context.Context) { r.watchDrift(ctx, monitor) },
-	} {
-		others.Go(func() { task(ctx) })
-	}
-	others.Wait()
-	stopWriting()
-	writer.Wait()
-	r.saveBooks(map[string]savedBook{})
+// Run starts all the registry's goroutines, and returns once ctx has ended and they have stopped.
+func (r *Registry) Run(ctx context.Context) {
+	background.Run(ctx, r.watchDevices, r.pollDevices, r.parkUnreplayed, r.runMaintenance, r.deleteOrphans, r.saveBooks)
 }
 
-func (r *Registry) view() *view { return r.current.Load() }
+// Status says how well the kernel matches the subjects.
+func (r *Registry) Status() state.Status { return r.parts.Enforcer.Status() }
+
+func (r *Registry) view() *state.View { return r.parts.Enforcer.View() }

@@ -7,23 +7,24 @@ import (
 	"io/fs"
 
 	"fastlet-egress/internal/policy"
+	"fastlet-egress/subjects/state"
 	"fastlet-egress/subjects/store"
 )
 
 // Transfer names a subject and the file that its policy travels through.
 type Transfer struct {
 	UID   string
-	Fence store.Fence
+	Fence state.Fence
 	Path  string
 }
 
 // transfer runs do on a checked path, with a subject that is absent or under the right fence.
-func (r *Registry) transfer(ctx context.Context, t Transfer, do func(*subject, store.Snapshot) error) error {
+func (r *Registry) transfer(ctx context.Context, t Transfer, do func(*state.Subject, store.Snapshot) error) error {
 	snapshot, err := store.NewSnapshot(t.Path, r.cfg.StateDir)
 	if err != nil {
 		return refuse(ErrInvalid, "%v", err)
 	}
-	return r.withSubject(ctx, t.UID, func(s *subject) error {
+	return r.withSubject(ctx, t.UID, func(s *state.Subject) error {
 		if s != nil {
 			if err := checkFence(s, t.Fence); err != nil {
 				return err
@@ -36,7 +37,7 @@ func (r *Registry) transfer(ctx context.Context, t Transfer, do func(*subject, s
 // Export writes a subject's policy to a snapshot. Sealing it then keeps a change
 // from being acknowledged that the snapshot would not carry.
 func (r *Registry) Export(ctx context.Context, t Transfer, seal bool) error {
-	return r.transfer(ctx, t, func(s *subject, snapshot store.Snapshot) (err error) {
+	return r.transfer(ctx, t, func(s *state.Subject, snapshot store.Snapshot) (err error) {
 		record := r.recordOf(s, t)
 		if record.Policy == nil {
 			err = snapshot.Clear()
@@ -47,7 +48,7 @@ func (r *Registry) Export(ctx context.Context, t Transfer, seal bool) error {
 			return fmt.Errorf("writing the snapshot: %w", err)
 		}
 		if s != nil && seal {
-			next := s.registration
+			next := s.Registration
 			next.Sealed = true
 			if _, err := r.change(ctx, s, next); err != nil {
 				return err
@@ -60,7 +61,7 @@ func (r *Registry) Export(ctx context.Context, t Transfer, seal bool) error {
 
 // recordOf also finds the record of a subject that waits for its replay. Leaving
 // that out of a snapshot would bring back the policy that the sandbox began with.
-func (r *Registry) recordOf(s *subject, t Transfer) store.Record {
+func (r *Registry) recordOf(s *state.Subject, t Transfer) state.Record {
 	if s != nil {
 		return s.Record
 	}
@@ -69,13 +70,13 @@ func (r *Registry) recordOf(s *subject, t Transfer) store.Record {
 
 // ExportNothing clears a snapshot's path, which tells the Fastlet that there is nothing to carry.
 func (r *Registry) ExportNothing(ctx context.Context, t Transfer) error {
-	return r.transfer(ctx, t, func(_ *subject, snapshot store.Snapshot) error { return snapshot.Clear() })
+	return r.transfer(ctx, t, func(_ *state.Subject, snapshot store.Snapshot) error { return snapshot.Clear() })
 }
 
 // Import takes a subject's policy from a snapshot and unseals it. It may come
 // before the binding, and then wins over the binding's input.
 func (r *Registry) Import(ctx context.Context, t Transfer) error {
-	return r.transfer(ctx, t, func(s *subject, snapshot store.Snapshot) error {
+	return r.transfer(ctx, t, func(s *state.Subject, snapshot store.Snapshot) error {
 		record := r.recordOf(s, t)
 		imported, err := snapshot.Read()
 		var refused error
@@ -85,7 +86,7 @@ func (r *Registry) Import(ctx context.Context, t Transfer) error {
 		case errors.Is(err, store.ErrUnreadable):
 			// Otherwise the sandbox would resume on its binding input, which may be wider than what was lost.
 			refused = refuse(ErrInvalid, "snapshot.path: %v; the sandbox is denied by default", err)
-			revise(&record, policy.DenyAll, false)
+			record.Revise(policy.DenyAll, false)
 			record.Degraded = true
 		case err != nil:
 			return fmt.Errorf("reading the snapshot: %w", err)
@@ -95,16 +96,16 @@ func (r *Registry) Import(ctx context.Context, t Transfer) error {
 		record.Fence, record.Sealed = t.Fence, false
 
 		if s == nil {
-			err = r.Store.Save(t.UID, record)
+			err = r.parts.Store.Save(t.UID, record)
 		} else {
-			next := s.registration
+			next := s.Registration
 			next.Record = record
 			_, err = r.change(ctx, s, next)
 		}
 		if err != nil {
 			return err
 		}
-		r.marks.setUnreadable(t.UID, false)
+		r.unreadable.set(t.UID, false)
 		if refused == nil {
 			r.logf(t.UID, "policy imported (revision=%d)", record.Revision)
 		}

@@ -8,7 +8,6 @@ import (
 	"net/http"
 	"net/netip"
 	"runtime/debug"
-	"sync/atomic"
 
 	"github.com/KimMachineGun/automemlimit/memlimit"
 	"github.com/prometheus/client_golang/prometheus"
@@ -16,6 +15,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"fastlet-egress/dns"
+	"fastlet-egress/internal/background"
 	"fastlet-egress/internal/events"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/internal/resolver"
@@ -24,6 +24,10 @@ import (
 	"fastlet-egress/subjects"
 	"fastlet-egress/subjects/api"
 	"fastlet-egress/subjects/configs"
+	"fastlet-egress/subjects/devices"
+	"fastlet-egress/subjects/enforce"
+	"fastlet-egress/subjects/refresh"
+	"fastlet-egress/subjects/state"
 	"fastlet-egress/subjects/store"
 )
 
@@ -33,20 +37,23 @@ type daemon struct {
 	log     *zap.Logger
 	metrics *prometheus.Registry
 
-	table          *nft.Table
-	hadTable       bool
-	store          *store.Store
-	configs        *configs.Set
-	events         *events.Stream
-	resolver       *resolver.Resolver
-	search         []policy.Name
-	registry       *subjects.Registry
-	views, lookups *subjects.Registry
+	table    *nft.Table
+	hadTable bool
+	store    *store.Store
+	configs  *configs.Set
+	events   *events.Stream
+	resolver *resolver.Resolver
+	search   []policy.Name
+
+	enforcer  *enforce.Enforcer
+	views     state.Views
+	refresher *refresh.Refresher
+	lookups   subjects.Lookups
+	registry  *subjects.Registry
 
 	dns         *dns.Server
 	proxy       *proxy.Server
 	api, probes *api.Server // probes may be nil
-	enforcing   atomic.Bool
 }
 
 // runDaemon reports whether it stopped because it was told to.
@@ -78,11 +85,12 @@ func (d *daemon) open() error {
 		d.log.Warn(warning)
 	}
 	limitMemory()
-	for _, step := range []func() error{d.bindHTTP, d.openState, d.openResolver, d.openEvents, d.openRegistry, d.listenDNS, d.listenProxy} {
+	for _, step := range []func() error{d.bindHTTP, d.openState, d.openResolver, d.openEnforcer, d.openEvents, d.listenDNS, d.listenProxy} {
 		if err := step(); err != nil {
 			return err
 		}
 	}
+	d.openRegistry()
 	return nil
 }
 
@@ -109,21 +117,30 @@ func (d *daemon) bindHTTP() (err error) {
 	return nil
 }
 
-func (d *daemon) openRegistry() error {
+func (d *daemon) openEnforcer() error {
 	conntrack, err := nft.OpenConntrack()
 	if err != nil {
 		return err
 	}
-	d.registry = subjects.New(subjects.Config{
+	d.enforcer = enforce.New(enforce.Config{
 		Pod: d.pod(), Scope: d.Scope, SlotInterface: d.SlotInterface, ProxyPort: proxyPort, LeaseGrace: d.LeaseGrace,
-		PodPolicy: d.PodPolicy, Resolvers: d.Upstreams, StateDir: d.StateDir,
-	}, subjects.Parts{
-		Kernel: d.table, Conntrack: conntrack, Store: d.store, Resolver: d.resolver, Configs: d.configs, Metrics: d.metrics, Log: d.log,
+		Resolvers: d.Upstreams, HadTable: d.hadTable,
+	}, enforce.Parts{
+		Table: d.table, Conntrack: conntrack, OpenMonitor: func() (enforce.Monitor, error) { return d.table.Monitor() },
+		ReadNamespace: devices.Look, Metrics: d.metrics, Log: d.log,
 	})
-	d.views, d.lookups = d.registry, d.registry
-	d.registry.OnDeparture(d.events.Forget)
-	d.events.SetSubjects(d.registry)
+	d.views, d.refresher = d.enforcer.View, refresh.New(d.enforcer, d.resolver)
+	d.lookups = subjects.Lookups{Enforcer: d.enforcer, OnDeniedName: d.refresher.DenyName}
 	return nil
+}
+
+func (d *daemon) openRegistry() {
+	d.registry = subjects.New(subjects.Config{
+		PodPolicy: d.PodPolicy, WatchSlotPorts: d.Scope == nft.ScopeNode, StateDir: d.StateDir, ReplayWindow: subjects.DefaultReplayWindow,
+	}, subjects.Parts{
+		Enforcer: d.enforcer, Store: d.store, Relays: d.proxy, Configs: d.configs, FindDevice: devices.Find, WatchDevices: devices.Watch,
+		OnPolicy: d.refresher.DenyAllNames, OnDeparture: d.events.Forget, Metrics: d.metrics, Log: d.log,
+	})
 }
 
 func (d *daemon) redirectedTo(port uint16) []netip.AddrPort {
@@ -143,43 +160,31 @@ func (d *daemon) run(ctx context.Context) error {
 	parts, ctx := errgroup.WithContext(ctx)
 	parts.Go(func() error { return d.api.Serve(ctx) })
 	if d.probes != nil {
-		d.probes.Open(api.Metrics(d.metrics, d.attributes(), d.onceEnforcing(d.registry.Healthy), d.onceEnforcing(d.registry.Ready)))
+		d.probes.Open(api.Metrics(d.metrics, d.attributes(), d.enforcer.Status))
 		parts.Go(func() error { return d.probes.Serve(ctx) })
 	}
-	parts.Go(func() error { return d.enforce(ctx, parts) })
+	parts.Go(func() error { return d.start(ctx, parts) })
 	return parts.Wait()
 }
 
-func (d *daemon) onceEnforcing(check func() error) func() error {
-	return func() error {
-		if !d.enforcing.Load() {
-			return api.ErrStarting
-		}
-		return check()
-	}
-}
-
-// enforce adopts what was there, and only then starts whatever answers sandboxes or the Fastlet.
-func (d *daemon) enforce(ctx context.Context, parts *errgroup.Group) error {
+// start adopts what was there, and only then runs whatever answers sandboxes or the Fastlet.
+func (d *daemon) start(ctx context.Context, parts *errgroup.Group) error {
 	reloader, revision, err := d.openRules(ctx)
 	if err != nil {
 		return err
 	}
-	monitor, err := d.table.Monitor()
-	if err != nil {
-		return err
-	}
 	// Configs first: a sidecar's initial policy may name one.
-	if err := errors.Join(d.applyRules(revision, func() error { return nil }), d.registry.Adopt(revision.Overlay, d.hadTable)); err != nil {
+	if err := errors.Join(d.applyRules(revision, func() error { return nil }), d.registry.Adopt(revision.Overlay)); err != nil {
 		return err
 	}
-	parts.Go(func() error { d.registry.Run(ctx, monitor, d.proxy); return nil })
-	parts.Go(func() error { reloader.Run(ctx, d.reload); return nil })
-	parts.Go(func() error { d.observe(ctx); return nil })
+	reload := func(ctx context.Context) { reloader.Run(ctx, d.reload) }
+	parts.Go(func() error {
+		background.Run(ctx, d.enforcer.Run, d.registry.Run, d.refresher.Run, reload, d.events.Run, d.dials().Run, d.sampleDrops)
+		return nil
+	})
 	parts.Go(func() error { return d.resolver.Run(ctx) })
 	parts.Go(func() error { return d.dns.Serve(ctx) })
 	parts.Go(func() error { return d.proxy.Serve(ctx) })
-	d.enforcing.Store(true)
 	d.api.Open(d.routes())
 	return nil
 }

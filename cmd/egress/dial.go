@@ -41,5 +41,5 @@ func (d *daemon) markAndTrust(_, address string, socket syscall.RawConn) error {
 	controlErr := socket.Control(func(fd uintptr) {
 		err = syscall.SetsockoptInt(int(fd), syscall.SOL_SOCKET, syscall.SO_MARK, int(d.mark()))
 	})
-	return errors.Join(controlErr, err, d.registry.Trust(to))
+	return errors.Join(controlErr, err, d.enforcer.Trust(to))
 }

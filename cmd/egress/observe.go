@@ -3,36 +3,38 @@ package main
 import (
 	"context"
 	"net/http"
-	"sync"
 
 	"fastlet-egress/internal/events"
 	"fastlet-egress/nft"
 	"fastlet-egress/subjects/api/inspect"
+	"fastlet-egress/subjects/observe"
 )
 
 func (d *daemon) openEvents() (err error) {
 	if d.DropTelemetry != telemetryOff {
 		d.metrics.MustRegister(nft.DropCollector{Table: d.table})
 	}
-	d.events, err = events.New(events.Config{SandboxID: d.SandboxID, Webhook: d.DenyWebhook, Dial: d.dial}, d.metrics, d.log)
+	d.events, err = events.New(events.Config{SandboxID: d.SandboxID, Webhook: d.DenyWebhook, Dial: d.dial, Subjects: observe.Subjects{Views: d.views}}, d.metrics, d.log)
 	return err
 }
 
 func (d *daemon) operatorRoutes(mux *http.ServeMux) {
 	inspect.Routes(mux, inspect.Parts{
-		Registry: d.registry, Events: d.events, Resolver: d.resolver,
+		Registry: d.registry, Events: d.events, Resolver: d.resolver, NoteDials: d.dials().Read,
 		Exceptions: inspect.Exceptions{PodPorts: d.PodPorts, ExemptResolvers: d.ExemptResolvers},
 	})
 }
 
-// observe runs once the rules are in force, until ctx ends. Enforcement needs
-// none of it, so a failure here is logged and tried again.
-func (d *daemon) observe(ctx context.Context) {
-	var tasks sync.WaitGroup
-	if d.DropTelemetry == telemetrySample {
-		tasks.Go(func() { d.registry.SampleDrops(ctx, d.table.Redirects(), d.events.Record) })
+func (d *daemon) dials() observe.Dials {
+	return observe.Dials{Views: d.views, ProxyPort: proxyPort, ReadFlows: d.enforcer.ReadFlows, Record: d.events.Dialled, Log: d.log}
+}
+
+func (d *daemon) sampleDrops(ctx context.Context) {
+	if d.DropTelemetry != telemetrySample {
+		return
 	}
-	tasks.Go(func() { d.registry.WatchDials(ctx, d.events.Dialled) })
-	d.events.Run(ctx)
-	tasks.Wait()
+	observe.Drops{
+		Views: d.views, ProxyPort: proxyPort, OpenSampler: func() (observe.Sampler, error) { return nft.OpenSampler() },
+		Redirects: d.table.Redirects(), Record: d.events.Record, Metrics: d.metrics, Log: d.log,
+	}.Run(ctx)
 }

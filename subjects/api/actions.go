@@ -12,6 +12,7 @@ import (
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/subjects"
 	"fastlet-egress/subjects/configs"
+	"fastlet-egress/subjects/state"
 )
 
 // maxListedUIDs keeps the status within the 32 KiB that the Fastlet reads of it.
@@ -31,7 +32,7 @@ func FastSandbox(registry *subjects.Registry, tenants *configs.Set, operator fun
 	mux := http.NewServeMux()
 	mux.Handle("GET /_fastlet/v1/actions/status", handler(s.status))
 	mux.Handle("POST /_fastlet/v1/actions", handler(s.action))
-	mux.Handle("GET /healthz", probe(registry.Healthy))
+	mux.Handle("GET /healthz", probe(registry.Status, state.Enforcing))
 	mux.Handle("GET /policy/{uid}", handler(s.getPolicy))
 	mux.Handle("PUT /policy/{uid}", handler(s.putPolicy))
 	mux.Handle("DELETE /policy/{uid}", handler(s.deletePolicy))
@@ -58,7 +59,7 @@ func (s *fastSandbox) status(w http.ResponseWriter, _ *http.Request) error {
 		APIVersion: ActionsVersion, Ready: true, InstanceID: s.instanceID, PolicyTransfer: true, TemplateStateExport: true,
 		DegradedPolicies: degraded[:min(len(degraded), maxListedUIDs)],
 	}
-	if err := s.registry.Serving(); err != nil {
+	if err := s.registry.Status().Require(state.Serving); err != nil {
 		now.Ready, now.Message = false, oneLine(err.Error())
 	}
 	return reply(w, http.StatusOK, now)

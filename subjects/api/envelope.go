@@ -11,7 +11,7 @@ import (
 
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/subjects"
-	"fastlet-egress/subjects/store"
+	"fastlet-egress/subjects/state"
 )
 
 // ActionsVersion is the one version of the Sandbox Actions protocol that we speak.
@@ -119,8 +119,8 @@ func checkUID(uid string) error {
 	return nil
 }
 
-func (e *envelope) fence() store.Fence {
-	return store.Fence{Incarnation: e.Revision.RuntimeInstanceID, Attachment: e.Revision.AttachmentID}
+func (e *envelope) fence() state.Fence {
+	return state.Fence{Incarnation: e.Revision.RuntimeInstanceID, Attachment: e.Revision.AttachmentID}
 }
 
 func (e *envelope) binding() (b subjects.Binding, err error) {
@@ -141,8 +141,8 @@ func (e *envelope) binding() (b subjects.Binding, err error) {
 	return b, nil
 }
 
-func (n network) parse() (slot store.Network, err error) {
-	slot.Port = n.HostVeth
+func (n network) parse() (slot state.Network, err error) {
+	slot.HostVeth = n.HostVeth
 	if slot.Addr, err = netip.ParseAddr(n.IP); err != nil && n.IP != "" {
 		return slot, fmt.Errorf("ip: %s is not an address", policy.Quote(n.IP))
 	}

@@ -9,6 +9,7 @@ import (
 
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/subjects"
+	"fastlet-egress/subjects/state"
 	"fastlet-egress/subjects/store"
 )
 
@@ -53,7 +54,7 @@ func FuzzEnvelope(f *testing.F) {
 		if fence := e.fence(); fence.Incarnation == "" || fence.Attachment == "" {
 			t.Fatalf("half a fence: %+v", fence)
 		}
-		if b.Input == nil && b.Network == (store.Network{}) {
+		if b.Input == nil && b.Network == (state.Network{}) {
 			return
 		}
 		if err := errors.Join(b.Network.Check(), survivesARestart(b)); err != nil {
@@ -65,15 +66,15 @@ func FuzzEnvelope(f *testing.F) {
 // survivesARestart fails if a replay of the binding would not match its stored record.
 func survivesARestart(b subjects.Binding) error {
 	records := store.New(&store.Memory{})
-	want := store.Record{
-		Portable: store.Portable{Fence: b.Fence, Revision: 1, Policy: policy.DenyAll},
-		State:    store.State{Name: b.Name, Namespace: b.Namespace, Network: b.Network},
+	want := state.Record{
+		Portable: state.Portable{Fence: b.Fence, Revision: 1, Policy: policy.DenyAll},
+		Local:    state.Local{Name: b.Name, Namespace: b.Namespace, Network: b.Network},
 	}
 	if err := records.Save(b.UID, want); err != nil {
 		return err
 	}
 	got, err := records.Load(b.UID)
-	if err == nil && (got.Fence != want.Fence || got.State != want.State) {
+	if err == nil && (got.Fence != want.Fence || got.Local != want.Local) {
 		err = errors.New("the record reads back changed")
 	}
 	return err

@@ -10,31 +10,33 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 	dto "github.com/prometheus/client_model/go"
+
+	"fastlet-egress/subjects/state"
 )
 
 // maxScrapes bounds what anybody who can reach the metrics port can make us do.
 const maxScrapes = 8
 
 // Metrics returns the routes of the metrics listener.
-func Metrics(metrics prometheus.Gatherer, attributes map[string]string, healthy, ready func() error) http.Handler {
+func Metrics(metrics prometheus.Gatherer, attributes map[string]string, status func() state.Status) http.Handler {
 	mux := http.NewServeMux()
 	mux.Handle("GET /metrics", promhttp.HandlerFor(labelled(metrics, attributes), promhttp.HandlerOpts{
 		ErrorHandling: promhttp.ContinueOnError, MaxRequestsInFlight: maxScrapes,
 		DisableCompression: true, // a gzip writer takes more memory than the page
 	}))
-	mux.Handle("GET /healthz", probe(healthy))
-	mux.Handle("GET /readyz", probe(ready))
+	mux.Handle("GET /healthz", probe(status, state.Enforcing))
+	mux.Handle("GET /readyz", probe(status, state.Ready))
 	return mux
 }
 
-// probe answers a health check.
-func probe(check func() error) http.Handler {
+// probe answers a health check that asks for a level.
+func probe(status func() state.Status, level state.Level) http.Handler {
 	type health struct {
 		Status  string `json:"status"`
 		Message string `json:"message,omitempty"`
 	}
 	return handler(func(w http.ResponseWriter, _ *http.Request) error {
-		if err := check(); err != nil {
+		if err := status().Require(level); err != nil {
 			return reply(w, http.StatusServiceUnavailable, health{"policy-unhealthy", oneLine(err.Error())})
 		}
 		return reply(w, http.StatusOK, health{Status: "ok"})

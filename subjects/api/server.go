@@ -2,13 +2,14 @@ package api
 
 import (
 	"context"
-	"errors"
 	"net"
 	"net/http"
 	"time"
 
 	"go.uber.org/zap"
 	"golang.org/x/net/netutil"
+
+	"fastlet-egress/subjects/state"
 )
 
 const (
@@ -52,9 +53,6 @@ func (s *Server) Open(routes http.Handler) {
 	close(s.opened)
 }
 
-// ErrStarting is what a process answers before its rules are in force.
-var ErrStarting = errors.New("the egress process is starting, and waits for the operator's rules")
-
 func (s *Server) route(w http.ResponseWriter, r *http.Request) error {
 	select {
 	case <-s.opened:
@@ -62,7 +60,7 @@ func (s *Server) route(w http.ResponseWriter, r *http.Request) error {
 		select {
 		case <-s.opened:
 		case <-time.After(startPatience):
-			return refusal{http.StatusServiceUnavailable, ErrStarting}
+			return refusal{http.StatusServiceUnavailable, state.ErrStarting}
 		}
 	}
 	s.routes.ServeHTTP(w, r)

@@ -11,6 +11,7 @@ import (
 
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/subjects"
+	"fastlet-egress/subjects/state"
 )
 
 // TokenHeader carries the sidecar's token.
@@ -30,7 +31,7 @@ type sidecar struct {
 	writing  sync.Mutex // an edit reads the policy that it replaces
 }
 
-var thePod = subjects.Target{UID: subjects.PodUID}
+var thePod = subjects.Target{UID: state.PodUID}
 
 // Sidecar returns the routes of the sidecar profile. operator adds those of the commands.
 func Sidecar(cfg SidecarConfig, registry *subjects.Registry, operator func(*http.ServeMux)) http.Handler {
@@ -60,7 +61,7 @@ func (s *sidecar) authorised(r *http.Request) bool {
 }
 
 func (s *sidecar) health(w http.ResponseWriter, _ *http.Request) error {
-	if err := s.registry.Healthy(); err != nil {
+	if err := s.registry.Status().Require(state.Enforcing); err != nil {
 		return refusal{http.StatusServiceUnavailable, err}
 	}
 	_, _ = w.Write([]byte("ok")) // a client that has gone needs no answer

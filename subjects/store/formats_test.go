@@ -17,6 +17,7 @@ import (
 
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/subjects/leases"
+	"fastlet-egress/subjects/state"
 )
 
 // Properties run on one seed unless -rapid.seed says otherwise.
@@ -40,13 +41,13 @@ func must[T any](value T, err error) T {
 var (
 	fixtures = &Disk{"testdata/v1"}
 
-	fence = Fence{"rt-1", "sha256:c0de"}
-	slot  = Network{netip.MustParseAddr("172.30.0.4"), netip.MustParseAddr("172.30.0.1"), netip.MustParsePrefix("172.30.0.0/24"), "fh01"}
-	ours  = Record{
-		Portable{fence, 3, policy.MustParse(`{"egress":[{"action":"allow","target":"pypi.org"}]}`)},
-		State{"build-42", "team-a", slot, Device{7, "02:00:00:00:00:07"}, "5d41402abc4b2a76b9719d911017c592", true, true, true, true},
+	fence = state.Fence{"rt-1", "sha256:c0de"}
+	slot  = state.Network{netip.MustParseAddr("172.30.0.4"), netip.MustParseAddr("172.30.0.1"), netip.MustParsePrefix("172.30.0.0/24"), "fh01"}
+	ours  = state.Record{
+		state.Portable{fence, 3, policy.MustParse(`{"egress":[{"action":"allow","target":"pypi.org"}]}`)},
+		state.Local{"build-42", "team-a", slot, state.Device{7, "02:00:00:00:00:07"}, "5d41402abc4b2a76b9719d911017c592", true, true, true, true},
 	}
-	theirs = Record{Portable: Portable{fence, 3, policy.DenyAll}}
+	theirs = state.Record{Portable: state.Portable{fence, 3, policy.DenyAll}}
 
 	expires = time.Date(2026, 3, 4, 5, 6, 7, 0, time.UTC)
 	book    = Book{fence, "9f2c01ab", []leases.Saved{
@@ -58,8 +59,8 @@ var (
 
 func fixture(name string) string { return string(must(fixtures.Read(name))) }
 
-func same(a, b Record) bool {
-	return a.Fence == b.Fence && a.Revision == b.Revision && a.State == b.State && a.Policy.String() == b.Policy.String()
+func same(a, b state.Record) bool {
+	return a.Fence == b.Fence && a.Revision == b.Revision && a.Local == b.Local && a.Policy.String() == b.Policy.String()
 }
 
 func uids(listed map[string]time.Time, err error) string {
@@ -68,7 +69,7 @@ func uids(listed map[string]time.Time, err error) string {
 
 func TestStoredFormatsAreRead(t *testing.T) {
 	s := New(fixtures)
-	for uid, want := range map[string]Record{"ours": ours, "opensandbox": theirs} {
+	for uid, want := range map[string]state.Record{"ours": ours, "opensandbox": theirs} {
 		if got, err := s.Load(uid); err != nil || !same(got, want) {
 			t.Errorf("%s: %+v, %v", uid, got, err)
 		}
@@ -113,7 +114,7 @@ func TestUnreadableRecords(t *testing.T) {
 		{"172.30.0.4", "172.30.4", "172.30.4"},
 	} {
 		record, err := decodeRecord([]byte(strings.Replace(good, c.old, c.new, 1)))
-		if !errors.Is(err, ErrUnreadable) || !strings.Contains(err.Error(), c.want) || record != (Record{}) {
+		if !errors.Is(err, ErrUnreadable) || !strings.Contains(err.Error(), c.want) || record != (state.Record{}) {
 			t.Errorf("with %s: %+v, %v; want %s", c.new, record, err, c.want)
 		}
 	}
@@ -127,11 +128,11 @@ func TestUnreadableRecords(t *testing.T) {
 func TestRecordsComeBackAsSaved(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		text, flag := func() string { return rapid.String().Draw(t, "text") }, func() bool { return rapid.Bool().Draw(t, "flag") }
-		want := Record{
-			Portable{Fence{text(), text()}, rapid.Uint64Range(1, maxRevision).Draw(t, "revision"), policy.MustParse(rapid.SampledFrom([]string{
+		want := state.Record{
+			state.Portable{state.Fence{text(), text()}, rapid.Uint64Range(1, maxRevision).Draw(t, "revision"), policy.MustParse(rapid.SampledFrom([]string{
 				"", `{"defaultAction":"allow","egress":[{"target":"*.Bücher.test"},{"ports":[25]}]}`, `{"allow_out":[]}`, `{"deny_out":null}`, `{"dns":null}`,
 			}).Draw(t, "policy"))},
-			State{text(), text(), rapid.SampledFrom([]Network{{}, slot, {Addr: slot.Addr}}).Draw(t, "network"), Device{rapid.Int().Draw(t, "index"), text()}, text(), flag(), flag(), flag(), flag()},
+			state.Local{text(), text(), rapid.SampledFrom([]state.Network{{}, slot, {Addr: slot.Addr}}).Draw(t, "network"), state.Device{rapid.Int().Draw(t, "index"), text()}, text(), flag(), flag(), flag(), flag()},
 		}
 		s := New(&Memory{})
 		check(s.Save("a", want))
@@ -147,13 +148,13 @@ func FuzzRecord(f *testing.F) {
 	f.Fuzz(func(t *testing.T, text string) {
 		record, err := decodeRecord([]byte(text))
 		if err != nil {
-			if !errors.Is(err, ErrUnreadable) || record != (Record{}) {
+			if !errors.Is(err, ErrUnreadable) || record != (state.Record{}) {
 				t.Fatalf("%+v, %v", record, err)
 			}
 			return
 		}
 		_ = record.Network.Check() // must not panic
-		if again, err := decodeRecord(must(encodeRecord(record.Portable, &record.State))); err != nil || !same(again, record) {
+		if again, err := decodeRecord(must(encodeRecord(record.Portable, &record.Local))); err != nil || !same(again, record) {
 			t.Fatalf("%+v came back as %+v, %v", record, again, err)
 		}
 	})

@@ -7,6 +7,8 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+
+	"fastlet-egress/subjects/state"
 )
 
 // maxSnapshotSize leaves room for a 64 KiB policy to grow as it is normalised.
@@ -50,7 +52,7 @@ func resolve(path string) string {
 }
 
 // Write replaces the file with a record.
-func (s Snapshot) Write(record Portable) error {
+func (s Snapshot) Write(record state.Portable) error {
 	data, err := encodeRecord(record, nil)
 	if err != nil {
 		return err
@@ -66,12 +68,12 @@ func (s Snapshot) Write(record Portable) error {
 func (s Snapshot) Clear() error { return ignoreMissing(os.Remove(s.path)) }
 
 // Read returns the record, fs.ErrNotExist, ErrUnreadable, or a failure of the disk.
-func (s Snapshot) Read() (Portable, error) {
+func (s Snapshot) Read() (state.Portable, error) {
 	data, err := readRegular(s.path, maxSnapshotSize)
 	if errors.Is(err, errTooLarge) || errors.Is(err, errNotRegular) {
-		return Portable{}, fmt.Errorf("%w: %w", ErrUnreadable, err)
+		return state.Portable{}, fmt.Errorf("%w: %w", ErrUnreadable, err)
 	} else if err != nil {
-		return Portable{}, err
+		return state.Portable{}, err
 	}
 	record, err := decodeRecord(data)
 	return record.Portable, err

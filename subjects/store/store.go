@@ -1,4 +1,4 @@
-// Package store keeps subjects' records, lease books and quarantine marks, and
+// Package store keeps subjects' records, lease books and quarantine marker files, and
 // moves records in and out of snapshots. docs/state.md describes the files.
 package store
 
@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"fastlet-egress/subjects/leases"
+	"fastlet-egress/subjects/state"
 )
 
 const (
@@ -33,7 +34,7 @@ type Store struct {
 	files      Files
 	policyFile string
 
-	mu      sync.Mutex
+	mu      sync.Mutex      // guards deleted
 	deleted map[string]bool // records that count as gone, though the disk refused to delete them
 }
 
@@ -43,25 +44,25 @@ func New(files Files) *Store { return &Store{files: files, deleted: map[string]b
 func file(folder, uid string) string { return path.Join(folder, uid+extension) }
 
 // Load returns a record, fs.ErrNotExist, or ErrUnreadable.
-func (s *Store) Load(uid string) (Record, error) {
+func (s *Store) Load(uid string) (state.Record, error) {
 	s.mu.Lock()
 	deleted := s.deleted[uid]
 	s.mu.Unlock()
 	if deleted {
-		return Record{}, fs.ErrNotExist
+		return state.Record{}, fs.ErrNotExist
 	}
 	data, err := s.files.Read(file("", uid))
 	if errors.Is(err, fs.ErrNotExist) {
-		return Record{}, err
+		return state.Record{}, err
 	} else if err != nil {
-		return Record{}, fmt.Errorf("%w: %w", ErrUnreadable, err)
+		return state.Record{}, fmt.Errorf("%w: %w", ErrUnreadable, err)
 	}
 	return decodeRecord(data)
 }
 
 // Save replaces a record.
-func (s *Store) Save(uid string, record Record) error {
-	data, err := encodeRecord(record.Portable, &record.State)
+func (s *Store) Save(uid string, record state.Record) error {
+	data, err := encodeRecord(record.Portable, &record.Local)
 	if err == nil {
 		err = s.files.Write(file("", uid), data, ProcessCrash)
 	}
@@ -123,9 +124,9 @@ func (s *Store) list(folder string) (map[string]time.Time, error) {
 	return uids, err
 }
 
-// Book is a lease book, and the binding and overlay that it was written under.
+// Book is a lease book, and the fence and overlay that it was written under.
 type Book struct {
-	Fence
+	state.Fence
 	Overlay string         `json:"overlay"`
 	Claims  []leases.Saved `json:"claims"`
 }
@@ -159,19 +160,19 @@ func (s *Store) LoadBook(uid string) (Book, error) {
 // DeleteBook removes a subject's book, if it has one.
 func (s *Store) DeleteBook(uid string) error { return s.files.Remove(file(booksFolder, uid)) }
 
-// SetQuarantined marks a UID, or takes the mark away. The mark is a file of its
-// own whose presence alone counts, so no damage to a record can lift it.
+// SetQuarantined writes or deletes a UID's marker file. Only the file's presence
+// counts, so no damage to a record can lift a quarantine.
 func (s *Store) SetQuarantined(uid string, quarantined bool) error {
 	if !quarantined {
 		return s.files.Remove(file(quarantineFolder, uid))
 	}
-	mark := struct {
+	marker := struct {
 		Version int `json:"v"`
 	}{quarantineVersion}
-	return s.writeJSON(file(quarantineFolder, uid), mark, ProcessCrash)
+	return s.writeJSON(file(quarantineFolder, uid), marker, ProcessCrash)
 }
 
-// Quarantined lists the marked UIDs, and since when.
+// Quarantined lists the UIDs that have a marker file, and since when.
 func (s *Store) Quarantined() (map[string]time.Time, error) { return s.list(quarantineFolder) }
 
 func (s *Store) writeJSON(name string, value any, durability Durability) error {

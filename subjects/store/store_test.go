@@ -13,6 +13,7 @@ import (
 	"testing"
 
 	"fastlet-egress/internal/policy"
+	"fastlet-egress/subjects/state"
 )
 
 func TestLifeOfASubject(t *testing.T) {
@@ -133,8 +134,8 @@ func TestSnapshots(t *testing.T) {
 	path := t.TempDir() + "/new/policy.json"
 	snapshot := must(NewSnapshot(path, ""))
 
-	largest := Record{Portable: Portable{fence, 3, policy.MustParse(`{"egress":[` + strings.Repeat(`{"target":"a"},`, policy.MaxSize/15-100) + `{"ports":[1]}]}`)}}
-	if check(snapshot.Write(largest.Portable)); !same(Record{Portable: must(snapshot.Read())}, largest) {
+	largest := state.Record{Portable: state.Portable{fence, 3, policy.MustParse(`{"egress":[` + strings.Repeat(`{"target":"a"},`, policy.MaxSize/15-100) + `{"ports":[1]}]}`)}}
+	if check(snapshot.Write(largest.Portable)); !same(state.Record{Portable: must(snapshot.Read())}, largest) {
 		t.Error("the record came back changed")
 	}
 	check(os.Truncate(path, maxSnapshotSize+1))
@@ -149,19 +150,19 @@ func TestSnapshots(t *testing.T) {
 
 func TestNetworkCheck(t *testing.T) {
 	for _, c := range []struct {
-		spoil func(*Network)
+		spoil func(*state.Network)
 		want  string
 	}{
-		{func(*Network) {}, "<nil>"},
-		{func(n *Network) { n.Gateway, n.Net = netip.Addr{}, netip.Prefix{} }, "<nil>"},
-		{func(n *Network) { n.Addr = netip.Addr{} }, "ip: required"},
-		{func(n *Network) { n.Addr = netip.IPv4Unspecified() }, "ip: 0.0.0.0 is not"},
-		{func(n *Network) { n.Addr = netip.MustParseAddr("::ffff:172.30.0.4") }, "ip: "},
-		{func(n *Network) { n.Gateway = n.Addr }, "gateway: "},
-		{func(n *Network) { n.Net = netip.MustParsePrefix("0.0.0.0/0") }, "privateCidr: "},
-		{func(n *Network) { n.Port = "" }, "hostVeth: required"},
-		{func(n *Network) { n.Port = "fh*" }, "hostVeth: "},
-		{func(n *Network) { n.Port = "sixteen-letters!" }, "hostVeth: "},
+		{func(*state.Network) {}, "<nil>"},
+		{func(n *state.Network) { n.Gateway, n.Net = netip.Addr{}, netip.Prefix{} }, "<nil>"},
+		{func(n *state.Network) { n.Addr = netip.Addr{} }, "ip: required"},
+		{func(n *state.Network) { n.Addr = netip.IPv4Unspecified() }, "ip: 0.0.0.0 is not"},
+		{func(n *state.Network) { n.Addr = netip.MustParseAddr("::ffff:172.30.0.4") }, "ip: "},
+		{func(n *state.Network) { n.Gateway = n.Addr }, "gateway: "},
+		{func(n *state.Network) { n.Net = netip.MustParsePrefix("0.0.0.0/0") }, "privateCidr: "},
+		{func(n *state.Network) { n.HostVeth = "" }, "hostVeth: required"},
+		{func(n *state.Network) { n.HostVeth = "fh*" }, "hostVeth: "},
+		{func(n *state.Network) { n.HostVeth = "sixteen-letters!" }, "hostVeth: "},
 	} {
 		n := slot
 		if c.spoil(&n); !strings.HasPrefix(fmt.Sprint(n.Check()), c.want) {

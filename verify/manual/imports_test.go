@@ -11,16 +11,23 @@ import (
 
 // mayImport is the direction that docs/architecture.md gives. The longest folder that holds a package speaks for it.
 var mayImport = map[string][]string{
-	"cmd":             {"cmd", "subjects", "nft", "dns", "proxy", "overlay", "internal"},
-	"subjects/api":    {"subjects", "internal"},
-	"subjects":        {"subjects/leases", "subjects/store", "subjects/devices", "nft", "internal"},
-	"subjects/leases": {"internal/policy"},
-	"nft":             {"internal/policy"},
-	"dns":             {"internal"},
-	"proxy":           {"internal"},
-	"overlay":         {"overlay", "internal"},
-	"internal":        {"internal"},
-	"internal/policy": {},
+	"cmd":              {"cmd", "subjects", "nft", "dns", "proxy", "overlay", "internal"},
+	"subjects/api":     {"subjects", "internal"},
+	"subjects":         {"subjects/enforce", "subjects/state", "subjects/leases", "subjects/store", "subjects/devices", "internal"},
+	"subjects/enforce": {"subjects/state", "subjects/leases", "subjects/devices", "nft", "internal"},
+	"subjects/observe": {"subjects/state", "nft", "internal"},
+	"subjects/refresh": {"subjects/state", "subjects/leases", "internal"},
+	"subjects/state":   {"subjects/leases", "internal/policy"},
+	"subjects/store":   {"subjects/state", "subjects/leases", "internal/policy"},
+	"subjects/configs": {"subjects/store", "internal"},
+	"subjects/devices": {},
+	"subjects/leases":  {"internal/policy", "internal/budget"},
+	"nft":              {"internal/policy", "internal/budget"},
+	"dns":              {"internal"},
+	"proxy":            {"internal"},
+	"overlay":          {"overlay", "internal"},
+	"internal":         {"internal"},
+	"internal/policy":  {"internal/budget"},
 }
 
 func within(name, folder string) bool { return name == folder || strings.HasPrefix(name, folder+"/") }

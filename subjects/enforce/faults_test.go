@@ -1,4 +1,4 @@
-package subjects_test
+package enforce_test
 
 import (
 	"slices"
@@ -6,7 +6,7 @@ import (
 
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/nft"
-	"fastlet-egress/subjects"
+	"fastlet-egress/subjects/enforce"
 	"fastlet-egress/subjects/store"
 )
 
@@ -84,33 +84,33 @@ func (f *faults) strikes(one *fault) bool {
 	return true
 }
 
-type faultyKernel struct {
-	subjects.Kernel
+type faultyTable struct {
+	enforce.Table
 	*faults
 }
 
-func (k faultyKernel) Commit(changes ...nft.Change) error {
-	return k.around(commit, changes, func() error { return k.Kernel.Commit(changes...) })
+func (k faultyTable) Commit(changes ...nft.Change) error {
+	return k.around(commit, changes, func() error { return k.Table.Commit(changes...) })
 }
 
-func (k faultyKernel) Rebuild(overlay *policy.Overlay, state nft.Change) error {
-	return k.around(rebuild, nil, func() error { return k.Kernel.Rebuild(overlay, state) })
+func (k faultyTable) Rebuild(overlay *policy.Overlay, state nft.Change) error {
+	return k.around(rebuild, nil, func() error { return k.Table.Rebuild(overlay, state) })
 }
 
-func (k faultyKernel) Stage(overlay *policy.Overlay) (staged *nft.StagedOverlay, err error) {
+func (k faultyTable) Stage(overlay *policy.Overlay) (staged *nft.StagedOverlay, err error) {
 	err = k.around(stage, nil, func() (err error) {
-		staged, err = k.Kernel.Stage(overlay)
+		staged, err = k.Table.Stage(overlay)
 		return err
 	})
 	return staged, err
 }
 
-func (k faultyKernel) Fill(staged *nft.StagedOverlay) error {
-	return k.around(stage, nil, func() error { return k.Kernel.Fill(staged) })
+func (k faultyTable) Fill(staged *nft.StagedOverlay) error {
+	return k.around(stage, nil, func() error { return k.Table.Fill(staged) })
 }
 
 type faultyConntrack struct {
-	subjects.Conntrack
+	enforce.Conntrack
 	*faults
 }
 

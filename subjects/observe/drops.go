@@ -1,4 +1,4 @@
-package subjects
+package observe
 
 import (
 	"context"
@@ -12,21 +12,39 @@ import (
 	"golang.org/x/sys/unix"
 	"golang.org/x/time/rate"
 
+	"fastlet-egress/internal/background"
 	"fastlet-egress/internal/events"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/nft"
+	"fastlet-egress/subjects/state"
 )
 
 const samplerRetry = 5 * time.Second
 
-// SampleDrops turns the kernel's samples of dropped packets into events, until ctx ends. It may be called once.
-func (r *Registry) SampleDrops(ctx context.Context, redirects *nft.Redirects, record func(events.Event)) {
-	with := promauto.With(r.Metrics)
+// Sampler reads the kernel's samples of dropped packets until ctx ends or reading fails.
+type Sampler interface {
+	Run(ctx context.Context, sample func(nft.Sample)) error
+}
+
+// Drops turns the kernel's samples of dropped packets into events.
+type Drops struct {
+	Views       state.Views
+	ProxyPort   uint16
+	OpenSampler func() (Sampler, error)
+	Redirects   *nft.Redirects
+	Record      func(events.Event)
+	Metrics     prometheus.Registerer
+	Log         *zap.Logger
+}
+
+// Run reads samples until ctx ends. It starts no goroutine, and may be called once.
+func (d Drops) Run(ctx context.Context) {
+	with := promauto.With(d.Metrics)
 	up := with.NewGauge(prometheus.GaugeOpts{Name: "egress_drop_telemetry_sampler_up", Help: "1 while samples of dropped packets are being read."})
 	samples := with.NewCounterVec(prometheus.CounterOpts{Name: "egress_blocked_samples_total", Help: "Dropped packets that became events."}, []string{"reason"})
 	warn := rate.Sometimes{Interval: time.Hour}
-	for wait := time.Duration(0); sleep(ctx, wait); wait = samplerRetry {
-		sampler, err := nft.OpenSampler()
+	for wait := time.Duration(0); background.Sleep(ctx, wait); wait = samplerRetry {
+		sampler, err := d.OpenSampler()
 		if err == nil {
 			up.Set(1)
 			err = sampler.Run(ctx, func(sample nft.Sample) {
@@ -34,47 +52,48 @@ func (r *Registry) SampleDrops(ctx context.Context, redirects *nft.Redirects, re
 				if counter, err := samples.GetMetricWithLabelValues(string(sample.Reason)); err == nil {
 					counter.Inc()
 				}
-				record(r.dropEvent(redirects.Undo(sample)))
+				d.Record(d.eventOf(d.Redirects.Undo(sample)))
 			})
 			up.Set(0)
 		}
 		if err != nil && ctx.Err() == nil {
-			warn.Do(func() { r.Log.Warn("dropped packets are counted, but will not show as events", zap.Error(err)) })
+			warn.Do(func() { d.Log.Warn("dropped packets are counted, but will not show as events", zap.Error(err)) })
 		}
 	}
 }
 
-// dropEvent says whose a dropped packet was, which name led to its address, and
+// eventOf says whose a dropped packet was, which name led to its address, and
 // which rule stands behind the kernel's reason.
-func (r *Registry) dropEvent(sample nft.Sample) events.Event {
+func (d Drops) eventOf(sample nft.Sample) events.Event {
 	now := time.Now()
 	event := events.Event{
 		Time: now, Kind: events.Packet, Source: sample.Source, Rule: string(sample.Reason),
 		Protocol: protocolName(sample.Protocol), Destination: sample.Destination,
 	}
-	// Lookups and connections have other words for these.
+	// These two get the words that the events of lookups and connections use.
 	switch sample.Reason {
 	case nft.DropDefault:
 		event.Rule = policy.ReasonDefault.String()
 	case nft.DropInactive:
 		event.Rule = policy.ReasonInactive.String()
 	}
-	v := r.view()
-	if to := sample.Destination; to.Port() == r.cfg.ProxyPort && v.pod.Local(to.Addr()) && sample.Reason != nft.DropPod {
+	v := d.Views()
+	if to := sample.Destination; to.Port() == d.ProxyPort && v.Pod.Local(to.Addr()) && sample.Reason != nft.DropPod {
 		event.Destination = netip.AddrPort{} // it was redirected, and the sample does not say from where
 	}
-	s := v.at(sample.Source)
+	s := v.At(sample.Source)
 	if s == nil || sample.Reason == nft.DropSpoof { // the owner of a forged source did not send it
 		return event
 	}
-	if event.Subject = s.uid; !s.active() {
+	event.Subject = s.UID
+	if !s.Active() {
 		return event
 	}
 	flow := policy.Flow{Addr: sample.Destination.Addr(), TCP: sample.Protocol == unix.IPPROTO_TCP, Port: sample.Destination.Port()}
-	event.Name, _ = s.book.Name(flow.Addr)
+	event.Name, _ = s.Book.Name(flow.Addr)
 
 	// The rules may have changed since the drop, so the evaluator has to agree.
-	verdict := v.rules(s.Policy).Flow(flow, s.book.Lease(flow.Addr, now))
+	verdict := v.Rules(s.Policy).Flow(flow, s.Book.Lease(flow.Addr, now))
 	agrees := verdict.Reason == policy.ReasonDenyAlways && sample.Reason == nft.DropDenyAlways ||
 		verdict.Reason == policy.ReasonRule && (sample.Reason == nft.DropDenySet || sample.Reason == nft.DropPortDeny)
 	if agrees && !verdict.Allowed && verdict.Place.File != "" {

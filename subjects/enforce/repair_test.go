@@ -1,4 +1,4 @@
-package subjects_test
+package enforce_test
 
 import (
 	"context"
@@ -8,6 +8,8 @@ import (
 	"testing"
 	"time"
 
+	"fastlet-egress/internal/policy"
+	"fastlet-egress/subjects/state"
 	"fastlet-egress/verify/lab"
 )
 
@@ -23,7 +25,7 @@ func TestClosingIsRetriedUntilTheKernelTakesIt(t *testing.T) {
 
 			r.faults.inject(refusal, noRepair)
 			r.expect(errors.Is(change.apply(r, box), syscall.ENOMEM), "the caller hears of the refusal")
-			r.Eventually("the failed rebuild shows", func() bool { return r.Serving() != nil })
+			r.Eventually("the failed rebuild shows", func() bool { return r.Status().Require(state.Serving) != nil })
 			r.expect(change.apply(r, box) != nil, "a second try does not succeed while the kernel is open")
 			_, lookup := r.ask(box, "a.test")
 			r.expect(!lookup.Allowed, "lookups are denied at once")
@@ -55,7 +57,7 @@ func TestSubjectsCloseWhileRebuildsFail(t *testing.T) {
 	r.expect(r.stateOf(bystander) == withLease, "another subject carries on")
 
 	r.faults.clear()
-	for box, want := range map[*lab.Sandbox]state{doubted: withLease, removed: absent, caught: quarantined, bystander: withLease} {
+	for box, want := range map[*lab.Sandbox]slotState{doubted: withLease, removed: absent, caught: quarantined, bystander: withLease} {
 		r.awaitState(box, want)
 	}
 }
@@ -148,10 +150,36 @@ func TestDriftIsRepairedWithTheLeases(t *testing.T) {
 	r.must(running(r, box))
 	r.faults.inject(noRepair)
 	r.Nft("delete", "table", "inet", lab.Table)
-	r.Eventually("health shows it", func() bool { return r.Healthy() != nil && r.Serving() != nil })
+	r.Eventually("health shows it", func() bool {
+		return r.Status().Require(state.Enforcing) != nil && r.Status().Require(state.Serving) != nil
+	})
 	r.expect(r.stateOf(box).Reaches == "", "the closed table stands in")
 	r.expect(r.resolve(box, "a.test", leased) != nil, "no answer is given for a lease that the kernel has lost")
 
 	r.faults.clear()
 	r.awaitState(box, withLease)
+}
+
+// A cached answer keeps its expiry, so the lease book has nothing to add and there is nothing to commit.
+func TestCachedAnswerFailsWhileItsLeaseIsLost(t *testing.T) {
+	r := newRig(t)
+	box, cached := r.create(r.Sandbox("a"), firstPolicy), answer("a.test", leased)
+	admit := func(answer policy.Resolution) error {
+		asker, _ := r.ask(box, "a.test")
+		_, err := r.Admit(t.Context(), asker, answer)
+		return err
+	}
+	r.must(admit(cached))
+	r.expect(r.reaches(box, leased), "the lease is in the kernel")
+
+	r.faults.inject(noRepair)
+	r.Nft("delete", "table", "inet", lab.Table)
+	r.Eventually("health shows it", func() bool { return r.Status().Require(state.Serving) != nil })
+	r.expect(admit(cached) != nil, "no answer is given for a lease that the kernel has lost")
+	r.expect(r.activate(box) != nil, "a replayed activation is not confirmed either")
+	r.expect(admit(policy.Resolution{Name: "a.test"}) == nil, "an answer that needs no lease is given")
+
+	r.faults.clear()
+	r.awaitState(box, withLease)
+	r.must(admit(cached))
 }

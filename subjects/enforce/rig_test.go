@@ -1,10 +1,9 @@
-package subjects_test
+package enforce_test
 
 import (
 	"context"
 	"fmt"
 	"net/netip"
-	"os"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -14,9 +13,13 @@ import (
 	"go.uber.org/goleak"
 	"go.uber.org/zap"
 
+	"fastlet-egress/internal/background"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/nft"
 	"fastlet-egress/subjects"
+	"fastlet-egress/subjects/devices"
+	"fastlet-egress/subjects/enforce"
+	"fastlet-egress/subjects/state"
 	"fastlet-egress/subjects/store"
 	"fastlet-egress/verify/isolate"
 	"fastlet-egress/verify/lab"
@@ -29,12 +32,14 @@ func TestMain(m *testing.M) {
 	goleak.VerifyTestMain(m)
 }
 
-// rig is a registry over the real kernel of a lab's pod, with faults in between.
+// rig is a registry and its enforcer over the real kernel of a lab's pod, with faults in between.
 // Its goroutines are not in the pod, so to the registry no slot has a device yet.
 type rig struct {
 	*lab.Lab
 	*subjects.Registry
-	t *testing.T
+	subjects.Lookups
+	enforcer *enforce.Enforcer
+	t        *testing.T
 
 	faults faults
 	disk   store.Files // without the faults
@@ -70,16 +75,21 @@ func (r *rig) start() {
 	table := r.table
 	hadTable, err := table.EnsureClosed()
 	r.must(err)
-	r.Registry = subjects.New(subjects.Config{SlotInterface: lab.Bridge, ProxyPort: 15354, LeaseGrace: time.Minute, ReplayWindow: time.Hour}, subjects.Parts{
-		Kernel: faultyKernel{table, &r.faults}, Conntrack: faultyConntrack{conntrack, &r.faults}, Store: store.New(faultyFiles{r.disk, &r.faults}),
-		Resolver: outside{}, Configs: outside{}, Metrics: prometheus.NewRegistry(), Log: zap.NewNop(),
+	metrics := prometheus.NewRegistry()
+	enforcer := enforce.New(enforce.Config{SlotInterface: lab.Bridge, ProxyPort: 15354, LeaseGrace: time.Minute, HadTable: hadTable}, enforce.Parts{
+		Table: faultyTable{table, &r.faults}, Conntrack: faultyConntrack{conntrack, &r.faults},
+		OpenMonitor: func() (enforce.Monitor, error) { return monitor, nil }, ReadNamespace: devices.Look, Metrics: metrics, Log: zap.NewNop(),
 	})
-	r.must(r.Adopt(&policy.Overlay{}, hadTable))
+	registry := subjects.New(subjects.Config{ReplayWindow: time.Hour}, subjects.Parts{
+		Enforcer: enforcer, Store: store.New(faultyFiles{r.disk, &r.faults}), Relays: outside{}, Configs: outside{},
+		FindDevice: devices.Find, WatchDevices: devices.Watch, OnPolicy: func(string) {}, OnDeparture: func(string) {}, Metrics: metrics, Log: zap.NewNop(),
+	})
+	r.enforcer, r.Registry, r.Lookups = enforcer, registry, subjects.Lookups{Enforcer: enforcer, OnDeniedName: func(string, policy.Name) {}}
+	r.must(r.Adopt(&policy.Overlay{}))
 
 	ctx, cancel := context.WithCancel(context.Background())
 	var running sync.WaitGroup
-	registry := r.Registry
-	running.Go(func() { registry.Run(ctx, monitor, outside{}) })
+	running.Go(func() { background.Run(ctx, enforcer.Run, registry.Run) })
 	r.stop = sync.OnceFunc(func() {
 		cancel()
 		running.Wait()
@@ -103,9 +113,6 @@ type outside struct{}
 
 func (outside) Rejudge(netip.Addr) int               { return 0 }
 func (outside) Policy(string) (*policy.Policy, bool) { return nil, false }
-func (outside) Addresses(context.Context, policy.Name, bool) (policy.Resolution, error) {
-	return policy.Resolution{}, os.ErrNotExist
-}
 
 func (r *rig) must(err error) {
 	r.t.Helper()
@@ -116,7 +123,7 @@ func (r *rig) must(err error) {
 
 func (r *rig) awaitHealthy() {
 	r.t.Helper()
-	r.Eventually("the registry is healthy", func() bool { return r.Healthy() == nil })
+	r.Eventually("the registry is healthy", func() bool { return r.Status().Require(state.Enforcing) == nil })
 }
 
 func only(targets ...string) string {
@@ -127,13 +134,13 @@ func only(targets ...string) string {
 	return lab.DefaultDeny(rules...)
 }
 
-func fence(box *lab.Sandbox) store.Fence {
-	return store.Fence{Incarnation: box.Fence.RuntimeInstanceID, Attachment: box.Fence.AttachmentID}
+func fence(box *lab.Sandbox) state.Fence {
+	return state.Fence{Incarnation: box.Fence.RuntimeInstanceID, Attachment: box.Fence.AttachmentID}
 }
 
 func binding(box *lab.Sandbox, input *string) subjects.Binding {
-	return subjects.Binding{UID: box.UID, Fence: fence(box), Input: input, Network: store.Network{
-		Addr: netip.MustParseAddr(box.IP), Gateway: netip.MustParseAddr(lab.Gateway), Net: netip.MustParsePrefix("172.30.0.0/24"), Port: box.Veth,
+	return subjects.Binding{UID: box.UID, Fence: fence(box), Input: input, Network: state.Network{
+		Addr: netip.MustParseAddr(box.IP), Gateway: netip.MustParseAddr(lab.Gateway), Net: netip.MustParsePrefix("172.30.0.0/24"), HostVeth: box.Veth,
 	}}
 }
 

@@ -1,4 +1,4 @@
-package subjects_test
+package enforce_test
 
 import (
 	"fmt"
@@ -17,15 +17,15 @@ const first, second, leased = lab.Web, lab.Web2, lab.Other
 
 var firstPolicy = only(first, "a.test")
 
-// state is all that can be seen of a slot.
-type state struct {
+// slotState is all that can be seen of a slot.
+type slotState struct {
 	Subject  subjects.State // empty if it is absent
 	Revision uint64
 	Reaches  string // by new flows
 	Stored   string
 }
 
-func (r *rig) stateOf(box *lab.Sandbox) (s state) {
+func (r *rig) stateOf(box *lab.Sandbox) (s slotState) {
 	r.t.Helper()
 	for _, d := range r.Describe() {
 		if d.UID == box.UID {
@@ -54,9 +54,9 @@ func (r *rig) stateOf(box *lab.Sandbox) (s state) {
 	return s
 }
 
-func (r *rig) awaitState(box *lab.Sandbox, want state) {
+func (r *rig) awaitState(box *lab.Sandbox, want slotState) {
 	r.t.Helper()
-	var got state
+	var got slotState
 	defer func() {
 		if got != want {
 			r.t.Logf("the state is %+v, want %+v", got, want)
@@ -73,12 +73,12 @@ func running(r *rig, box *lab.Sandbox) error {
 }
 
 var (
-	absent      = state{}
-	bound       = state{subjects.Denying, 1, "", "revision 1"}
-	activated   = state{subjects.Active, 1, "first", "revision 1 ready"}
-	withLease   = state{subjects.Active, 1, "first leased", "revision 1 ready"}
-	replaced    = state{subjects.Active, 2, "second", "revision 2 ready"}
-	quarantined = state{subjects.Quarantined, 1, "", "revision 1 ready quarantined"}
+	absent      = slotState{}
+	bound       = slotState{subjects.Denying, 1, "", "revision 1"}
+	activated   = slotState{subjects.Active, 1, "first", "revision 1 ready"}
+	withLease   = slotState{subjects.Active, 1, "first leased", "revision 1 ready"}
+	replaced    = slotState{subjects.Active, 2, "second", "revision 2 ready"}
+	quarantined = slotState{subjects.Quarantined, 1, "", "revision 1 ready quarantined"}
 )
 
 func bindFirst(r *rig, box *lab.Sandbox) error  { return r.bind(box, firstPolicy) }
@@ -88,7 +88,7 @@ func quarantine(r *rig, box *lab.Sandbox) error { return r.Quarantine(box.UID) }
 // state if it may open something, and a closed one if it closes.
 var changes = map[string]struct {
 	prepare, apply action
-	done, failed   state
+	done, failed   slotState
 }{
 	"activate": {bindFirst, (*rig).activate, activated, bound},
 	"replace":  {running, func(r *rig, box *lab.Sandbox) error { return r.replace(box, only(second), false) }, replaced, withLease},
@@ -106,7 +106,7 @@ var changes = map[string]struct {
 			return running(r, box)
 		},
 		func(r *rig, _ *lab.Sandbox) error { return r.Reload(r.t.Context(), overlay(first, second)) },
-		state{subjects.Active, 1, "second", "revision 1 ready"}, withLease,
+		slotState{subjects.Active, 1, "second", "revision 1 ready"}, withLease,
 	},
 	"release": {
 		func(r *rig, box *lab.Sandbox) error { return quarantine(r, r.create(box, firstPolicy)) },
@@ -117,7 +117,7 @@ var changes = map[string]struct {
 	"null binding": {
 		running,
 		func(r *rig, box *lab.Sandbox) error { _, err := r.Bind(r.t.Context(), binding(box, nil)); return err },
-		state{Subject: subjects.Denying}, state{Subject: subjects.Denying},
+		slotState{Subject: subjects.Denying}, slotState{Subject: subjects.Denying},
 	},
 }
 
@@ -208,7 +208,7 @@ func TestFailureAtEachStepOfABinding(t *testing.T) {
 				hits := r.faults.clear()
 
 				r.create(next, only(second)) // the Fastlet tries again
-				r.awaitState(next, state{subjects.Active, 1, "second", "revision 1 ready"})
+				r.awaitState(next, slotState{subjects.Active, 1, "second", "revision 1 ready"})
 				return hits
 			})
 		})

@@ -1,4 +1,4 @@
-package subjects_test
+package enforce_test
 
 import (
 	"errors"
@@ -14,6 +14,7 @@ import (
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/nft"
 	"fastlet-egress/subjects"
+	"fastlet-egress/subjects/state"
 	"fastlet-egress/subjects/store"
 	"fastlet-egress/verify/lab"
 )
@@ -193,7 +194,7 @@ func TestConcurrentLifecycles(t *testing.T) {
 			}
 		}
 		asker, _ := r.ask(slot, "a.test")
-		r.expect(r.reaches(slot, leased) == r.Lease(asker, netip.MustParseAddr(leased)).Open, "the kernel has the leases of the book")
+		r.expect(r.reaches(slot, leased) == state.Views(r.enforcer.View).Lease(asker, netip.MustParseAddr(leased)).Open, "the kernel has the leases of the book")
 	}
 }
 
@@ -205,11 +206,11 @@ func TestGenerationsWrapAround(t *testing.T) {
 	idleFlow := idle.Open("udp", first, lab.UDPPort)
 	current := r.flowsOf(box)[first]
 
-	r.SkipToGeneration(current)
+	r.enforcer.SkipToGeneration(current)
 	r.must(r.replace(box, only(second), true))
 	r.expect(!r.carries(forbidden) && r.carries(allowed), "a subject whose own generation comes round again gets another")
 
-	r.SkipToGeneration(0xfffd)
+	r.enforcer.SkipToGeneration(0xfffd)
 	for range 4 {
 		r.must(r.replace(box, only(first, second), false))
 		r.expect(r.carries(forbidden), "the flow starts again while it is allowed")
@@ -223,7 +224,7 @@ func TestGenerationsWrapAround(t *testing.T) {
 
 	// One subject's generation says nothing about another's flows.
 	r.must(r.replace(idle, policy.DenyAll.String(), false))
-	r.SkipToGeneration(r.flowsOf(idle)[first])
+	r.enforcer.SkipToGeneration(r.flowsOf(idle)[first])
 	r.must(r.replace(box, only(second), true))
 	r.expect(r.carries(idleFlow), "a sibling's flow with the same generation continues")
 	r.must(r.replace(idle, policy.DenyAll.String(), true))

@@ -1,0 +1,110 @@
+package enforce
+
+import (
+	"cmp"
+	"slices"
+	"sync"
+
+	"fastlet-egress/internal/background"
+	"fastlet-egress/nft"
+	"fastlet-egress/subjects/state"
+)
+
+// job is one caller's work for the writer.
+type job struct {
+	// uid is the subject that the job concerns. A job without one runs alone.
+	uid       string
+	operation operation
+
+	// plan runs on the writer, against the current view. It must change nothing,
+	// because it runs again if the transaction fails.
+	plan func(*state.View) (step, error)
+
+	// closes says that the step is to be published even if the kernel refuses it.
+	// The tables are then rebuilt until they match.
+	closes bool
+
+	done chan struct{} // closed once err is set
+	err  error
+}
+
+func (j *job) finish(err error) {
+	j.err = err
+	close(j.done)
+}
+
+// step is what a job wants from the kernel, and what follows once the kernel has accepted that.
+type step struct {
+	change nft.Change
+
+	// reliesOnKernel makes even an empty change fail while the tables are in doubt,
+	// because the caller takes success to mean that the kernel holds what the view says.
+	reliesOnKernel bool
+
+	editView func(state.Draft)
+	editBook func()
+}
+
+// queue holds the jobs that the writer has not begun.
+type queue struct {
+	wake background.Wakeup
+
+	mu      sync.Mutex // guards the fields below
+	jobs    []*job
+	stopped bool
+}
+
+func (q *queue) push(jobs ...*job) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	for _, j := range jobs {
+		j.done = make(chan struct{})
+		if q.stopped {
+			j.finish(state.ErrStopping)
+		} else {
+			q.jobs = append(q.jobs, j)
+		}
+	}
+	q.wake.Notify()
+}
+
+// do queues jobs and waits for their commits. It takes no context: a change that
+// has been stored must go through or be undone, even if its caller has gone.
+func (q *queue) do(jobs ...*job) (err error) {
+	q.push(jobs...)
+	for _, j := range jobs {
+		<-j.done
+		err = cmp.Or(err, j.err)
+	}
+	return err
+}
+
+// nextRound takes the jobs that can share a transaction: at most one for each
+// subject, and none from behind a job that runs alone.
+func (q *queue) nextRound() (round []*job) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	taken := map[string]bool{}
+	barrier := false
+	q.jobs = slices.DeleteFunc(q.jobs, func(j *job) bool {
+		alone := j.uid == ""
+		take := !barrier && !taken[j.uid] && (!alone || len(round) == 0)
+		barrier = barrier || alone
+		if take {
+			round, taken[j.uid] = append(round, j), true
+		}
+		return take
+	})
+	return round
+}
+
+// stop fails the waiting jobs, and all that come later.
+func (q *queue) stop() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.stopped = true
+	for _, j := range q.jobs {
+		j.finish(state.ErrStopping)
+	}
+	q.jobs = nil
+}

@@ -1,0 +1,66 @@
+package enforce
+
+import (
+	"context"
+	"net/netip"
+
+	"fastlet-egress/internal/policy"
+	"fastlet-egress/nft"
+	"fastlet-egress/subjects/leases"
+	"fastlet-egress/subjects/state"
+)
+
+// Reload puts a new overlay in force: one transaction rewrites every subject and
+// the port cap, and drops the leases. If it fails, the old overlay stays. It returns
+// the subjects whose connections are to be judged again, as Put does. Calls must not overlap.
+func (e *Enforcer) Reload(ctx context.Context, overlay *policy.Overlay) (rejudge []netip.Addr, err error) {
+	if overlay == e.View().Overlay {
+		return nil, nil
+	}
+	// Each step of the staging is a job of its own, so that lookups get their leases in between.
+	var staged *nft.StagedOverlay
+	err = e.writer.withTable(opApply, func(table Table) (err error) {
+		staged, err = table.Stage(overlay)
+		return err
+	})
+	for err == nil && !staged.Filled() {
+		if err = ctx.Err(); err == nil {
+			err = e.writer.withTable(opApply, func(table Table) error { return table.Fill(staged) })
+		}
+	}
+	if err != nil {
+		return nil, err
+	}
+	err = e.writer.queue.do(&job{operation: opApply, plan: func(v *state.View) (s step, _ error) {
+		s, rejudge = e.planner.reload(v, overlay)
+		s.change.Overlay = staged
+		return s, nil
+	}})
+	return rejudge, err
+}
+
+func (p *planner) reload(v *state.View, overlay *policy.Overlay) (_ step, rejudged []netip.Addr) {
+	next := v.Edit()
+	next.Overlay = overlay
+	var change nft.Change
+	leasesStay := false
+	for prev := range v.Subjects() {
+		s := new(*prev)
+		if s.Active() {
+			rejudge := alwaysRejudges(next.View, s)
+			edit := p.rework(next.View, s, rejudge, leases.DropAll)
+			change.Grant, change.Revoke = append(change.Grant, edit.Grant...), append(change.Revoke, edit.Revoke...)
+			leasesStay = leasesStay || len(s.Book.Held()) > 0
+			if rejudge {
+				rejudged = append(rejudged, s.Network.Addr)
+			}
+		}
+		next.Put(s)
+		change.Put = append(change.Put, kernelSubject(next.View, s))
+	}
+	// Flushing the sets is far cheaper than revoking each element, but would interrupt a lease that stays.
+	if !leasesStay {
+		change.DropLeases, change.Revoke = true, nil
+	}
+	return step{change: change, editView: func(d state.Draft) { *d.View = *next.View }}, rejudged
+}

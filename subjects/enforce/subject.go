@@ -1,0 +1,111 @@
+package enforce
+
+import (
+	"sync/atomic"
+	"time"
+
+	"fastlet-egress/nft"
+	"fastlet-egress/subjects/leases"
+	"fastlet-egress/subjects/state"
+)
+
+// Put adds a subject or changes it. If the kernel refuses, nothing has changed.
+// rejudge says that the subject's open connections are to be judged again: the
+// caller sees to its relays, and then calls Sweep.
+func (e *Enforcer) Put(next state.Registration) (rejudge bool, err error) {
+	operation := opApply
+	if !next.Active() {
+		operation = opDenyFirst
+	}
+	err = e.writer.queue.do(&job{uid: next.UID, operation: operation, plan: func(v *state.View) (s step, _ error) {
+		s, rejudge = e.planner.put(v, next)
+		return s, nil
+	}})
+	return rejudge, err
+}
+
+// Close is Put for a registration that is not active. The view changes even if
+// the kernel refuses, and the tables are rebuilt until they match: an error means "not yet".
+func (e *Enforcer) Close(next state.Registration) error {
+	return e.writer.queue.do(&job{uid: next.UID, operation: opDenyFirst, closes: true, plan: func(v *state.View) (step, error) {
+		s, _ := e.planner.put(v, next)
+		return s, nil
+	}})
+}
+
+// Remove takes a subject away. As with Close, an error means "not yet".
+func (e *Enforcer) Remove(uid string) error {
+	return e.writer.queue.do(&job{uid: uid, operation: opRemove, closes: true, plan: func(v *state.View) (step, error) {
+		s := v.Subject(uid)
+		return step{change: nft.Change{Remove: []string{uid}, Revoke: heldLeases(s)}, editView: func(d state.Draft) { d.Remove(s) }}, nil
+	}})
+}
+
+// planner works out the steps that change subjects. It runs on the writer.
+type planner struct {
+	leaseGrace  time.Duration
+	metrics     *metrics
+	activations uint64
+	generations generations
+}
+
+// put works out the step from a subject's state in v to next, and whether its
+// open flows are to be judged again.
+func (p *planner) put(v *state.View, next state.Registration) (_ step, rejudge bool) {
+	prev, s := v.Subject(next.UID), &state.Subject{Registration: next}
+	var change nft.Change
+	switch {
+	case !s.Active():
+		change.Revoke = heldLeases(prev)
+	case !prev.Active():
+		p.activations++
+		s.Activation, s.Generation, s.Book = p.activations, p.generations.after(0), leases.NewBook(p.leaseGrace)
+	default:
+		s.Activation, s.Generation, s.Book = prev.Activation, prev.Generation, prev.Book
+		if prev.Portable != next.Portable {
+			rejudge = next.DropEstablished || alwaysRejudges(v, s) || prev.Policy.AlwaysDropsEstablished()
+			change = p.rework(v, s, rejudge, leases.Keep)
+		}
+	}
+	if installed := kernelSubject(v, s); prev == nil || installed != kernelSubject(v, prev) {
+		change.Put = []nft.Subject{installed}
+	}
+	return step{change: change, reliesOnKernel: true, editView: func(d state.Draft) { d.Put(s) }}, rejudge
+}
+
+// alwaysRejudges reports whether every change is to end the open flows that it forbids.
+func alwaysRejudges(v *state.View, s *state.Subject) bool {
+	return v.Overlay.DropEstablished || s.Policy.AlwaysDropsEstablished()
+}
+
+// rework gives s, which is not yet published, the leases that are due under the
+// rules of v, and a new generation if its flows are to be judged again.
+func (p *planner) rework(v *state.View, s *state.Subject, rejudge bool, mode leases.Mode) nft.Change {
+	if rejudge {
+		mode, s.Generation = leases.Rejudge, p.generations.after(s.Generation)
+	}
+	var edit leases.Edit
+	s.Book, edit = s.Book.Rework(v.Rules(s.Policy), mode, time.Now())
+	p.metrics.countEvictions(edit)
+	return leaseChange(s, edit)
+}
+
+// generations issues the numbers that subjects put in the conntrack marks of their flows.
+type generations struct {
+	issued atomic.Uint32 // how many so far; the low 16 bits are the latest generation
+}
+
+// after returns a generation other than current. The numbers wrap around. That is safe
+// because a sweep follows every change of generation, and leaves no flow with an older one.
+func (g *generations) after(current uint16) uint16 {
+	for {
+		if next := uint16(g.issued.Add(1)); next != 0 && nft.Generation(next) != nft.OwnGeneration && next != current {
+			return next
+		}
+	}
+}
+
+// issuedAfter reports whether a generation is newer than a view.
+func (g *generations) issuedAfter(v *state.View, generation nft.Generation) bool {
+	return uint32(generation-nft.Generation(v.GenerationsIssued)-1) < g.issued.Load()-v.GenerationsIssued
+}

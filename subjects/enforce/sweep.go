@@ -1,0 +1,197 @@
+package enforce
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"net/netip"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"go.uber.org/zap"
+
+	"fastlet-egress/internal/background"
+	"fastlet-egress/internal/policy"
+	"fastlet-egress/nft"
+	"fastlet-egress/subjects/state"
+)
+
+const (
+	sweepPatience = 3 * time.Second // the Fastlet waits five seconds for a reply
+	sweepPause    = 250 * time.Millisecond
+)
+
+// Sweep judges again every flow that has an old generation, and returns about
+// how many TCP flows were ended meanwhile. The kernel's rules already stop a
+// forbidden flow, so a sweep that is slow or failing goes on in the background.
+func (e *Enforcer) Sweep(ctx context.Context) (ended int) {
+	before := e.sweeper.endedTCP.Load()
+	if errors.Is(await(ctx, e.sweeper.request()), errNotSwept) {
+		e.log.Warn("conntrack is slow to sweep; carrying on in the background", zap.Duration("waited", sweepPatience))
+	}
+	return int(e.sweeper.endedTCP.Load() - before)
+}
+
+// Purge has every flow from an address ended, in the background.
+func (e *Enforcer) Purge(source netip.Addr) { e.sweeper.request(source) }
+
+// AwaitPurge returns once the flows that Purge was asked to end are gone.
+func (e *Enforcer) AwaitPurge(ctx context.Context, source netip.Addr) error {
+	e.sweeper.mu.Lock()
+	swept := e.sweeper.purges[source]
+	e.sweeper.mu.Unlock()
+	if swept == nil {
+		return nil
+	}
+	return await(ctx, swept)
+}
+
+var errNotSwept = errors.New("the flows of the address's last tenant are still in conntrack")
+
+func await(ctx context.Context, swept <-chan struct{}) error {
+	select {
+	case <-swept:
+		return nil
+	case <-ctx.Done():
+		return ctx.Err()
+	case <-time.After(sweepPatience):
+		return errNotSwept
+	}
+}
+
+// ReadFlows shows every conntrack entry to see, and changes none.
+func (e *Enforcer) ReadFlows(see func(nft.Flow)) error {
+	return e.sweeper.walk(func(flow nft.Flow) nft.FlowEdit {
+		see(flow)
+		return nft.FlowEdit{}
+	})
+}
+
+// sweeper is the goroutine that edits conntrack. Enforcer.Run starts and stops it.
+// A pass costs the same whatever it looks for, so each serves all who asked before it began.
+type sweeper struct {
+	cfg         Config
+	views       state.Views
+	generations *generations
+	metrics     *metrics
+	log         *zap.Logger
+	wake        background.Wakeup
+	endedTCP    atomic.Int64
+
+	walking   sync.Mutex // guards conntrack, for a whole pass
+	conntrack Conntrack
+
+	mu     sync.Mutex                   // guards the fields below
+	next   chan struct{}                // closed when the next pass has succeeded
+	purges map[netip.Addr]chan struct{} // sources whose every flow is to end, and the pass that will end them
+}
+
+func newSweeper(cfg Config, parts Parts, views state.Views, generations *generations, metrics *metrics) *sweeper {
+	return &sweeper{
+		cfg: cfg, views: views, generations: generations, metrics: metrics, log: parts.Log, conntrack: parts.Conntrack,
+		wake: background.NewWakeup(), next: make(chan struct{}), purges: map[netip.Addr]chan struct{}{},
+	}
+}
+
+// request asks for a pass that also ends all flows from the given sources.
+func (s *sweeper) request(purge ...netip.Addr) (swept <-chan struct{}) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, source := range purge {
+		s.purges[source] = s.next
+	}
+	s.wake.Notify()
+	return s.next
+}
+
+func (s *sweeper) run(ctx context.Context) {
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-s.wake:
+		}
+		s.mu.Lock()
+		this, purges := s.next, maps.Clone(s.purges)
+		s.next = make(chan struct{})
+		s.mu.Unlock()
+
+		if !s.sweepUntilDone(ctx, func(source netip.Addr) bool { return purges[source] != nil }) {
+			return
+		}
+		s.mu.Lock()
+		maps.DeleteFunc(s.purges, func(_ netip.Addr, pass chan struct{}) bool { return pass == this })
+		s.mu.Unlock()
+		close(this)
+	}
+}
+
+func (s *sweeper) sweepUntilDone(ctx context.Context, purge func(source netip.Addr) bool) (done bool) {
+	err := s.sweep(purge)
+	if err != nil {
+		s.log.Error("cannot sweep conntrack; trying again", zap.Error(err))
+	}
+	for err != nil && background.Sleep(ctx, sweepPause) {
+		err = s.sweep(purge)
+	}
+	return err == nil
+}
+
+func (s *sweeper) walk(judge func(nft.Flow) nft.FlowEdit) error {
+	s.walking.Lock()
+	defer s.walking.Unlock()
+	err := s.conntrack.Sweep(judge)
+	if err != nil {
+		s.metrics.sweepFailures.Inc()
+	}
+	return err
+}
+
+// sweep ends the flows from the sources to purge, the flows of closed subjects,
+// and the flows with an old generation that their subject's rules now forbid.
+func (s *sweeper) sweep(purge func(source netip.Addr) bool) error {
+	v, now := s.views(), time.Now()
+	return s.walk(func(flow nft.Flow) nft.FlowEdit {
+		edit := s.judge(v, flow, now)
+		// Without its entry, a query that we are about to answer would lose the answer.
+		awaitsAnswer := flow.To.Port == policy.PortDNS && !flow.To.TCP && flow.RedirectPort != 0 && flow.Unanswered
+		if !edit.End && (!purge(flow.Source) || awaitsAnswer) {
+			return edit
+		}
+		s.metrics.flowsEnded.Inc()
+		if flow.Live {
+			s.endedTCP.Add(1)
+		}
+		if v.Pod.Sidecar && !flow.To.TCP {
+			// Without its entry, the peer's next datagram would open an inbound flow, and those may be answered.
+			return nft.FlowEdit{ClearGeneration: true}
+		}
+		return nft.FlowEdit{End: true}
+	})
+}
+
+// judge gives an allowed flow the current generation. Otherwise an idle flow
+// would be judged at its next packet, under whatever rules and leases hold by then.
+func (s *sweeper) judge(v *state.View, flow nft.Flow, now time.Time) nft.FlowEdit {
+	// A generation that is newer than the view belongs to a change that asks for a sweep of its own.
+	if flow.Generation == 0 || flow.Generation == nft.OwnGeneration || s.generations.issuedAfter(v, flow.Generation) {
+		return nft.FlowEdit{}
+	}
+	subject := v.At(flow.Source)
+	if !subject.Active() {
+		// On a node, other software may use the same bits of the mark.
+		return nft.FlowEdit{End: s.cfg.Scope != nft.ScopeNode || v.InSlotNets(flow.Source)}
+	}
+	current, rules := nft.Generation(subject.Generation), v.Rules(subject.Policy)
+	switch {
+	case flow.Generation == current:
+		return nft.FlowEdit{}
+	case flow.To.TCP && flow.RedirectPort == s.cfg.ProxyPort: // a relay, which the proxy has judged
+	case !rules.Flow(flow.To, subject.Book.Remembered(rules, flow.To.Addr, now)).Allowed:
+		return nft.FlowEdit{End: true}
+	case subject.Policy.ExactLeases() && !flow.To.TCP:
+		return nft.FlowEdit{ClearGeneration: true}
+	}
+	return nft.FlowEdit{SetGeneration: current}
+}

@@ -1,0 +1,187 @@
+package enforce
+
+import (
+	"context"
+	"errors"
+	"net/netip"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"go.uber.org/zap"
+	"golang.org/x/time/rate"
+
+	"fastlet-egress/internal/background"
+	"fastlet-egress/internal/policy"
+	"fastlet-egress/nft"
+	"fastlet-egress/subjects/state"
+)
+
+// writer is the one goroutine that changes the table and publishes views.
+// Enforcer.Run starts and stops it. Other goroutines use only queue, current and health.
+type writer struct {
+	queue   queue
+	current atomic.Pointer[state.View]
+	health  health
+
+	table       Table
+	sweeper     *sweeper
+	generations *generations
+	metrics     *metrics
+	log         *zap.Logger
+
+	leaseFailureLog *rate.Limiter // sandboxes cause lease commits, so their failures are not all logged
+
+	nextRepair time.Time
+	inDoubt    map[string]bool // subjects to whom the kernel may allow more than the view does
+	unpurged   []netip.Addr    // of subjects that the kernel refused to close, so that they may have opened flows since
+}
+
+func newWriter(cfg Config, parts Parts, sweeper *sweeper, generations *generations, metrics *metrics) *writer {
+	w := &writer{
+		table: parts.Table, sweeper: sweeper, generations: generations, metrics: metrics, log: parts.Log,
+		leaseFailureLog: rate.NewLimiter(1, 10), inDoubt: map[string]bool{},
+	}
+	w.queue.wake = background.NewWakeup()
+	w.current.Store(state.NewDraft(cfg.Pod, &policy.Overlay{}).View)
+	w.health.failure.Store(&state.ErrStarting)
+	return w
+}
+
+// withTable lends the table to a function, as a job that runs alone.
+func (w *writer) withTable(operation operation, use func(Table) error) error {
+	return w.queue.do(&job{operation: operation, plan: func(*state.View) (step, error) { return step{}, use(w.table) }})
+}
+
+func (w *writer) run(ctx context.Context) {
+	defer w.queue.stop()
+	for {
+		retry := w.repairIfDue()
+		if round := w.queue.nextRound(); len(round) > 0 {
+			w.commitRound(round)
+			continue
+		}
+		select {
+		case <-ctx.Done():
+			return
+		case <-w.queue.wake:
+		case <-retry:
+		}
+	}
+}
+
+type plannedJob struct {
+	*job
+	step
+}
+
+// commitRound runs jobs as one transaction. If that fails, each job is tried
+// again alone, so that one caller's bad change fails nobody else's.
+func (w *writer) commitRound(round []*job) {
+	planned := w.plan(round...)
+	if w.send(planned) == nil {
+		w.publish(planned, nil)
+		return
+	}
+	w.repairIfDue()
+	for _, p := range planned {
+		w.commitAlone(p.job)
+	}
+}
+
+func (w *writer) commitAlone(j *job) {
+	planned := w.plan(j)
+	err := w.send(planned)
+	if err == nil {
+		w.publish(planned, nil)
+		return
+	}
+	w.metrics.failures.WithLabelValues(string(j.operation)).Inc()
+	if j.operation != opLease || w.leaseFailureLog.Allow() {
+		w.log.Error("the kernel refused a change", zap.String("opensandbox.event", "egress.update_failed"),
+			zap.String("operation", string(j.operation)), zap.String("subject", j.uid), zap.Error(err))
+	}
+	if !j.closes {
+		w.repairIfDue() // if its answer was lost, the kernel may hold what the caller is told has failed
+		j.finish(err)
+		return
+	}
+	if s := w.current.Load().Subject(j.uid); s.Active() {
+		w.unpurged = append(w.unpurged, s.Network.Addr)
+	}
+	w.inDoubt[j.uid] = true
+	w.health.stale.Store(true)
+	w.publish(planned, err)
+}
+
+// plan finishes the jobs whose plans fail, and returns the others.
+func (w *writer) plan(jobs ...*job) (planned []plannedJob) {
+	for _, j := range jobs {
+		if s, err := j.plan(w.current.Load()); err != nil {
+			j.finish(err)
+		} else {
+			planned = append(planned, plannedJob{j, s})
+		}
+	}
+	return planned
+}
+
+func (w *writer) send(planned []plannedJob) error {
+	var changes []nft.Change
+	for _, p := range planned {
+		if !p.change.Empty() {
+			changes = append(changes, p.change)
+		}
+		// Steps are worked out against the view, so they need tables that match the view.
+		if err := w.health.status().Require(state.Enforcing); err != nil && (p.reliesOnKernel || len(changes) > 0) {
+			return err
+		}
+	}
+	if len(changes) == 0 {
+		return nil
+	}
+	start := time.Now()
+	err := w.table.Commit(changes...)
+	w.metrics.commitSeconds.Observe(time.Since(start).Seconds())
+	switch {
+	case err == nil:
+		w.metrics.commits.Inc()
+	case errors.Is(err, nft.ErrUnknownOutcome):
+		for _, p := range planned {
+			if p.uid != "" && len(p.change.Put) > 0 {
+				w.inDoubt[p.uid] = true
+			}
+		}
+		w.health.stale.Store(true)
+	case errors.Is(err, syscall.ENOENT): // somebody has deleted an object of ours
+		w.health.stale.Store(true)
+	}
+	return err
+}
+
+// publish applies the steps to the books and the view, and finishes their jobs with result.
+func (w *writer) publish(planned []plannedJob, result error) {
+	var next state.Draft
+	for _, p := range planned {
+		if p.editBook != nil {
+			p.editBook()
+		}
+		if p.editView != nil {
+			if next.View == nil {
+				next = w.current.Load().Edit()
+			}
+			p.editView(next)
+		}
+	}
+	if next.View != nil {
+		w.publishView(next)
+	}
+	for _, p := range planned {
+		p.finish(result)
+	}
+}
+
+func (w *writer) publishView(next state.Draft) {
+	next.GenerationsIssued = w.generations.issued.Load()
+	w.current.Store(next.View)
+}

@@ -1,0 +1,86 @@
+package subjects
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	"fastlet-egress/internal/background"
+	"fastlet-egress/subjects/state"
+)
+
+const (
+	maintenancePeriod = time.Second
+
+	// An orphan is a record with no subject. It waits for a late replay, or for
+	// the binding that follows an import, and neither takes a day.
+	orphanLifetime    = 24 * time.Hour
+	orphanCheckPeriod = time.Hour
+)
+
+// runMaintenance tries again the writes and deletions that the disk has refused.
+// A UID stays on its list until that succeeds.
+func (r *Registry) runMaintenance(ctx context.Context) {
+	background.Every(ctx, maintenancePeriod, func() {
+		for _, uid := range r.unstored.list() {
+			_ = r.withSubject(ctx, uid, func(s *state.Subject) error { return r.storeAgain(uid, s) })
+		}
+		for _, uid := range r.parts.Store.Undeleted() {
+			_ = r.withSubject(ctx, uid, func(*state.Subject) error {
+				if !slices.Contains(r.parts.Store.Undeleted(), uid) {
+					return nil // a new record has been saved meanwhile
+				}
+				return r.parts.Store.Delete(uid)
+			})
+		}
+	})
+}
+
+// storeAgain keeps a later restart from lifting a quarantine, or from falling
+// back on a binding's input that a change had replaced.
+func (r *Registry) storeAgain(uid string, s *state.Subject) error {
+	err := r.storeQuarantine(uid)
+	if s != nil && s.Policy != nil {
+		err = errors.Join(err, r.parts.Store.Save(uid, s.Record))
+	}
+	r.unstored.set(uid, err != nil)
+	return err
+}
+
+// orphan is one version of a record, and when this process first saw it without a subject.
+type orphan struct{ written, firstSeen time.Time }
+
+// deleteOrphans counts an orphan's lifetime from when this process first saw it. The
+// file's age says nothing: a sandbox may have had one policy for days before a restart.
+func (r *Registry) deleteOrphans(ctx context.Context) {
+	var known map[string]orphan
+	for wait := time.Duration(0); background.Sleep(ctx, wait); wait = orphanCheckPeriod {
+		records, err := r.parts.Store.Records()
+		found := map[string]orphan{}
+		for uid, written := range records {
+			o := known[uid]
+			if !o.written.Equal(written) {
+				o = orphan{written, time.Now()}
+			}
+			if r.view().Subject(uid) != nil {
+				continue
+			}
+			found[uid] = o
+			if time.Since(o.firstSeen) >= orphanLifetime {
+				err = errors.Join(err, r.deleteOrphan(ctx, uid))
+			}
+		}
+		known = found
+		r.logFailure("cannot delete old records", err)
+	}
+}
+
+func (r *Registry) deleteOrphan(ctx context.Context, uid string) error {
+	return r.withSubject(ctx, uid, func(s *state.Subject) error {
+		if s != nil {
+			return nil
+		}
+		return r.deleteRecord(uid)
+	})
+}
