@@ -82,3 +82,13 @@ func TestStoredFilesReadBackAsShown(t *testing.T) {
 		wantSameJSON(t, string(written), text)
 	}
 }
+
+func TestRulesetExcerptIsReal(t *testing.T) {
+	t.Parallel()
+	golden := readFile(t, "verify/golden/testdata/fast-sandbox.nft")
+	for line := range strings.Lines(readPage(t, "docs/architecture.md").example(t, "A packet's path", "nft")) {
+		if line = strings.TrimSpace(line); !strings.HasPrefix(line, "#") && !strings.Contains(golden, "\t"+line) {
+			t.Errorf("the ruleset has no line %q", line)
+		}
+	}
+}
