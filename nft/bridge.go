@@ -19,13 +19,13 @@ var (
 	carriesARP  = frameType.is(be16(unix.ETH_P_ARP)...)
 )
 
-// bridgeChains keep sandboxes apart. The IP hooks never see which port a frame
-// came from, nor, with br_netfilter off, frames between ports. This table holds
-// no policy, only which port owns which address.
+// bridgeChains keep sandboxes apart. The IP hooks never see which bridge port a
+// frame came from. With br_netfilter off, they do not see frames between bridge
+// ports at all. This table holds no policy, only which device owns which address.
 func (l *slots) bridgeChains() []fixedChain {
 	hook := func(name string, hook *nftables.ChainHook, fill func(chainWriter)) fixedChain {
 		return baseChain(l.bridge, name, hook, priorityBridgeFilter, func(w chainWriter) {
-			// The kernel may be unable to match on a port's bridge, so we keep a list of our bridge's ports.
+			// Matching on a device's bridge needs a further kernel module, so a set lists our bridge's ports.
 			if l.Scope == ScopeNode && hook != nftables.ChainHookOutput {
 				w.add("another bridge's", l.bridgePortsInScope.lacks(), accept)
 			}
@@ -57,7 +57,7 @@ func (l *slots) fillBridgePrerouting(w chainWriter) {
 	w.add("", carriesIPv4, own.owners.has(), accept)
 	w.add("", carriesARP, own.owners.by(inInterface, arpSender).has(), accept)
 	w.add("", frameType.is(be16(unix.ETH_P_IPV6)...), dropFor(DropIPv6))
-	w.add("a bound port sends another address", own.ports.has(), dropFor(DropSpoof))
+	w.add("a bound port sends another address", own.devices.has(), dropFor(DropSpoof))
 	w.add("a sandbox that is not bound yet", carriesIPv4, own.addresses.lacks(), accept)
 	w.add("", carriesARP, own.addresses.by(arpSender).lacks(), accept)
 	w.add("", dropFor(DropSpoof))

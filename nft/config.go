@@ -25,17 +25,17 @@ type Config struct {
 	SlotInterface string
 
 	DNSPort, ProxyPort uint16
-	PodPorts           policy.Ports // on the pod, open to active subjects
+	PodPorts           policy.Ports // the pod's own ports that active subjects may reach
 
-	// Of a sidecar.
+	// These two apply to a sidecar only.
 	NamesOnly       bool         // redirect DNS, and filter nothing
-	ExemptResolvers []netip.Addr // whose port 53 is open, and not redirected
+	ExemptResolvers []netip.Addr // the workload may query these directly
 
 	BlockDoH   bool
 	DoHServers policy.List
 
-	// MaxFlows is a subject's share of conntrack entries. DNS gets twice as many
-	// again, because each lookup leaves an entry behind for half a minute.
+	// MaxFlows is a subject's quota of conntrack entries. Its DNS queries have a
+	// separate quota of twice that, because each leaves an entry for half a minute.
 	MaxFlows uint32
 
 	// SampleRate limits the dropped packets reported to a Sampler, for each subject.
@@ -49,8 +49,9 @@ type Rate struct {
 	Period time.Duration
 }
 
-// Generation is the stamp that a subject puts on the flows it admits. A flow
-// with the current one passes unjudged. Zero is no stamp.
+// Generation is the number that a subject's chain writes into the conntrack mark
+// of each flow that it admits. A flow that carries its subject's current
+// generation is accepted without being judged again. Zero means not admitted.
 type Generation uint16
 
 // Subject is one sandbox as the kernel knows it.
@@ -59,13 +60,14 @@ type Subject struct {
 	Addr    netip.Addr
 	Gateway netip.Addr // may be unset
 	Device  string     // the pod's end of its veth
-	MAC     MAC        // the sandbox's end; zero if unknown
+	MAC     MAC        // of the sandbox's end of the veth; zero if unknown
 
 	Policy     *policy.Policy // nil while the subject is denying
 	Proxied    bool
 	Generation Generation
 
-	// Fingerprint is kept in the table for the next process to read.
+	// Fingerprint is stored in the table, where it tells the next process which
+	// fence, policy and overlay were in force.
 	Fingerprint string
 }
 
@@ -74,14 +76,14 @@ type MAC [6]byte
 
 // Topology is the network around the subjects: where sandboxes live, bound or not.
 type Topology struct {
-	Nets        []netip.Prefix // disjoint
-	BridgePorts []string       // the ports of the slot bridge
+	Nets        []netip.Prefix // the slots' address ranges, which must not overlap
+	BridgePorts []string       // the devices attached to the slot bridge
 
 	// Trusted is where a sidecar's own sockets may go whatever the overlay says.
 	Trusted []netip.AddrPort
 }
 
-// LeaseElement is an opening of the subject at Source.
+// LeaseElement is a timed element in a kernel lease set, for the subject at Source.
 type LeaseElement struct {
 	Source netip.Addr
 	policy.LeaseKey
@@ -93,15 +95,15 @@ type LeaseElement struct {
 
 // Change is one caller's part of a transaction.
 type Change struct {
-	// Overlay, which must be filled, replaces the operator's rules. Every active
-	// subject must then be in Put.
+	// Overlay replaces the operator's rules. Its sets must have been filled, and
+	// every active subject must be in Put.
 	Overlay *StagedOverlay
 
 	Topology *Topology
 	Remove   []string // UIDs
 	Put      []Subject
 
-	DropLeases    bool // all of them, before Grant
+	DropLeases    bool // removes every lease element, before Grant is applied
 	Grant, Revoke []LeaseElement
 }
 

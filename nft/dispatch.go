@@ -9,16 +9,18 @@ import (
 	"fastlet-egress/internal/policy"
 )
 
-// maxInlineCap bounds the port cap that dispatch spells out; an anonymous set
-// has to fit one message.
+// maxInlineCap is the most port ranges that dispatch lists in a rule, because an
+// anonymous set has to fit one netlink message.
 const maxInlineCap = elementsPerMessage / 2
 
 // fillDispatch writes what holds for every subject, then hands the flow to its
 // subject's chain. Only flows that are new or carry a stale generation get here.
 func (l *layout) fillDispatch(w chainWriter, overlay *StagedOverlay) {
-	l.profile.beforeFloor(w)
+	l.profile.beforeOverlay(w)
 	if overlay.rules == noOverlayYet {
-		l.profile.afterFloor(w) // or DoH blocking could keep a sidecar from the API server that has its rules
+		// A sidecar may have yet to fetch its rules from the API server, on port 443.
+		// So until then, its own traffic is accepted ahead of DoH blocking.
+		l.profile.afterOverlay(w)
 	}
 	for _, transport := range tcpAndUDP {
 		w.add("DNS over TLS or QUIC", transport, flowPort.is(be16(policy.PortDoT)...), dropFor(DropDoT))
@@ -28,22 +30,23 @@ func (l *layout) fillDispatch(w chainWriter, overlay *StagedOverlay) {
 	for _, f := range l.families {
 		w.add("deny.always", overlay.deny[f].has(), dropFor(DropDenyAlways))
 	}
-	l.profile.afterFloor(w)
+	l.profile.afterOverlay(w)
 	l.acceptFlowsInGrace(w)
 	w.add("", l.subjects.follow())
 	w.add("", dropFor(DropInactive))
 }
 
-// dropDNSBypass is for port 53 flows that escaped the redirect, which sees only first packets.
+// dropDNSBypass drops port 53 flows that began before our rules did. NAT sees only
+// a flow's first packet, so these were never redirected.
 func dropDNSBypass(w chainWriter, only clause) {
 	for _, transport := range tcpAndUDP {
 		w.add("older than the redirect", only, transport, flowPort.is(be16(policy.PortDNS)...), dropFor(DropDNSBypass))
 	}
 }
 
-// asSent matches packets that show the destination which their flow asked for.
+// asSent matches packets whose header still has the flow's original destination.
 // OpenSandbox's scripts look for DoH blocking and the port cap in the form of
-// packet matches, so those come first; rules on the flow take the rest.
+// packet matches, so those come first. Rules on the conntrack tuple catch the rest.
 var asSent = slices.Concat(isOriginal, flowStatus.hasNone(statusRedirect))
 
 func (l *layout) blockDoH(w chainWriter) {
@@ -52,7 +55,7 @@ func (l *layout) blockDoH(w chainWriter) {
 	}
 	https := be16(policy.PortHTTPS)
 	block := func(packet, flow clause) {
-		// The packet rule has to end in a plain drop, so the counting is a rule of its own.
+		// The scripts want the packet rule to end in a plain drop, so a separate rule counts.
 		w.add("", flow, isTCP, flowPort.is(https...), jumpTo(noteChain(DropDoH)))
 		w.add("", asSent, packet, isTCP, packetPort.is(https...), drop)
 		w.add("", flow, isTCP, flowPort.is(https...), drop)

@@ -35,7 +35,7 @@ const (
 )
 
 var (
-	// The source of these may be forged or unknown, so they share one sampling limit each.
+	// For these reasons the source may be forged or unknown, so samples are limited by reason, not by subject.
 	anonymousDrops = []DropReason{DropSpoof, DropIPv6, DropInvalid, DropInactive}
 	dropReasons    = append(slices.Clone(anonymousDrops), DropSibling, DropPod, DropFlowLimit, DropDNSBypass,
 		DropDoT, DropDoH, DropPortCap, DropDenyAlways, DropPortDeny, DropDenySet, DropDefault)
@@ -50,7 +50,7 @@ const sampleBytes = 64
 
 func dropFor(reason DropReason) clause { return goTo("drop_" + string(reason)) }
 
-// noteChain counts and samples like a drop chain, but returns.
+// noteChain names a chain that counts and samples like a drop chain, but then returns.
 func noteChain(reason DropReason) string { return "note_" + string(reason) }
 
 func (l *layout) dropChains() (chains []fixedChain) {
@@ -102,9 +102,9 @@ func (l *layout) counters() (counters []*nftables.CounterObj) {
 // dropCounters reads the counters on a socket of its own, so that a scrape never
 // waits for a transaction.
 type dropCounters struct {
-	mu     sync.Mutex
+	mu     sync.Mutex // guards the socket and last
 	socket *socket
-	last   map[counterKey]uint64 // a deleted table's counters are made anew from these
+	last   map[counterKey]uint64 // the latest readings, from which a deleted table's counters start again
 }
 
 type counterKey struct {

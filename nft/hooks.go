@@ -44,12 +44,12 @@ func (l *slots) chains() []fixedChain {
 	)
 }
 
-// fromSlot lists the ways to tell that a packet comes from a sandbox. Routed
-// veths have no bridge, so there the bindings have to tell us.
+// fromSlot lists the matches for a packet from a sandbox; any one is enough. Routed
+// veths have no bridge, so they are known by the devices and ranges in the bindings.
 func (l *slots) fromSlot() []clause {
 	ways := []clause{inInterface.is(interfacePattern(l.SlotInterface)...)}
 	if l.Scope == ScopePod {
-		ways = append(ways, l.routed.ports.has(), slices.Concat(isIPv4, l.slotNets.has()))
+		ways = append(ways, l.routed.devices.has(), slices.Concat(isIPv4, l.slotNets.has()))
 	}
 	return ways
 }
@@ -60,7 +60,7 @@ func (l *slots) fillAntiSpoof(w chainWriter) {
 		w.add("", inInterface.isNot(slot...), accept)
 	}
 	w.add("", isIPv4, l.routed.addresses.has(), goTo("bound_source"))
-	w.add("a bound port sends another address", isIPv4, l.routed.ports.has(), dropFor(DropSpoof))
+	w.add("a bound port sends another address", isIPv4, l.routed.devices.has(), dropFor(DropSpoof))
 	w.add("an unbound sandbox poses as an outside host", isIPv4, inInterface.is(slot...), failsReversePath, dropFor(DropSpoof))
 }
 
@@ -79,7 +79,7 @@ func (l *slots) fillCapture(w chainWriter) {
 }
 
 func (l *slots) fillInput(w chainWriter) {
-	// Short cuts for the busiest flows, all of which to_pod would accept too.
+	// Shortcuts for the busiest flows, all of which to_pod would accept too.
 	open := flowState.hasAny(expr.CtStateBitESTABLISHED)
 	highest := max(l.DNSPort, l.ProxyPort)
 	for _, ports := range l.PodPorts {
@@ -114,8 +114,9 @@ func (l *slots) fillToPod(w chainWriter) {
 			isRedirected, transport, packetPort.is(be16(l.DNSPort)...), flowPort.is(be16(policy.PortDNS)...), goTo("to_dns"))
 	}
 
-	// These come before the replies. When we end a flow, a packet from the pod's
-	// side may be the next that conntrack sees, and make it look like the pod's own.
+	// These rules come before the one that accepts replies. After we delete a flow's
+	// conntrack entry, the next packet may come from the pod's side. Conntrack then
+	// takes the pod for the flow's opener, and the sandbox's packets for replies.
 	toProxy := slices.Concat(isTCP, packetPort.is(be16(l.ProxyPort)...), isRedirected)
 	isActive := l.active.has()
 	w.add("an open relay", toProxy, flowStatus.hasAny(statusConfirmed), isActive, accept)
@@ -147,12 +148,12 @@ func (l *slots) fillForward(w chainWriter) {
 	w.add("", isRelated, isICMP, goTo("icmp_error"))
 	w.add("", startsWithoutSYN, dropFor(DropInvalid))
 	w.add("no new flow towards a slot", isOriginal, outInterface.is(slot...), dropFor(DropSibling))
-	w.add("", isOriginal, l.routed.ports.by(outInterface).has(), dropFor(DropSibling))
+	w.add("", isOriginal, l.routed.devices.by(outInterface).has(), dropFor(DropSibling))
 	w.add("", goTo(chainDispatch))
 }
 
-// fillICMPError keeps a sandbox from sending data out inside an error about a
-// flow that is not its own.
+// fillICMPError keeps a sandbox from sending data out inside an ICMP error about
+// another sandbox's flow.
 func (l *slots) fillICMPError(w chainWriter) {
 	w.add("", isIPv4, l.admitted.by(packetSource, flowGeneration).has(), accept)
 	for _, fromSlot := range l.fromSlot() {

@@ -7,10 +7,10 @@ import (
 	"github.com/google/nftables"
 )
 
-// TableName is the name of both tables of a Fastlet pod. It is OpenSandbox's, for its scripts.
+// TableName is the name of our tables in a Fastlet pod. OpenSandbox's scripts look for it.
 const TableName = "opensandbox-fast-sandbox"
 
-// The chains that others name.
+// Chains that both profiles have.
 const (
 	chainDispatch = "dispatch"
 	chainAdmit    = "admit"
@@ -24,36 +24,39 @@ type layout struct {
 	profile  profile
 	inet     *nftables.Table
 	bridge   *nftables.Table // nil in a sidecar
-	families []*family       // that subjects can use
+	families []*family       // the address families that subjects can use
 	reasons  []DropReason
 
 	// subjectKey is the part of a key that picks the subject. A sidecar needs none.
 	subjectKey []field
 
-	sets []*set // all of those below and the profile's, in the order they are made
+	sets []*set // every shared set, the profile's included, in the order of creation
 
 	admitted  *set // the generation of each active subject
-	subjects  *set // to the subject's chain
-	revisions *set // no rule uses it; its comments tell the next process what is installed
+	subjects  *set // a verdict map that jumps to the subject's chain
+	revisions *set // no rule uses it; each element's comment is a subject's fingerprint
 	leases    map[leaseSetKey]*set
 	doh       map[*family]*set
 	redirects map[*family]*set
-	samples   *set // a rate limit for each subject, where there are several
+	samples   *set // each subject's rate limit for drop samples; nil in a sidecar
 }
 
-// profile is how traffic gets to dispatch. From there on, both profiles share every rule.
+// profile supplies the chains that lead traffic to dispatch. From there on, both
+// profiles have the same rules.
 type profile interface {
 	chains() []fixedChain
 
-	// The rules of dispatch around the operator's.
-	beforeFloor(chainWriter)
-	afterFloor(chainWriter)
+	// These write the profile's rules in dispatch, around those of the operator.
+	beforeOverlay(chainWriter)
+	afterOverlay(chainWriter)
 
-	// names returns those of a new subject's objects.
+	// names chooses the name of a new subject's chain and the prefix of its sets.
 	names(uid string, chainTaken map[string]bool) (chain, setPrefix string)
+
+	// memberships returns a subject's elements in the profile's shared sets.
 	memberships(s Subject, chain string) []element
 
-	// place returns the elements that a topology wants, and writes its interval sets.
+	// place returns the set elements for a topology, and a function that refills its interval sets.
 	place(Topology) ([]element, func(*batch))
 }
 
@@ -79,7 +82,8 @@ func (l *layout) declare(s *set, comment string) *set {
 	return s
 }
 
-// declareVerdictSets takes the field by which dispatch finds a subject's chain.
+// declareVerdictSets declares the sets that both profiles need. chainKey is the
+// field by which dispatch finds a subject's chain.
 func (l *layout) declareVerdictSets(chainKey field) {
 	for _, f := range l.families {
 		l.declareLeaseSets(f)
@@ -94,7 +98,7 @@ func (l *layout) declareVerdictSets(chainKey field) {
 	l.subjects.IsMap, l.subjects.DataType = true, nftables.TypeVerdict
 }
 
-// keyOf puts what picks a subject ahead of the rest of a key.
+// keyOf builds the key of a shared set: the subject's address, if the profile needs it, and the rest.
 func (l *layout) keyOf(source netip.Addr, rest ...[]byte) [][]byte {
 	if len(l.subjectKey) == 0 {
 		return rest
@@ -133,7 +137,7 @@ func baseChain(table *nftables.Table, name string, hook *nftables.ChainHook, pri
 	}, fill}
 }
 
-// fixedChains lists all of them but dispatch, whose rules follow the overlay.
+// fixedChains leaves out dispatch, which is written again with each overlay.
 func (l *layout) fixedChains() []fixedChain {
 	return slices.Concat(l.profile.chains(), l.dropChains())
 }

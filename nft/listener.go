@@ -8,7 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// listener reads what the kernel sends unasked.
+// listener reads netlink notifications. It has no goroutine of its own.
 type listener struct{ file *os.File }
 
 func listen(subscribe func(*socket) error) (*listener, error) {
@@ -24,7 +24,8 @@ func listen(subscribe func(*socket) error) (*listener, error) {
 	return &listener{os.NewFile(uintptr(s.fd), "netfilter events")}, nil
 }
 
-// run closes the listener when ctx ends.
+// run hands each message to visit until ctx ends, and then closes the listener.
+// It calls overflowed when the kernel has had to discard messages.
 func (l *listener) run(ctx context.Context, visit func(message), overflowed func()) error {
 	defer l.file.Close()
 	defer context.AfterFunc(ctx, func() { l.file.Close() })()

@@ -13,7 +13,7 @@ import (
 	"fastlet-egress/internal/policy"
 )
 
-// clause is a match or a statement. A rule is a run of them.
+// clause is a match or a statement. A rule is a sequence of clauses.
 type clause = []expr.Any
 
 // field is something a rule can load from a packet or its flow.
@@ -38,7 +38,7 @@ func ctField(key expr.CtKey, datatype nftables.SetDatatype) field {
 	return field{datatype, func(register uint32) clause { return clause{&expr.Ct{Key: key, Register: register}} }}
 }
 
-// masked is the field with only some of its bits.
+// masked returns the field with the bits outside the mask cleared.
 func (f field) masked(mask []byte) field {
 	return field{f.datatype, func(register uint32) clause {
 		return append(f.load(register), &expr.Bitwise{
@@ -84,7 +84,7 @@ var (
 	ipVersion    = metaField(expr.MetaKeyNFPROTO, nftables.TypeNFProto)
 	protocol     = metaField(expr.MetaKeyL4PROTO, nftables.TypeInetProto)
 
-	// The addresses of an IPv4 header. A rule must have made sure that it is one.
+	// The addresses are those of an IPv4 header, so a rule must match isIPv4 first.
 	packetSource      = headerField(expr.PayloadBaseNetworkHeader, 12, nftables.TypeIPAddr)
 	packetDestination = headerField(expr.PayloadBaseNetworkHeader, 16, nftables.TypeIPAddr)
 	packetPort        = headerField(expr.PayloadBaseTransportHeader, 2, nftables.TypeInetService)
@@ -146,8 +146,11 @@ func redirectTo(port uint16) clause {
 	return clause{&expr.Immediate{Register: scratch, Data: be16(port)}, &expr.Redir{RegisterProtoMin: scratch}}
 }
 
-// stamp writes a generation into the flow's mark and keeps the bits that are not ours.
-func stamp(generation Generation) clause {
+// stamp is the former name of setGeneration.
+var stamp = setGeneration
+
+// setGeneration writes a generation into the flow's conntrack mark, and keeps the mark's other bits.
+func setGeneration(generation Generation) clause {
 	return append(flowMark.load(scratch),
 		&expr.Bitwise{SourceRegister: scratch, DestRegister: scratch, Len: 4, Mask: native32(^uint32(generationMask)), Xor: generation.key()},
 		&expr.Ct{Key: expr.CtKeyMARK, Register: scratch, SourceRegister: true})
@@ -161,7 +164,7 @@ func interfaceKey(name string) []byte {
 	return key
 }
 
-// interfacePattern is the bytes to compare for a name, or for a prefix that ends in *.
+// interfacePattern returns the bytes to compare for a name, or for a prefix that ends in *.
 func interfacePattern(pattern string) []byte {
 	if prefix, wildcard := strings.CutSuffix(pattern, "*"); wildcard {
 		return []byte(prefix)
@@ -178,7 +181,7 @@ type family struct {
 	suffix            string
 	is                clause
 	everywhere        netipx.IPRange
-	destination       field // of the flow; loading it fails for a flow of the other family
+	destination       field // from the conntrack tuple; never matches a flow of the other family
 	packetDestination field
 }
 

@@ -6,28 +6,29 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// The kernel counts flows in a list, which it walks at every clock tick that
-// sees a new one. With a whole share in one list, that takes longer than the
-// tick. So new flows are dealt out over several, each with its part of the share.
+// The kernel's "ct count" keeps flows in a linked list, and walks the list in every
+// clock tick in which a flow is added. With a whole quota in one list, the walk takes
+// longer than the tick. So new flows go to several lists in turn, and each list has
+// its part of the quota.
 const (
 	flowsPerList = 256
 	maxLists     = 128
 
-	// flowsPerTurn go to a list in a row, and share a walk. It is as many closed
-	// ones as older kernels remove in a walk, so they keep up too.
+	// flowsPerTurn consecutive flows go to the same list, so that one walk serves them
+	// all. Older kernels remove at most this many closed flows in a walk.
 	flowsPerTurn = 8
 
-	// maxShareKeys is maxLists for each address of a /20.
-	maxShareKeys = maxLists << 12
+	// maxQuotaKeys is maxLists for each address of a /20.
+	maxQuotaKeys = maxLists << 12
 )
 
-// flowShare limits the conntrack entries of each source.
-type flowShare struct {
+// flowQuota limits the conntrack entries of each source.
+type flowQuota struct {
 	counts  *set
 	perList uint32
 }
 
-func (l *layout) declareShare(name string, flows uint32) flowShare {
+func (l *layout) declareFlowQuota(name string, flows uint32) flowQuota {
 	key, lists := []field{flowSource}, min(max(flows/flowsPerList, 1), maxLists)
 	if lists > 1 {
 		turn := field{nftables.TypeMark, func(register uint32) clause {
@@ -36,13 +37,13 @@ func (l *layout) declareShare(name string, flows uint32) flowShare {
 		key = append(key, turn.masked(native32(^uint32(flowsPerTurn-1))))
 	}
 	counts := l.declare(newSet(l.inet, name, key...), "each source's conntrack entries, dealt out over short lists")
-	counts.Dynamic, counts.Size = true, maxShareKeys
-	return flowShare{counts, (flows + lists - 1) / lists}
+	counts.Dynamic, counts.Size = true, maxQuotaKeys
+	return flowQuota{counts, (flows + lists - 1) / lists}
 }
 
-// fill accepts, unless the packet would start a flow beyond its source's share.
-func (s flowShare) fill(w chainWriter) {
-	over := s.counts.meter(&expr.Connlimit{Count: s.perList, Flags: expr.NFT_CONNLIMIT_F_INV})
+// fill accepts, unless the packet would start a flow beyond its source's quota.
+func (q flowQuota) fill(w chainWriter) {
+	over := q.counts.meter(&expr.Connlimit{Count: q.perList, Flags: expr.NFT_CONNLIMIT_F_INV})
 	w.add("", flowStatus.hasNone(statusConfirmed), over, dropFor(DropFlowLimit))
 	w.add("", accept)
 }

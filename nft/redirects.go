@@ -44,14 +44,14 @@ func (l *layout) addSampling(w chainWriter, reason DropReason) {
 	}
 }
 
-// Redirects reads those sets, for one goroutine.
+// Redirects finds the original destinations of sampled packets. Only one goroutine may use it.
 type Redirects struct {
 	table  *Table
 	read   time.Time
-	sentTo map[netip.AddrPort]netip.AddrPort // by source; zero if there are two
+	sentTo map[netip.AddrPort]netip.AddrPort // by source; zero if a source has several
 }
 
-// Redirects returns a reader that has yet to read.
+// Redirects returns a new reader of the sets of sampled redirects.
 func (t *Table) Redirects() *Redirects { return &Redirects{table: t} }
 
 // Undo gives a sample the destination that its sender asked for, if that can be told.
@@ -72,7 +72,7 @@ func (r *Redirects) Undo(sample Sample) Sample {
 	return sample
 }
 
-// refresh leaves out what it cannot read: they are only samples.
+// refresh reads the sets again. It ignores errors, which only cost a sample its original destination.
 func (r *Redirects) refresh() {
 	r.read, r.sentTo = time.Now(), map[netip.AddrPort]netip.AddrPort{}
 	s, err := dial()
@@ -80,7 +80,7 @@ func (r *Redirects) refresh() {
 		return
 	}
 	defer s.close()
-	reader := &Table{layout: r.table.layout, socket: s} // the table's own socket is the writer's
+	reader := &Table{layout: r.table.layout, socket: s} // the table's own socket belongs to the writer's goroutine
 	for _, noted := range r.table.redirects {
 		_ = reader.eachElement(noted, func(key []byte, _ attributes) {
 			source, rest := reader.cutSource(key)

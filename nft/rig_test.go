@@ -37,7 +37,7 @@ func newRig(t *testing.T, adjust ...func(*nft.Config)) *rig {
 	return r
 }
 
-// reopen is the next process: it knows nothing of what the kernel holds.
+// reopen acts as a restarted process, which knows nothing of what the kernel holds.
 func (r *rig) reopen() {
 	r.t.Helper()
 	r.must(r.Pod.Do(func() (err error) {
@@ -94,7 +94,7 @@ func (r *rig) drops() map[nft.DropReason]uint64 {
 	return drops
 }
 
-// denials leaves out the chatter of new devices.
+// denials counts policy drops only, since new devices also send IPv6 packets of their own.
 func (r *rig) denials() (sum uint64) {
 	drops := r.drops()
 	return drops[nft.DropInactive] + drops[nft.DropDenyAlways] + drops[nft.DropDenySet] + drops[nft.DropDefault]

@@ -11,10 +11,10 @@ import (
 
 // From linux/netfilter/nfnetlink_log.h.
 const (
-	logMessageConfig                              = 1
-	logConfigCommand, logConfigMode, logConfigGap = 1, 2, 4
-	logBind, logCopyPacket                        = 1, 2
-	logPayload, logPrefix                         = 9, 10
+	logMessageConfig                                  = 1
+	logConfigCommand, logConfigMode, logConfigTimeout = 1, 2, 4
+	logBind, logCopyPacket                            = 1, 2
+	logPayload, logPrefix                             = 9, 10
 )
 
 // Sample is the header of one dropped packet.
@@ -24,7 +24,7 @@ type Sample struct {
 	Source      netip.Addr
 	Destination netip.AddrPort // the port is zero unless the protocol is TCP or UDP
 
-	sourcePort uint16 // of TCP
+	sourcePort uint16 // set for TCP only
 }
 
 // Sampler receives the dropped packets that Config.SampleRate lets through.
@@ -32,11 +32,11 @@ type Sampler struct{ packets *listener }
 
 // OpenSampler binds our NFLOG group. The caller must Run it.
 func OpenSampler() (*Sampler, error) {
-	const holdBack = 10 // hundredths of a second that the kernel may gather packets for
+	const flushAfter = 10 // hundredths of a second for which the kernel may gather packets
 	bind := request(unix.NFNL_SUBSYS_ULOG, logMessageConfig, unix.AF_UNSPEC,
 		attribute(logConfigCommand, []byte{logBind}),
 		attribute(logConfigMode, append(be32(sampleBytes), logCopyPacket, 0)),
-		attribute(logConfigGap, be32(holdBack)))
+		attribute(logConfigTimeout, be32(flushAfter)))
 	binary.BigEndian.PutUint16(bind.body[2:], sampleGroup)
 	packets, err := listen(func(s *socket) error { return s.ask(bind, nil) })
 	if err != nil {
@@ -52,7 +52,7 @@ func (s *Sampler) Run(ctx context.Context, visit func(Sample)) error {
 			sample.Reason = DropReason(m.attributes().get(logPrefix).text())
 			visit(sample)
 		}
-	}, func() {}) // they are only samples
+	}, func() {}) // losing samples does no harm
 }
 
 func parseSample(packet []byte) (sample Sample, ok bool) {

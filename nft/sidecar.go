@@ -17,24 +17,24 @@ const SidecarTableName = "opensandbox"
 // OwnMark is the socket mark that tells a sidecar's traffic from the workload's.
 const OwnMark = 0x1
 
-// OwnGeneration stamps the flows that a sidecar opens itself. No subject may have it.
+// OwnGeneration is the generation of the flows that a sidecar opens itself. No subject may have it.
 const OwnGeneration Generation = 0xffff
 
 // ownZone can be any zone that the pod does not use otherwise.
 const ownZone = 0xe653
 
-// From RFC 4443's registry: multicast listeners, then neighbour discovery.
+// ICMPv6 types 130 to 137 are multicast listener discovery and neighbour discovery.
 const icmpv6ListenerQuery, icmpv6Redirect, icmpv6ListenerReport = 130, 137, 143
 
 var (
 	packetMark = metaField(expr.MetaKeyMARK, nftables.TypeMark)
 	isOurs     = packetMark.is(native32(OwnMark)...)
-	admitAsOwn = slices.Concat(stamp(OwnGeneration), accept)
+	admitAsOwn = slices.Concat(setGeneration(OwnGeneration), accept)
 
 	isICMPv6   = protocol.is(unix.IPPROTO_ICMPV6)
 	icmpv6Type = headerField(expr.PayloadBaseTransportHeader, 0, nftables.TypeICMP6Type)
 
-	// In IPv6, unlike IPv4, it takes no capability to send from such an address.
+	// In IPv6, unlike IPv4, a process needs no capability to send from another host's address.
 	fromAnotherHost = clause{
 		&expr.Fib{Register: scratch, FlagSADDR: true, ResultADDRTYPE: true},
 		&expr.Cmp{Op: expr.CmpOpNeq, Register: scratch, Data: native32(unix.RTN_LOCAL)},
@@ -95,7 +95,7 @@ func (p *sidecar) chains() []fixedChain {
 	return append(chains, egress, baseChain(p.inet, "ingress", nftables.ChainHookInput, priorityFilter, p.fillIngress))
 }
 
-// toExemptResolver lists the ways for a packet to be a query that is not ours to answer.
+// toExemptResolver lists the matches for a query that we leave to an exempt resolver.
 func (p *sidecar) toExemptResolver() (ways []clause) {
 	for _, addr := range p.ExemptResolvers {
 		for _, transport := range tcpAndUDP {
@@ -156,7 +156,8 @@ func (p *sidecar) fillEgress(w chainWriter) {
 	w.add("", goTo(chainDispatch))
 }
 
-// fillIngress lets inbound connections be, and ends the pod's own in this direction too.
+// fillIngress accepts inbound connections. It judges the replies to the pod's own
+// connections, so that a flow which is now forbidden stops in both directions.
 func (p *sidecar) fillIngress(w chainWriter) {
 	w.add("", fromLoopback, accept)
 	p.acceptAdmitted(w)
@@ -165,10 +166,10 @@ func (p *sidecar) fillIngress(w chainWriter) {
 	w.add("", isReply, isOfAFlow, goTo(chainDispatch))
 }
 
-func (p *sidecar) beforeFloor(w chainWriter) {
+func (p *sidecar) beforeOverlay(w chainWriter) {
 	dropDNSBypass(w, packetMark.isNot(native32(OwnMark)...))
 }
 
-func (p *sidecar) afterFloor(w chainWriter) {
+func (p *sidecar) afterOverlay(w chainWriter) {
 	w.add("ours, which the operator's rules bind and the subject's do not", isOurs, admitAsOwn)
 }

@@ -17,14 +17,15 @@ type slots struct {
 
 	active, gateways, proxied *set
 	slotNets                  *set
-	flows, dnsFlows           flowShare
+	flows, dnsFlows           flowQuota
 	routed, bridged           ownership
 	macs, macOwners, senders  *set
 	bridgePortsInScope        *set
 }
 
-// ownership is which port owns which address. Each table needs its own copy.
-type ownership struct{ addresses, ports, owners *set }
+// ownership records which device owns which address. A set belongs to one table,
+// so each table needs its own copy.
+type ownership struct{ addresses, devices, owners *set }
 
 func newSlots(shared *layout) *slots {
 	l := &slots{layout: shared}
@@ -37,14 +38,14 @@ func newSlots(shared *layout) *slots {
 	l.proxied = l.declare(newSet(l.inet, "proxied", packetSource), "subjects whose TCP goes through the proxy")
 	l.slotNets = l.declare(newRangeSet(l.inet, "slot_nets", packetSource), "")
 
-	l.flows, l.dnsFlows = l.declareShare("flows", l.MaxFlows), l.declareShare("dns_flows", 2*l.MaxFlows)
+	l.flows, l.dnsFlows = l.declareFlowQuota("flows", l.MaxFlows), l.declareFlowQuota("dns_flows", 2*l.MaxFlows)
 	l.samples = l.declare(newSet(l.inet, "drop_samples", flowSource), "")
 	l.samples.Dynamic, l.samples.HasTimeout, l.samples.Timeout = true, true, max(time.Minute, l.SampleRate.Period)
 
 	ownershipIn := func(table *nftables.Table) ownership {
 		return ownership{
 			addresses: l.declare(newSet(table, "bound_addresses", packetSource), ""),
-			ports:     l.declare(newSet(table, "bound_ports", inInterface), ""),
+			devices:   l.declare(newSet(table, "bound_ports", inInterface), ""),
 			owners:    l.declare(newSet(table, "owners", inInterface, packetSource), "which port owns which address"),
 		}
 	}
@@ -57,7 +58,8 @@ func newSlots(shared *layout) *slots {
 }
 
 // names flattens a UID the way OpenSandbox's scripts expect. Two UIDs may
-// flatten alike; the later one then gets a "-2", which flattening never gives.
+// flatten alike. The later one then gets the suffix "-2", which cannot clash
+// with another UID, as flattening removes hyphens.
 func (l *slots) names(uid string, taken map[string]bool) (chain, setPrefix string) {
 	base := "subj_s_" + strings.Map(func(r rune) rune {
 		if 'a' <= r && r <= 'z' || '0' <= r && r <= '9' {
@@ -73,16 +75,16 @@ func (l *slots) names(uid string, taken map[string]bool) (chain, setPrefix strin
 }
 
 func (l *slots) memberships(s Subject, chain string) []element {
-	addr, port := s.Addr.AsSlice(), interfaceKey(s.Device)
+	addr, device := s.Addr.AsSlice(), interfaceKey(s.Device)
 	elements := []element{l.jump(chain, addr)}
 	for _, own := range []ownership{l.routed, l.bridged} {
-		elements = append(elements, member(own.addresses, addr), member(own.ports, port), member(own.owners, port, addr))
+		elements = append(elements, member(own.addresses, addr), member(own.devices, device), member(own.owners, device, addr))
 	}
 	if l.Scope == ScopeNode {
-		elements = append(elements, member(l.bridgePortsInScope, port))
+		elements = append(elements, member(l.bridgePortsInScope, device))
 	}
 	if s.MAC != (MAC{}) {
-		elements = append(elements, member(l.macs, s.MAC[:]), member(l.macOwners, port, s.MAC[:]), member(l.senders, port, s.MAC[:], addr))
+		elements = append(elements, member(l.macs, s.MAC[:]), member(l.macOwners, device, s.MAC[:]), member(l.senders, device, s.MAC[:], addr))
 	}
 	if s.Policy == nil {
 		return elements
@@ -111,10 +113,10 @@ func (l *slots) place(topology Topology) (ports []element, write func(*batch)) {
 	}
 }
 
-func (l *slots) beforeFloor(w chainWriter) {
+func (l *slots) beforeOverlay(w chainWriter) {
 	w.add("unknown, or not active", l.active.lacks(), dropFor(DropInactive))
 	w.add("", l.slotNets.by(ipv4.destination).has(), dropFor(DropSibling))
 	dropDNSBypass(w, nil)
 }
 
-func (l *slots) afterFloor(chainWriter) {}
+func (l *slots) afterOverlay(chainWriter) {}

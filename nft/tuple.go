@@ -14,8 +14,8 @@ import (
 //
 // The library cannot encode these loads: it sends no direction with the keys
 // that name an address family, and nft 1.0.6 crashes listing the untyped ones.
-// So it encodes a stand-in of the right size, which carries the real key in
-// place of the direction, and finishTupleLoads puts that right.
+// So we have it encode a placeholder of the right size, with the real key in the
+// direction attribute. finishTupleLoads then corrects the encoded bytes.
 const (
 	ctSourceV4      = 19 // NFT_CT_SRC_IP
 	ctDestinationV4 = 20 // NFT_CT_DST_IP
@@ -45,7 +45,7 @@ func intoZone(zone uint16) clause {
 	}
 }
 
-// finishTupleLoads rewrites the stand-ins of an encoded rule in place.
+// finishTupleLoads rewrites the placeholders of an encoded rule in place.
 func finishTupleLoads(rule attributes) {
 	for _, expression := range rule.get(unix.NFTA_RULE_EXPRESSIONS).each {
 		load := expression.get(unix.NFTA_EXPR_DATA)

@@ -25,7 +25,8 @@ Stop the daemon first: while it runs, it puts its rules back.`,
 					return err
 				}
 				deleted, err := table.Delete()
-				if table.Close(); err != nil {
+				table.Close()
+				if err != nil {
 					return err
 				}
 				for _, name := range deleted {

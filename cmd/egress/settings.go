@@ -38,10 +38,10 @@ const (
 	telemetrySample  telemetry = "sample"
 )
 
-// settings is all that the process is told. docs/settings.md has the long form,
-// and a test holds it to the table below.
+// settings holds the values of all flags and environment variables. docs/settings.md
+// describes them, and a test compares that page with the table below.
 type settings struct {
-	Profile profile // empty if it could not be told
+	Profile profile // empty if the profile is missing or invalid
 	Mode    mode
 
 	HTTPAddr, MetricsAddr string
@@ -90,7 +90,7 @@ type settings struct {
 // setting is one variable and its flag.
 type setting struct {
 	name, fallback, help string
-	only                 profile // the other one ignores it
+	only                 profile // if set, the other profile ignores the setting
 	parse                func(text string) error
 }
 
@@ -160,7 +160,8 @@ func (s *settings) pod() policy.Pod {
 	return pod
 }
 
-// mark is what our own sockets carry. Behind a Fastlet they never meet our rules.
+// mark is the socket mark of our own connections. Behind a Fastlet they need none,
+// because our rules police only the sandboxes' traffic.
 func (s *settings) mark() uint32 {
 	if s.Profile == sidecar {
 		return nft.OwnMark

@@ -36,8 +36,8 @@ func declareFlags(flags *pflag.FlagSet) {
 	}
 }
 
-// readSettings never fails; see settings.errors. A flag beats its variable, and
-// an empty value is the default.
+// readSettings collects its errors in settings.errors. A flag overrides its
+// variable, and an empty value means the default.
 func readSettings(flags *pflag.FlagSet, environ []string) *settings {
 	s := &settings{}
 	given := map[string]string{}
@@ -73,7 +73,7 @@ func readSettings(flags *pflag.FlagSet, environ []string) *settings {
 	s.applyProfile(given)
 	s.checkPodPorts()
 	for _, name := range slices.Sorted(maps.Keys(others)) {
-		s.judgeForeign(name, others[name])
+		s.checkUnknown(name, others[name])
 	}
 	return s
 }
@@ -90,8 +90,8 @@ func (s *settings) warnf(format string, args ...any) {
 	}
 }
 
-// chooseProfile follows how OpenSandbox's server starts a sidecar, and otherwise
-// refuses, so that a bare egress cannot firewall a laptop.
+// chooseProfile recognises the variables with which OpenSandbox's server starts a
+// sidecar. Otherwise it requires PROFILE, so that a bare egress cannot firewall a laptop.
 func (s *settings) chooseProfile(given map[string]string) {
 	switch {
 	case given["PROFILE"] != "":
@@ -103,10 +103,9 @@ func (s *settings) chooseProfile(given map[string]string) {
 }
 
 func (s *settings) applyProfile(given map[string]string) {
-	_, metricsChosen := given["METRICS_ADDR"]
 	s.stateDirChosen = given["POLICY_DIR"] != ""
 	if s.Mode == "" && (given["MODE"] != "" || s.Profile != sidecar) {
-		s.Mode = modeNFT // also for a misspelt mode: the table that it leaves behind is then the closed one
+		s.Mode = modeNFT // for a misspelt mode too, so that the failed start leaves the closed table
 	}
 	if s.Profile == sidecar {
 		s.Mode, s.Scope, s.SlotInterface, s.HTTPAddr = cmp.Or(s.Mode, modeDNS), nft.ScopeSidecar, "", cmp.Or(s.HTTPAddr, ":18080")
@@ -118,7 +117,8 @@ func (s *settings) applyProfile(given map[string]string) {
 		}
 		return
 	}
-	if s.HTTPAddr = cmp.Or(s.HTTPAddr, "127.0.0.1:18080"); !metricsChosen {
+	s.HTTPAddr = cmp.Or(s.HTTPAddr, "127.0.0.1:18080")
+	if _, chosen := given["METRICS_ADDR"]; !chosen {
 		s.MetricsAddr = ":18081"
 	}
 	if s.Mode == modeDNS {
@@ -144,10 +144,10 @@ func (s *settings) checkPodPorts() {
 	}
 }
 
-// judgeForeign handles a variable with our prefix that is none of our settings.
-// Those of OpenSandbox's egress are fatal where ignoring them would send traffic
+// checkUnknown handles a variable with our prefix that is none of our settings.
+// A setting of OpenSandbox's egress is fatal where ignoring it would send traffic
 // where the operator does not expect it.
-func (s *settings) judgeForeign(name, text string) {
+func (s *settings) checkUnknown(name, text string) {
 	hasPrefix := func(prefix string) bool { return strings.HasPrefix(name, prefix) }
 	on, notASwitch := policy.ParseSwitch(text)
 	switch {

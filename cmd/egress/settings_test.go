@@ -29,7 +29,8 @@ func read(t *testing.T, words ...string) *settings {
 		}
 	}
 	flags := pflag.NewFlagSet("egress", pflag.ContinueOnError)
-	if declareFlags(flags); flags.Parse(args) != nil {
+	declareFlags(flags)
+	if flags.Parse(args) != nil {
 		t.Fatalf("bad flags %q", args)
 	}
 	return readSettings(flags, environ)

@@ -17,7 +17,7 @@ import (
 	"fastlet-egress/nft"
 )
 
-// into leaves the field as it is if the text is invalid.
+// into returns a function that parses text into the field. Invalid text leaves the field unchanged.
 func into[T any](field *T, parse func(string) (T, error)) func(string) error {
 	return func(text string) error {
 		value, err := parse(text)
@@ -28,7 +28,7 @@ func into[T any](field *T, parse func(string) (T, error)) func(string) error {
 	}
 }
 
-func unwanted(text, format string, args ...any) error {
+func invalidValue(text, format string, args ...any) error {
 	return fmt.Errorf("%s: want %s", policy.Quote(text), fmt.Sprintf(format, args...))
 }
 
@@ -39,7 +39,7 @@ func oneOf[T ~string](choices ...T) func(string) (T, error) {
 		if choice := T(strings.ToLower(text)); slices.Contains(choices, choice) {
 			return choice, nil
 		}
-		return "", unwanted(text, "one of %q", choices)
+		return "", invalidValue(text, "one of %q", choices)
 	}
 }
 
@@ -47,7 +47,7 @@ func number(lowest, highest int) func(string) (int, error) {
 	return func(text string) (int, error) {
 		n, err := strconv.Atoi(text)
 		if err != nil || n < lowest || n > highest {
-			return 0, unwanted(text, "a whole number from %d to %d", lowest, highest)
+			return 0, invalidValue(text, "a whole number from %d to %d", lowest, highest)
 		}
 		return n, nil
 	}
@@ -61,7 +61,7 @@ func duration(shortest, longest time.Duration) func(string) (time.Duration, erro
 			d, err = time.ParseDuration(text + "s")
 		}
 		if err != nil || d < shortest || d > longest {
-			return 0, unwanted(text, "seconds, or a duration such as 90s, from %s to %s", shortest, longest)
+			return 0, invalidValue(text, "seconds, or a duration such as 90s, from %s to %s", shortest, longest)
 		}
 		return d, nil
 	}
@@ -89,7 +89,7 @@ func parseMode(text string) (mode, error) {
 	if m, err := oneOf(modeDNS, modeNFT, modeProxy)(strings.Join(slices.Compact(parts), "+")); err == nil {
 		return m, nil
 	}
-	return "", unwanted(text, "%s, %s or %s", modeDNS, modeNFT, modeProxy)
+	return "", invalidValue(text, "%s, %s or %s", modeDNS, modeNFT, modeProxy)
 }
 
 func parseScope(text string) (nft.Scope, error) {
@@ -103,7 +103,7 @@ func parseScope(text string) (nft.Scope, error) {
 func parseListener(text string) (string, error) {
 	_, port, err := net.SplitHostPort(text)
 	if _, notAPort := strconv.ParseUint(port, 10, 16); err != nil || notAPort != nil {
-		return "", unwanted(text, "host:port or :port")
+		return "", invalidValue(text, "host:port or :port")
 	}
 	return text, nil
 }
@@ -112,7 +112,7 @@ var interfaceForm = regexp.MustCompile(`^[A-Za-z0-9_.@+-]{1,15}\*?$`)
 
 func parseInterface(text string) (string, error) {
 	if !interfaceForm.MatchString(text) {
-		return "", unwanted(text, "a device name of at most 15 characters, which may end in *")
+		return "", invalidValue(text, "a device name of at most 15 characters, which may end in *")
 	}
 	return text, nil
 }
@@ -137,7 +137,7 @@ func parseAddresses(text string) ([]netip.Addr, error) {
 	return list(text, func(item string) (netip.Addr, error) {
 		addr, err := netip.ParseAddr(item)
 		if err != nil || addr.Zone() != "" {
-			return addr, unwanted(item, "a bare address")
+			return addr, invalidValue(item, "a bare address")
 		}
 		return addr.Unmap(), nil
 	})
@@ -147,7 +147,7 @@ func parseDoHServers(text string) (policy.List, error) {
 	targets, err := list(text, func(item string) (policy.Target, error) {
 		target, err := policy.ParseTarget(item)
 		if err == nil && target.IsName() {
-			err = unwanted(item, "an address or a CIDR; names belong in deny.always")
+			err = invalidValue(item, "an address or a CIDR; names belong in deny.always")
 		}
 		return target, err
 	})
@@ -163,7 +163,7 @@ func parsePolicy(text string) (*policy.Policy, error) { return policy.Parse([]by
 func parseLevel(text string) (zapcore.Level, error) {
 	level, err := zapcore.ParseLevel(strings.ToLower(text))
 	if err != nil {
-		return level, unwanted(text, "debug, info, warn or error")
+		return level, invalidValue(text, "debug, info, warn or error")
 	}
 	return min(level, zapcore.ErrorLevel), nil // the cause of an exit is always logged
 }
@@ -173,7 +173,7 @@ func parseRate(text string) (nft.Rate, error) {
 	count, unit, _ := strings.Cut(strings.ToLower(strings.ReplaceAll(text, " ", "")), "/")
 	n, err := number(1, 10000)(count)
 	if err != nil || periods[unit] == 0 {
-		return nft.Rate{}, unwanted(text, "1 to 10000 a second, minute, hour or day, such as 20/second")
+		return nft.Rate{}, invalidValue(text, "1 to 10000 a second, minute, hour or day, such as 20/second")
 	}
 	return nft.Rate{Count: uint64(n), Period: periods[unit]}, nil
 }
@@ -185,7 +185,7 @@ func parseAttributes(text string) (map[string]string, error) {
 	_, err := list(text, func(item string) (string, error) {
 		key, value, found := strings.Cut(item, "=")
 		if key = strings.TrimSpace(key); !found || key == "" {
-			return "", unwanted(item, "key=value")
+			return "", invalidValue(item, "key=value")
 		}
 		attributes[key] = strings.TrimSpace(value)
 		return key, nil

@@ -1,4 +1,4 @@
-// Package devices looks at the network devices and addresses of the namespace.
+// Package devices reads the network devices and addresses of the namespace.
 package devices
 
 import (
@@ -21,7 +21,7 @@ type Device struct {
 	Index int
 	MAC   net.HardwareAddr
 
-	// PeerMAC is that of a veth's other end, if it lies in another namespace.
+	// PeerMAC is the address of a veth's other end, if that end is in another namespace.
 	PeerMAC net.HardwareAddr
 }
 
@@ -57,47 +57,53 @@ func peerMAC(link netlink.Link) net.HardwareAddr {
 	return found.Attrs().HardwareAddr
 }
 
-// Survey is the namespace at a glance.
-type Survey struct {
-	Addrs []netip.Addr // all of the namespace's own
+// Survey is the former name of Topology.
+type Survey = Topology
+
+// Look is the former name of ReadTopology.
+var Look = ReadTopology
+
+// Topology is the namespace's addresses and its slot interface.
+type Topology struct {
+	Addrs []netip.Addr // every address of the namespace
 
 	HasSlotInterface bool
 	SlotNets         []netip.Prefix // the IPv4 subnets on the slot interface
-	SlotPorts        []string       // its ports, if it is a bridge
+	SlotPorts        []string       // the devices attached to it, if it is a bridge
 }
 
-// Look surveys the namespace. A final * makes slotInterface a prefix.
-func Look(slotInterface string) (survey Survey, err error) {
+// ReadTopology lists the namespace's devices and addresses. A final * makes slotInterface a prefix.
+func ReadTopology(slotInterface string) (found Topology, err error) {
 	links, err := retry(netlink.LinkList)
 	if err != nil {
-		return survey, fmt.Errorf("listing devices: %w", err)
+		return found, fmt.Errorf("listing devices: %w", err)
 	}
 	prefix, wildcard := strings.CutSuffix(slotInterface, "*")
 	slots := map[int]bool{}
 	for _, link := range links {
 		if name := link.Attrs().Name; name == slotInterface || wildcard && strings.HasPrefix(name, prefix) {
-			slots[link.Attrs().Index], survey.HasSlotInterface = true, true
+			slots[link.Attrs().Index], found.HasSlotInterface = true, true
 		}
 	}
 	for _, link := range links {
 		if slots[link.Attrs().MasterIndex] {
-			survey.SlotPorts = append(survey.SlotPorts, link.Attrs().Name)
+			found.SlotPorts = append(found.SlotPorts, link.Attrs().Name)
 		}
 	}
 
 	addrs, err := retry(func() ([]netlink.Addr, error) { return netlink.AddrList(nil, netlink.FAMILY_ALL) })
 	if err != nil {
-		return survey, fmt.Errorf("listing addresses: %w", err)
+		return found, fmt.Errorf("listing addresses: %w", err)
 	}
 	for _, addr := range addrs {
 		if own, ok := netipx.FromStdIPNet(addr.IPNet); ok {
-			survey.Addrs = append(survey.Addrs, own.Addr())
+			found.Addrs = append(found.Addrs, own.Addr())
 			if slots[addr.LinkIndex] && own.Addr().Is4() {
-				survey.SlotNets = append(survey.SlotNets, own.Masked())
+				found.SlotNets = append(found.SlotNets, own.Masked())
 			}
 		}
 	}
-	return survey, nil
+	return found, nil
 }
 
 // retry repeats a listing that a change interrupted.
@@ -110,8 +116,8 @@ func retry[T any](list func() (T, error)) (result T, err error) {
 	return result, err
 }
 
-// Change says that a device has changed. The zero value says that anything may
-// have, addresses included.
+// Change says that a device has changed. The zero value says that any device
+// or address may have changed.
 type Change struct {
 	Name  string
 	Index int

@@ -263,25 +263,25 @@ func TestRoutedSlotsAreKnownByTheirPrefix(t *testing.T) {
 	box.Activate(lab.DefaultAllow()).Passes(lab.Web, 443)
 }
 
-func TestEachSandboxHasItsShareOfFlows(t *testing.T) {
+func TestEachSandboxHasAQuotaOfFlows(t *testing.T) {
 	t.Parallel()
-	const share = 20
-	l := started(t, lab.Settings{"MAX_FLOWS": strconv.Itoa(share)})
-	greedy, modest := l.Sandbox("greedy").Activate(lab.DefaultAllow()), l.Sandbox("modest").Activate(lab.DefaultAllow())
+	const quota = 20
+	l := started(t, lab.Settings{"MAX_FLOWS": strconv.Itoa(quota)})
+	greedy, quiet := l.Sandbox("greedy").Activate(lab.DefaultAllow()), l.Sandbox("quiet").Activate(lab.DefaultAllow())
 	first := greedy.Open("tcp", lab.Web, 443)
-	for port := range 3 * share {
+	for port := range 3 * quota {
 		sendUDP(t, greedy.Host, lab.HostPort(lab.Web, 20000+port), "x")
 	}
 	wantDrop(t, bothTo(greedy, lab.Web)...)
-	if held := len(trackedTo(t, l, greedy, lab.Web)); held != share {
-		t.Errorf("the sandbox holds %d conntrack entries, want %d", held, share)
+	if held := len(trackedTo(t, l, greedy, lab.Web)); held != quota {
+		t.Errorf("the sandbox holds %d conntrack entries, want %d", held, quota)
 	}
 	if l.Metric("egress_blocked_packets_total", `reason="flow_limit"`) == 0 {
-		t.Error("flows beyond the share are not counted")
+		t.Error("flows beyond the quota are not counted")
 	}
 	first.Continues()
 	greedy.Resolves("a.test", lab.Web)
-	wantPass(t, bothTo(modest, lab.Web)...)
+	wantPass(t, bothTo(quiet, lab.Web)...)
 
 	greedy.PutPolicyDropping(lab.DefaultAllow()).OK()
 	first.Continues() // judged again, and not counted again
