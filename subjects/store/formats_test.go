@@ -41,13 +41,18 @@ func must[T any](value T, err error) T {
 var (
 	fixtures = &Disk{"testdata/v1"}
 
-	fence = state.Fence{"rt-1", "sha256:c0de"}
-	slot  = state.Network{netip.MustParseAddr("172.30.0.4"), netip.MustParseAddr("172.30.0.1"), netip.MustParsePrefix("172.30.0.0/24"), "fh01"}
-	ours  = state.Record{
-		state.Portable{fence, 3, policy.MustParse(`{"egress":[{"action":"allow","target":"pypi.org"}]}`)},
-		state.Local{"build-42", "team-a", slot, state.Device{7, "02:00:00:00:00:07"}, "5d41402abc4b2a76b9719d911017c592", true, true, true, true},
+	fence = state.Fence{Incarnation: "rt-1", Attachment: "sha256:c0de"}
+	slot  = state.Network{
+		Addr: netip.MustParseAddr("172.30.0.4"), Gateway: netip.MustParseAddr("172.30.0.1"), Net: netip.MustParsePrefix("172.30.0.0/24"), HostVeth: "fh01",
 	}
-	theirs = state.Record{Portable: state.Portable{fence, 3, policy.DenyAll}}
+	ours = state.Record{
+		Portable: state.Portable{Fence: fence, Revision: 3, Policy: policy.MustParse(`{"egress":[{"action":"allow","target":"pypi.org"}]}`)},
+		Local: state.Local{
+			Name: "build-42", Namespace: "team-a", Network: slot, Device: state.Device{Index: 7, MAC: "02:00:00:00:00:07"},
+			Input: "5d41402abc4b2a76b9719d911017c592", Ready: true, Sealed: true, Degraded: true, DropEstablished: true,
+		},
+	}
+	theirs = state.Record{Portable: state.Portable{Fence: fence, Revision: 3, Policy: policy.DenyAll}}
 
 	expires = time.Date(2026, 3, 4, 5, 6, 7, 0, time.UTC)
 	book    = Book{fence, "9f2c01ab", []leases.Saved{
@@ -129,10 +134,14 @@ func TestRecordsComeBackAsSaved(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		text, flag := func() string { return rapid.String().Draw(t, "text") }, func() bool { return rapid.Bool().Draw(t, "flag") }
 		want := state.Record{
-			state.Portable{state.Fence{text(), text()}, rapid.Uint64Range(1, maxRevision).Draw(t, "revision"), policy.MustParse(rapid.SampledFrom([]string{
+			Portable: state.Portable{Fence: state.Fence{Incarnation: text(), Attachment: text()}, Revision: rapid.Uint64Range(1, maxRevision).Draw(t, "revision"), Policy: policy.MustParse(rapid.SampledFrom([]string{
 				"", `{"defaultAction":"allow","egress":[{"target":"*.Bücher.test"},{"ports":[25]}]}`, `{"allow_out":[]}`, `{"deny_out":null}`, `{"dns":null}`,
 			}).Draw(t, "policy"))},
-			state.Local{text(), text(), rapid.SampledFrom([]state.Network{{}, slot, {Addr: slot.Addr}}).Draw(t, "network"), state.Device{rapid.Int().Draw(t, "index"), text()}, text(), flag(), flag(), flag(), flag()},
+			Local: state.Local{
+				Name: text(), Namespace: text(), Network: rapid.SampledFrom([]state.Network{{}, slot, {Addr: slot.Addr}}).Draw(t, "network"),
+				Device: state.Device{Index: rapid.Int().Draw(t, "index"), MAC: text()},
+				Input:  text(), Ready: flag(), Sealed: flag(), Degraded: flag(), DropEstablished: flag(),
+			},
 		}
 		s := New(&Memory{})
 		check(s.Save("a", want))

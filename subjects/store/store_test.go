@@ -134,7 +134,7 @@ func TestSnapshots(t *testing.T) {
 	path := t.TempDir() + "/new/policy.json"
 	snapshot := must(NewSnapshot(path, ""))
 
-	largest := state.Record{Portable: state.Portable{fence, 3, policy.MustParse(`{"egress":[` + strings.Repeat(`{"target":"a"},`, policy.MaxSize/15-100) + `{"ports":[1]}]}`)}}
+	largest := state.Record{Portable: state.Portable{Fence: fence, Revision: 3, Policy: policy.MustParse(`{"egress":[` + strings.Repeat(`{"target":"a"},`, policy.MaxSize/15-100) + `{"ports":[1]}]}`)}}
 	if check(snapshot.Write(largest.Portable)); !same(state.Record{Portable: must(snapshot.Read())}, largest) {
 		t.Error("the record came back changed")
 	}
