@@ -54,7 +54,7 @@ type subjectState struct {
 type Stream struct {
 	states   sync.Map // from UID to *subjectState
 	unknown  subjectState
-	subjects atomic.Pointer[Subjects]
+	subjects Subjects // may be nil
 	sequence atomic.Uint64
 
 	sinks    []sink
@@ -66,9 +66,7 @@ type Stream struct {
 // New returns a stream. Until Run runs, log lines and alerts only queue.
 func New(cfg Config, reg prometheus.Registerer, log *zap.Logger) (*Stream, error) {
 	s := &Stream{unknown: subjectState{unknown: true}, log: newLogSink(reg, log)}
-	if cfg.Subjects != nil {
-		s.SetSubjects(cfg.Subjects)
-	}
+	s.subjects = cfg.Subjects
 	// Counting from the clock keeps a reader's cursor valid across a restart.
 	s.sequence.Store(uint64(time.Now().UnixMicro()))
 	s.journals.ringSlots.fill(sharedEvents)
@@ -111,19 +109,16 @@ type Subjects interface {
 	NeedsAddressRule(connection Event) bool
 }
 
-// SetSubjects may be called at any time. Until then, every UID counts as a subject.
-func (s *Stream) SetSubjects(subjects Subjects) { s.subjects.Store(&subjects) }
-
 // Record takes an event. It never waits for I/O or for a reader.
 func (s *Stream) Record(event Event) {
 	if extra := len(event.Addrs) - keptAddrs; extra > 0 {
 		event.Addrs, event.MoreAddrs = slices.Clone(event.Addrs[:keptAddrs]), extra
 	}
-	switch subjects := s.subjects.Load(); {
-	case subjects == nil, event.Kind == Packet:
+	switch {
+	case s.subjects == nil, event.Kind == Packet:
 	case event.Subject == "":
-		event.Subject = (*subjects).UIDAt(event.Source)
-	case event.Kind == Connection && event.Allowed && event.Error == "" && (*subjects).NeedsAddressRule(event):
+		event.Subject = s.subjects.UIDAt(event.Source)
+	case event.Kind == Connection && event.Allowed && event.Error == "" && s.subjects.NeedsAddressRule(event):
 		s.Dialled(event.Subject, Dial{event.Destination.Addr(), event.Destination.Port()})
 	}
 	subject := s.stateOf(event.Subject)
@@ -161,8 +156,7 @@ func (s *Stream) find(uid string) *subjectState {
 }
 
 func (s *Stream) exists(uid string) bool {
-	subjects := s.subjects.Load()
-	return subjects == nil || (*subjects).Exists(uid)
+	return s.subjects == nil || s.subjects.Exists(uid)
 }
 
 // Forget drops all that is kept about a subject. Call it once the subject has gone.

@@ -153,9 +153,8 @@ func TestAReaderMissesNothingWithoutBeingTold(t *testing.T) {
 }
 
 func TestHistoryGoesWithItsSubject(t *testing.T) {
-	s, _ := newStream(t, Config{})
 	subjects := &roster{}
-	s.SetSubjects(subjects)
+	s, _ := newStream(t, Config{Subjects: subjects})
 	for i := range 100 {
 		s.Record(resolved("a", numbered(i)))
 	}
@@ -173,8 +172,7 @@ func TestHistoryGoesWithItsSubject(t *testing.T) {
 }
 
 func TestUsageHoldsWhatLedSomewhere(t *testing.T) {
-	s, _ := newStream(t, Config{})
-	s.SetSubjects(&roster{})
+	s, _ := newStream(t, Config{Subjects: &roster{}})
 	lookup := func(name policy.Name, kind string, search bool, addrs ...netip.Addr) {
 		s.Record(Event{Kind: Lookup, Subject: "a", Allowed: true, Name: name, Type: kind, SearchList: search, Addrs: addrs})
 	}
@@ -228,8 +226,7 @@ func TestAHugeAnswerIsNotKept(t *testing.T) {
 }
 
 func TestRecordDoesNotAllocate(t *testing.T) {
-	s, _ := newStream(t, Config{Webhook: "http://hook.test", Dial: neverDial})
-	s.SetSubjects(&roster{})
+	s, _ := newStream(t, Config{Webhook: "http://hook.test", Dial: neverDial, Subjects: &roster{}})
 	for _, event := range []Event{resolved("a", "a.test"), denied("a", "b.test"), denied("", "c.test")} {
 		for range maxEvents {
 			s.Record(event)
