@@ -57,14 +57,14 @@ func (r *Registry) change(ctx context.Context, prev *state.Subject, next state.R
 // restoreRecord keeps a policy that the kernel refused from coming into force at the next start.
 func (r *Registry) restoreRecord(prev *state.Subject) error {
 	if prev.Policy == nil {
-		return r.parts.Store.Delete(prev.UID)
+		return r.deleteRecord(prev.UID)
 	}
 	if r.parts.Store.Save(prev.UID, prev.Record) == nil {
 		return nil
 	}
 	// With no record, a restart keeps the subject closed until it is replayed.
 	r.unstored.set(prev.UID, true)
-	return errors.Join(errors.New("the previous record could not be put back, and was deleted"), r.parts.Store.Delete(prev.UID))
+	return errors.Join(errors.New("the previous record could not be put back, and was deleted"), r.deleteRecord(prev.UID))
 }
 
 // closeSubject gives a subject a registration that is not active, and ends all its

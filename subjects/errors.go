@@ -3,8 +3,6 @@ package subjects
 import (
 	"errors"
 	"fmt"
-
-	"fastlet-egress/subjects/state"
 )
 
 // The kinds of refusal. Any other error is a failure of the kernel or the disk.
@@ -13,7 +11,6 @@ var (
 	ErrNotFound     = errors.New("not found")
 	ErrConflict     = errors.New("conflict")
 	ErrPrecondition = errors.New("precondition failed")
-	ErrStopping     = state.ErrStopping
 )
 
 type refusal struct {

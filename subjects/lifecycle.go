@@ -77,7 +77,11 @@ func (r *Registry) remove(s *state.Subject) error {
 
 func (r *Registry) deleteRecord(uid string) error {
 	r.unreadable.set(uid, false)
-	return r.parts.Store.Delete(uid)
+	err := r.parts.Store.Delete(uid)
+	if err != nil {
+		r.unstored.set(uid, true)
+	}
+	return err
 }
 
 // park takes a subject out of the kernel and leaves its record for a later binding.

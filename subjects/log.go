@@ -8,6 +8,7 @@ import (
 	"go.uber.org/zap"
 
 	"fastlet-egress/internal/policy"
+	"fastlet-egress/subjects/state"
 )
 
 // logf writes the lines that OpenSandbox's scripts search for, so their wording is fixed.
@@ -35,7 +36,7 @@ func (r *Registry) logPodPolicy(event string, p *policy.Policy) {
 
 // logFailure logs the failure of background work, unless it failed because we are stopping.
 func (r *Registry) logFailure(what string, err error) {
-	if err != nil && !errors.Is(err, context.Canceled) && !errors.Is(err, ErrStopping) {
+	if err != nil && !errors.Is(err, context.Canceled) && !errors.Is(err, state.ErrStopping) {
 		r.parts.Log.Error(what, zap.Error(err))
 	}
 }

@@ -3,7 +3,7 @@ package subjects
 import (
 	"context"
 	"errors"
-	"slices"
+	"io/fs"
 	"time"
 
 	"fastlet-egress/internal/background"
@@ -20,29 +20,23 @@ const (
 )
 
 // runMaintenance tries again the writes and deletions that the disk has refused.
-// A UID stays on its list until that succeeds.
+// A UID stays on the list until that succeeds.
 func (r *Registry) runMaintenance(ctx context.Context) {
 	background.Every(ctx, maintenancePeriod, func() {
 		for _, uid := range r.unstored.list() {
 			_ = r.withSubject(ctx, uid, func(s *state.Subject) error { return r.storeAgain(uid, s) })
 		}
-		for _, uid := range r.parts.Store.Undeleted() {
-			_ = r.withSubject(ctx, uid, func(*state.Subject) error {
-				if !slices.Contains(r.parts.Store.Undeleted(), uid) {
-					return nil // a new record has been saved meanwhile
-				}
-				return r.parts.Store.Delete(uid)
-			})
-		}
 	})
 }
 
 // storeAgain keeps a later restart from lifting a quarantine, or from falling
-// back on a binding's input that a change had replaced.
+// back on a binding's input that a change had replaced, or from finding a deleted record.
 func (r *Registry) storeAgain(uid string, s *state.Subject) error {
 	err := r.storeQuarantine(uid)
 	if s != nil && s.Policy != nil {
 		err = errors.Join(err, r.parts.Store.Save(uid, s.Record))
+	} else if _, missing := r.parts.Store.Load(uid); errors.Is(missing, fs.ErrNotExist) {
+		err = errors.Join(err, r.parts.Store.Delete(uid))
 	}
 	r.unstored.set(uid, err != nil)
 	return err

@@ -59,6 +59,9 @@ type Replacement struct {
 	// Expected, if set, must be the current revision.
 	Expected *uint64
 
+	// MustExist refuses to give a policy to a subject that has none.
+	MustExist bool
+
 	// DropEstablished ends the open flows that the new policy forbids.
 	DropEstablished bool
 }
@@ -70,6 +73,8 @@ func (r *Registry) Replace(ctx context.Context, t Target, with Replacement) (now
 			return err
 		}
 		switch created = s.Policy == nil; {
+		case created && with.MustExist:
+			return errNoPolicy
 		case with.Expected == nil:
 		case created:
 			return refuse(ErrPrecondition, "expected revision %d, but the subject has no policy", *with.Expected)
@@ -80,38 +85,19 @@ func (r *Registry) Replace(ctx context.Context, t Target, with Replacement) (now
 		if err != nil {
 			return refuse(ErrInvalid, "policy: %v", err)
 		}
-		now, err = r.replace(ctx, s, p, with.DropEstablished)
-		return err
-	})
-	return now, created, err
-}
-
-// Reset replaces a subject's policy with default deny.
-func (r *Registry) Reset(ctx context.Context, t Target, dropEstablished bool) error {
-	return r.withSubject(ctx, t.UID, func(s *state.Subject) error {
-		if err := t.check(s); err != nil {
+		next := s.Registration
+		next.Revise(p, with.DropEstablished)
+		result, err := r.change(ctx, s, next)
+		if err != nil {
 			return err
 		}
-		if s.Policy == nil {
-			return errNoPolicy
-		}
-		_, err := r.replace(ctx, s, policy.DenyAll, dropEstablished)
-		return err
+		now = Revision{next.Revision, p, r.view().Rules(p).Warnings(), result.ended}
+		r.logWarnings(s.UID, now.Warnings)
+		r.logPodPolicy("egress.updated", p)
+		r.logf(s.UID, "policy replaced (revision=%d rules=%d dropEstablished=%t)", next.Revision, p.Len(), with.DropEstablished)
+		return nil
 	})
-}
-
-func (r *Registry) replace(ctx context.Context, s *state.Subject, p *policy.Policy, dropEstablished bool) (Revision, error) {
-	next := s.Registration
-	next.Revise(p, dropEstablished)
-	result, err := r.change(ctx, s, next)
-	if err != nil {
-		return Revision{}, err
-	}
-	warnings := r.view().Rules(p).Warnings()
-	r.logWarnings(s.UID, warnings)
-	r.logPodPolicy("egress.updated", p)
-	r.logf(s.UID, "policy replaced (revision=%d rules=%d dropEstablished=%t)", next.Revision, p.Len(), dropEstablished)
-	return Revision{next.Revision, p, warnings, result.ended}, nil
+	return now, created, err
 }
 
 // resolve is resolveConfig, and also checks what only the current overlay can tell.

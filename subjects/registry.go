@@ -90,7 +90,7 @@ type Registry struct {
 
 	// What is known about UIDs whether or not they are registered.
 	quarantined uidSet
-	unstored    uidSet // whose quarantine or record is in force, but the disk has refused it so far
+	unstored    uidSet // whose files are out of date, because the disk refused a write or a deletion
 	unreadable  uidSet // whose record could not be read at the start, and has not been replaced
 }
 

@@ -1,38 +1,26 @@
 package subjects
 
-import (
-	"maps"
-	"slices"
-	"sync"
-)
+import "sync"
 
 // uidSet is a set that is safe for concurrent use. The zero value is empty.
-type uidSet struct {
-	mu   sync.Mutex // guards uids
-	uids map[string]bool
-}
+type uidSet struct{ uids sync.Map }
 
 func (s *uidSet) set(uid string, member bool) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.uids == nil {
-		s.uids = map[string]bool{}
-	}
 	if member {
-		s.uids[uid] = true
+		s.uids.Store(uid, true)
 	} else {
-		delete(s.uids, uid)
+		s.uids.Delete(uid)
 	}
 }
 
 func (s *uidSet) has(uid string) bool {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return s.uids[uid]
+	_, member := s.uids.Load(uid)
+	return member
 }
 
-func (s *uidSet) list() []string {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return slices.Collect(maps.Keys(s.uids))
+func (s *uidSet) list() (uids []string) {
+	for uid := range s.uids.Range {
+		uids = append(uids, uid.(string))
+	}
+	return uids
 }

@@ -16,6 +16,7 @@ import (
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/subjects"
 	"fastlet-egress/subjects/configs"
+	"fastlet-egress/subjects/state"
 )
 
 const maxBodySize = 1 << 20
@@ -58,7 +59,7 @@ func statusOf(err error) int {
 		return http.StatusConflict
 	case errors.Is(err, subjects.ErrPrecondition):
 		return http.StatusPreconditionFailed
-	case errors.Is(err, subjects.ErrStopping), errors.Is(err, context.Canceled), errors.Is(err, context.DeadlineExceeded):
+	case errors.Is(err, state.ErrStopping), errors.Is(err, context.Canceled), errors.Is(err, context.DeadlineExceeded):
 		return http.StatusServiceUnavailable
 	}
 	return http.StatusInternalServerError

@@ -96,7 +96,7 @@ func createdOrOK(created bool) int {
 func (s *fastSandbox) deletePolicy(w http.ResponseWriter, r *http.Request) error {
 	drop, err := dropEstablished(r)
 	if err == nil {
-		err = s.registry.Reset(r.Context(), targetOf(r), drop)
+		_, _, err = s.registry.Replace(r.Context(), targetOf(r), subjects.Replacement{Policy: policy.DenyAll, MustExist: true, DropEstablished: drop})
 	}
 	if err != nil {
 		return err

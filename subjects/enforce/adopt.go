@@ -31,7 +31,7 @@ type Stored struct {
 func (e *Enforcer) Adopt(overlay *policy.Overlay, stored Stored) (err error) {
 	// The sweep below makes any first generation safe. A random one makes a repeat unlikely too.
 	e.planner.generations.issued.Store(rand.Uint32())
-	if e.drift.Monitor, err = e.drift.open(); err != nil {
+	if e.monitor, err = e.openMonitor(); err != nil {
 		return err
 	}
 	installed, err := e.writer.table.Read()

@@ -11,12 +11,6 @@ import (
 
 const driftCheckPeriod = 5 * time.Second
 
-// driftWatch holds the monitor, which Adopt opens.
-type driftWatch struct {
-	open func() (Monitor, error)
-	Monitor
-}
-
 // drifted has the tables rebuilt, because another program has changed them.
 func (e *Enforcer) drifted(what string) {
 	e.writer.health.stale.Store(true)
@@ -26,7 +20,7 @@ func (e *Enforcer) drifted(what string) {
 }
 
 func (e *Enforcer) receiveDriftEvents(ctx context.Context) {
-	if err := e.drift.Run(ctx, e.drifted); err != nil {
+	if err := e.monitor.Run(ctx, e.drifted); err != nil {
 		e.log.Error("nftables events have stopped; drift is now found by the periodic check alone", zap.Error(err))
 	}
 }
@@ -36,7 +30,7 @@ func (e *Enforcer) checkForDrift(ctx context.Context) {
 	background.Every(ctx, driftCheckPeriod, func() {
 		// The monitor asks through the table's socket, which only the writer may use.
 		err := e.writer.withTable(opReset, func(Table) error {
-			missed, err := e.drift.Check()
+			missed, err := e.monitor.Check()
 			if missed {
 				e.drifted("a transaction that raised no event")
 			}

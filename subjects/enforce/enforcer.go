@@ -85,20 +85,21 @@ type Enforcer struct {
 	planner  *planner
 	topology *topology
 	answers  pendingAnswers
-	drift    driftWatch
 	metrics  *metrics
 	log      *zap.Logger
+
+	openMonitor func() (Monitor, error)
+	monitor     Monitor // from Adopt on
 }
 
 // New returns an enforcer with no subjects. It touches nothing yet.
 func New(cfg Config, parts Parts) *Enforcer {
-	e := &Enforcer{cfg: cfg, log: parts.Log, answers: pendingAnswers{groups: map[uint64]*answerGroup{}}}
+	e := &Enforcer{cfg: cfg, log: parts.Log, openMonitor: parts.OpenMonitor, answers: pendingAnswers{groups: map[uint64]*answerGroup{}}}
 	e.metrics = newMetrics(parts.Metrics, e.Status)
 	e.planner = &planner{leaseGrace: cfg.LeaseGrace, metrics: e.metrics}
 	e.topology = &topology{cfg: cfg, readNamespace: parts.ReadNamespace}
 	e.sweeper = newSweeper(cfg, parts, e.View, &e.planner.generations, e.metrics)
 	e.writer = newWriter(cfg, parts, e.sweeper, &e.planner.generations, e.metrics)
-	e.drift.open = parts.OpenMonitor
 	return e
 }
 

@@ -7,9 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"maps"
 	"path"
-	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -24,8 +22,8 @@ const (
 	unreadableFolder = "unreadable"
 	extension        = ".json"
 
-	bookVersion       = 1
-	quarantineVersion = 1
+	bookVersion      = 1
+	quarantineMarker = `{"v":1}`
 )
 
 // Store is safe for concurrent use, but calls for one UID must not overlap.
@@ -33,22 +31,17 @@ const (
 type Store struct {
 	files      Files
 	policyFile string
-
-	mu      sync.Mutex      // guards deleted
-	deleted map[string]bool // records that count as gone, though the disk refused to delete them
+	undeleted  sync.Map // the UIDs whose record counts as gone, though the disk refused to delete it
 }
 
 // New returns a store that keeps its state in files.
-func New(files Files) *Store { return &Store{files: files, deleted: map[string]bool{}} }
+func New(files Files) *Store { return &Store{files: files} }
 
 func file(folder, uid string) string { return path.Join(folder, uid+extension) }
 
 // Load returns a record, fs.ErrNotExist, or ErrUnreadable.
 func (s *Store) Load(uid string) (state.Record, error) {
-	s.mu.Lock()
-	deleted := s.deleted[uid]
-	s.mu.Unlock()
-	if deleted {
+	if _, gone := s.undeleted.Load(uid); gone {
 		return state.Record{}, fs.ErrNotExist
 	}
 	data, err := s.files.Read(file("", uid))
@@ -72,33 +65,18 @@ func (s *Store) Save(uid string, record state.Record) error {
 	if err != nil {
 		return fmt.Errorf("storing the record: %w", err)
 	}
-	s.setDeleted(uid, false)
+	s.undeleted.Delete(uid)
 	return nil
 }
 
-// Delete removes a record and its book. Even if it fails, Load no longer finds
-// the record, and Undeleted lists it for another try.
+// Delete removes a record and its book. Even if it fails, Load no longer finds the record.
 func (s *Store) Delete(uid string) error {
-	err := errors.Join(s.files.Remove(file("", uid)), s.DeleteBook(uid))
-	if s.setDeleted(uid, err != nil); err != nil {
+	if err := errors.Join(s.files.Remove(file("", uid)), s.DeleteBook(uid)); err != nil {
+		s.undeleted.Store(uid, true)
 		return fmt.Errorf("deleting the record: %w", err)
 	}
+	s.undeleted.Delete(uid)
 	return nil
-}
-
-func (s *Store) setDeleted(uid string, deleted bool) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if delete(s.deleted, uid); deleted {
-		s.deleted[uid] = true
-	}
-}
-
-// Undeleted lists the UIDs for which Delete has failed.
-func (s *Store) Undeleted() []string {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	return slices.Collect(maps.Keys(s.deleted))
 }
 
 // KeepUnreadable copies a record that is about to be overwritten, for whoever wants to mend it.
@@ -138,7 +116,11 @@ type bookFile struct {
 
 // SaveBook replaces a subject's book.
 func (s *Store) SaveBook(uid string, book Book) error {
-	return s.writeJSON(file(booksFolder, uid), bookFile{bookVersion, book}, ProcessCrash)
+	data, err := json.Marshal(bookFile{bookVersion, book})
+	if err != nil {
+		return err
+	}
+	return s.files.Write(file(booksFolder, uid), data, ProcessCrash)
 }
 
 // LoadBook returns the zero Book if there is none.
@@ -166,19 +148,8 @@ func (s *Store) SetQuarantined(uid string, quarantined bool) error {
 	if !quarantined {
 		return s.files.Remove(file(quarantineFolder, uid))
 	}
-	marker := struct {
-		Version int `json:"v"`
-	}{quarantineVersion}
-	return s.writeJSON(file(quarantineFolder, uid), marker, ProcessCrash)
+	return s.files.Write(file(quarantineFolder, uid), []byte(quarantineMarker), ProcessCrash)
 }
 
 // Quarantined lists the UIDs that have a marker file, and since when.
 func (s *Store) Quarantined() (map[string]time.Time, error) { return s.list(quarantineFolder) }
-
-func (s *Store) writeJSON(name string, value any, durability Durability) error {
-	data, err := json.Marshal(value)
-	if err != nil {
-		return err
-	}
-	return s.files.Write(name, data, durability)
-}

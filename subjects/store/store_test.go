@@ -7,7 +7,6 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -98,11 +97,11 @@ func TestARecordThatCannotBeDeletedCountsAsGone(t *testing.T) {
 		}
 	}
 	check(s.Save("b", theirs))
-	if _, err := s.Load("a"); !errors.Is(err, fs.ErrNotExist) || !slices.Equal(s.Undeleted(), []string{"a"}) || !same(must(s.Load("b")), theirs) {
-		t.Fatalf("%v, with %q to be deleted", err, s.Undeleted())
+	if _, err := s.Load("a"); !errors.Is(err, fs.ErrNotExist) || !same(must(s.Load("b")), theirs) {
+		t.Fatal(err)
 	}
 	files.stuck = false
-	if check(s.Delete("a")); len(s.Undeleted()) > 0 || uids(s.Records()) != "b" {
+	if check(s.Delete("a")); uids(s.Records()) != "b" {
 		t.Fatal("the second try did not finish the job")
 	}
 }

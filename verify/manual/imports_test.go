@@ -20,7 +20,7 @@ var mayImport = map[string][]string{
 	"subjects/state":   {"subjects/leases", "internal/policy"},
 	"subjects/store":   {"subjects/state", "subjects/leases", "internal/policy"},
 	"subjects/configs": {"subjects/store", "internal"},
-	"subjects/devices": {},
+	"subjects/devices": {"internal"},
 	"subjects/leases":  {"internal/policy", "internal/budget"},
 	"nft":              {"internal/policy", "internal/budget"},
 	"dns":              {"internal"},
