@@ -13,6 +13,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"fastlet-egress/internal/background"
 	"fastlet-egress/internal/events"
 	"fastlet-egress/subjects/api/inspect"
 )
@@ -74,10 +75,7 @@ func (r *eventReader) run(out *output, _ []string) error {
 func (r *eventReader) keepReading(out *output, query url.Values, cursor uint64) error {
 	ctx, unreachable := out.cmd.Context(), false
 	for {
-		select {
-		case <-ctx.Done():
-		case <-time.After(followPeriod):
-		}
+		background.Sleep(ctx, followPeriod)
 		query.Set("after", fmt.Sprint(cursor))
 		page, err := call[inspect.EventPage](ctx, r.daemon, http.MethodGet, "events", query)
 		switch {
