@@ -12,6 +12,8 @@ import (
 
 	"github.com/fsnotify/fsnotify"
 	"go.uber.org/zap"
+
+	"fastlet-egress/internal/background"
 )
 
 const (
@@ -57,9 +59,8 @@ func (f *Folder) Locate(key string) string { return filepath.Join(f.dir, key) }
 func (f *Folder) Read(ctx context.Context) (Files, error) {
 	files, err := readDir(ctx, f.dir)
 	if err == nil && f.hasEmptiedKey(files) && listFolder(f.dir).dataDir == "" {
-		if err = sleep(ctx, vanishGrace); err == nil {
-			files, err = readDir(ctx, f.dir)
-		}
+		background.Sleep(ctx, vanishGrace) // readDir fails if ctx has ended
+		files, err = readDir(ctx, f.dir)
 	}
 	if err != nil {
 		return nil, err
@@ -122,7 +123,7 @@ func (f *Folder) await(ctx context.Context, watcher *fsnotify.Watcher, tick <-ch
 				continue
 			}
 		}
-		return sleep(ctx, eventDelay) == nil
+		return background.Sleep(ctx, eventDelay)
 	}
 }
 

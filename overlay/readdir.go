@@ -13,6 +13,8 @@ import (
 	"strings"
 	"syscall"
 	"time"
+
+	"fastlet-egress/internal/background"
 )
 
 const (
@@ -33,8 +35,8 @@ func ReadDir(dir string) (Files, error) { return readDir(context.Background(), d
 func readDir(ctx context.Context, dir string) (Files, error) {
 	for range readAttempts {
 		before := listFolder(dir)
-		if err := sleep(ctx, before.unsettledFor()); err != nil {
-			return nil, err
+		if !background.Sleep(ctx, before.unsettledFor()) {
+			return nil, ctx.Err()
 		}
 		// An error counts only if the folder has not changed: the kubelet deletes the old revision under its readers.
 		files, err := before.read()
@@ -201,14 +203,4 @@ func readRegular(path string, limit int64) ([]byte, error) {
 		}
 	}
 	return nil, fmt.Errorf("%s: the file is larger than %d MiB", path, limit>>20)
-}
-
-func sleep(ctx context.Context, span time.Duration) error {
-	if span > 0 {
-		select {
-		case <-ctx.Done():
-		case <-time.After(span):
-		}
-	}
-	return ctx.Err()
 }

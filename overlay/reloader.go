@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"go.uber.org/zap"
+
+	"fastlet-egress/internal/background"
 )
 
 // The wait before a failed read, apply or store is tried again doubles between these.
@@ -99,16 +101,9 @@ func (r *Reloader) Run(ctx context.Context, apply Apply) {
 // watch runs the source's watch until stop is called, which waits for its end.
 func (r *Reloader) watch(ctx context.Context) (changes <-chan struct{}, stop func()) {
 	ctx, cancel := context.WithCancel(ctx)
-	notices := make(chan struct{}, 1)
+	notices := background.NewWakeup()
 	var watch sync.WaitGroup
-	watch.Go(func() {
-		r.source.Watch(ctx, func() {
-			select {
-			case notices <- struct{}{}:
-			default:
-			}
-		})
-	})
+	watch.Go(func() { r.source.Watch(ctx, notices.Notify) })
 	return notices, func() {
 		cancel()
 		watch.Wait()

@@ -19,6 +19,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"go.uber.org/zap"
 
+	"fastlet-egress/internal/background"
 	"fastlet-egress/overlay"
 )
 
@@ -159,10 +160,8 @@ func (s *Source) follow(ctx context.Context, t *tracked, changed func()) {
 		if time.Since(start) > lastPause {
 			pause = firstPause
 		}
-		select {
-		case <-ctx.Done():
+		if !background.Sleep(ctx, pause+rand.N(pause)) {
 			return
-		case <-time.After(pause + rand.N(pause)):
 		}
 	}
 }
