@@ -207,6 +207,14 @@ func (r *rig) serve() *rig {
 
 func start(t testing.TB, s setup) *rig { return listen(t, s).serve() }
 
+// Addrs returns the bound addresses, in the order of Config.Addrs.
+func (r *rig) Addrs() (addrs []netip.AddrPort) {
+	for _, listener := range r.listeners {
+		addrs = append(addrs, netip.MustParseAddrPort(listener.Addr().String()))
+	}
+	return addrs
+}
+
 func (r *rig) metric(name, label string) int {
 	return int(resolvertest.Metric(r.t, r.reg, name, label))
 }

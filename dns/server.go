@@ -32,7 +32,6 @@ type Server struct {
 	resolving, leasing          *quota
 	connections, unknownSources *quota
 
-	addrs     []netip.AddrPort
 	listeners []*net.TCPListener
 	udp       udpSockets
 
@@ -74,7 +73,7 @@ func (s *Server) bind(addr netip.AddrPort) error {
 		}
 		bound := netip.AddrPortFrom(addr.Addr(), listener.Addr().(*net.TCPAddr).AddrPort().Port())
 		if err = s.udp.bind(bound); err == nil {
-			s.listeners, s.addrs = append(s.listeners, listener), append(s.addrs, bound)
+			s.listeners = append(s.listeners, listener)
 			return nil
 		}
 		listener.Close()
@@ -84,9 +83,6 @@ func (s *Server) bind(addr netip.AddrPort) error {
 		}
 	}
 }
-
-// Addrs returns the bound addresses, in the order of Config.Addrs.
-func (s *Server) Addrs() []netip.AddrPort { return s.addrs }
 
 // Serve answers until ctx ends, and then returns nil. It may be called once.
 func (s *Server) Serve(ctx context.Context) error {

@@ -16,6 +16,7 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/time/rate"
 
+	"fastlet-egress/internal/background"
 	"fastlet-egress/internal/policy"
 )
 
@@ -123,10 +124,8 @@ func (w *webhook) deliver(ctx context.Context, e *Event) error {
 		if final || attempt == retries {
 			return err
 		}
-		select {
-		case <-ctx.Done():
+		if !background.Sleep(ctx, w.firstPause<<attempt) {
 			return ctx.Err()
-		case <-time.After(w.firstPause << attempt):
 		}
 	}
 }

@@ -10,6 +10,8 @@ import (
 
 	"github.com/miekg/dns"
 	"go.uber.org/zap"
+
+	"fastlet-egress/internal/background"
 )
 
 const (
@@ -104,16 +106,8 @@ func (r *Resolver) Run(ctx context.Context) error {
 	var probers sync.WaitGroup
 	for _, server := range r.configured {
 		probers.Go(func() {
-			tick := time.NewTicker(r.cfg.ProbeInterval)
-			defer tick.Stop()
-			for {
-				r.probe(ctx, server)
-				select {
-				case <-ctx.Done():
-					return
-				case <-tick.C:
-				}
-			}
+			r.probe(ctx, server)
+			background.Every(ctx, r.cfg.ProbeInterval, func() { r.probe(ctx, server) })
 		})
 	}
 	probers.Wait()
