@@ -50,23 +50,6 @@ func isShadowedByPolicy(lease LeaseElement, p *policy.Policy) bool {
 	return comesLast && p != nil && (p.DefaultAllow() || inRanges(p.Addresses().Allow, lease.Addr))
 }
 
-// overlap keeps a subject's last generation admitted beside its next one. Its open
-// flows are then judged again only once the rules and the leases are both new.
-func (tx *transaction) overlap(old, next *rendering) {
-	if old == nil || old.addr != next.addr || old.generation == 0 || next.generation == 0 || old.generation == next.generation {
-		return
-	}
-	next.elements = append(next.elements, tx.admission(old.addr, old.generation))
-	tx.overlapping = append(tx.overlapping, next)
-}
-
-func (tx *transaction) endOverlap(r *rendering) {
-	both, last := r.elements, len(r.elements)-1
-	tx.count(both[last:], -1)
-	r.elements = both[:last]
-	tx.undo = append(tx.undo, func() { r.elements = both })
-}
-
 func deniesSomeOf(plan policy.AddressPlan, addr netip.Addr) bool {
 	return inRanges(plan.Deny, addr) || slices.ContainsFunc(plan.PortDenies, func(rule policy.PortRule) bool { return rule.Addrs.Contains(addr) })
 }
