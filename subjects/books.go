@@ -32,7 +32,7 @@ type savedBook struct {
 func (r *Registry) saveBooks(ctx context.Context) {
 	saved := map[string]savedBook{}
 	background.Every(ctx, bookSavePeriod, func() { r.saveChangedBooks(saved) })
-	maps.DeleteFunc(saved, func(_ string, last savedBook) bool { return time.Now().Before(last.notBefore) })
+	maps.DeleteFunc(saved, func(_ string, last savedBook) bool { return time.Now().Before(last.notBefore) }) // the last round cannot wait
 	r.saveChangedBooks(saved)
 }
 

@@ -57,24 +57,16 @@ func (r *Registry) deleteOrphans(ctx context.Context) {
 			if !o.written.Equal(written) {
 				o = orphan{written, time.Now()}
 			}
-			if r.view().Subject(uid) != nil {
-				continue
-			}
-			found[uid] = o
-			if time.Since(o.firstSeen) >= orphanLifetime {
-				err = errors.Join(err, r.deleteOrphan(ctx, uid))
-			}
+			err = errors.Join(err, r.withSubject(ctx, uid, func(s *state.Subject) error {
+				if s == nil && time.Since(o.firstSeen) >= orphanLifetime {
+					return r.deleteRecord(uid)
+				} else if s == nil {
+					found[uid] = o
+				}
+				return nil
+			}))
 		}
 		known = found
 		r.logFailure("cannot delete old records", err)
 	}
-}
-
-func (r *Registry) deleteOrphan(ctx context.Context, uid string) error {
-	return r.withSubject(ctx, uid, func(s *state.Subject) error {
-		if s != nil {
-			return nil
-		}
-		return r.deleteRecord(uid)
-	})
 }

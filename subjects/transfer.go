@@ -25,10 +25,8 @@ func (r *Registry) transfer(ctx context.Context, t Transfer, do func(*state.Subj
 		return refuse(ErrInvalid, "%v", err)
 	}
 	return r.withSubject(ctx, t.UID, func(s *state.Subject) error {
-		if s != nil {
-			if err := checkFence(s, t.Fence); err != nil {
-				return err
-			}
+		if err := checkFence(s, t.Fence); s != nil && err != nil {
+			return err
 		}
 		return do(s, snapshot)
 	})

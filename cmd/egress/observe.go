@@ -34,7 +34,7 @@ func (d *daemon) sampleDrops(ctx context.Context) {
 		return
 	}
 	observe.Drops{
-		Views: d.views, ProxyPort: proxyPort, OpenSampler: func() (observe.Sampler, error) { return nft.OpenSampler() },
+		Views: d.views, ProxyPort: proxyPort, OpenSampler: nft.OpenSampler,
 		Redirects: d.table.Redirects(), Record: d.events.Record, Metrics: d.metrics, Log: d.log,
 	}.Run(ctx)
 }

@@ -39,21 +39,20 @@ type answerGroup struct {
 // Admit judges an answer under the rules that are in force by now, and returns
 // once the kernel holds its leases.
 func (e *Enforcer) Admit(ctx context.Context, asker policy.Subject, answer leases.Answer) (policy.Lookup, error) {
-	pending := &e.answers
-	pending.mu.Lock()
-	group := pending.groups[asker.Activation]
+	e.answers.mu.Lock()
+	group := e.answers.groups[asker.Activation]
 	if group == nil {
 		group = &answerGroup{job: job{uid: asker.UID, operation: opLease}}
 		group.plan = func(v *state.View) (step, error) {
-			pending.closeGroup(asker.Activation, group)
+			e.answers.closeGroup(asker.Activation, group)
 			return e.planner.admit(v, group), nil
 		}
-		pending.groups[asker.Activation] = group
+		e.answers.groups[asker.Activation] = group
 		e.writer.queue.push(&group.job)
 	}
 	mine := len(group.answers)
 	group.askers, group.answers = append(group.askers, asker), append(group.answers, answer)
-	pending.mu.Unlock()
+	e.answers.mu.Unlock()
 
 	select {
 	case <-ctx.Done():
@@ -102,10 +101,9 @@ func (p *planner) admit(v *state.View, group *answerGroup) step {
 		*outcomes[i] = outcome
 	}
 	isLeased := func(a policy.TimedAddr) bool { return len(rules.LeaseKeys(a.Addr, s.Book.Lease(a.Addr, now))) > 0 }
-	change := leaseChange(s, edit)
 	return step{
-		change:         change,
-		reliesOnKernel: change.Empty() && slices.ContainsFunc(answers, func(a leases.Answer) bool { return slices.ContainsFunc(a.Addrs, isLeased) }),
+		change:         leaseChange(s, edit),
+		reliesOnKernel: slices.ContainsFunc(answers, func(a leases.Answer) bool { return slices.ContainsFunc(a.Addrs, isLeased) }),
 		editBook: func() {
 			edit.Apply()
 			p.metrics.countEvictions(edit)

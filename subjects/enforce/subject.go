@@ -12,12 +12,14 @@ import (
 // Put adds a subject or changes it. If the kernel refuses, nothing has changed.
 // rejudge says that the subject's open connections are to be judged again: the
 // caller sees to its relays, and then calls Sweep.
-func (e *Enforcer) Put(next state.Registration) (rejudge bool, err error) {
+func (e *Enforcer) Put(next state.Registration) (rejudge bool, err error) { return e.put(next, false) }
+
+func (e *Enforcer) put(next state.Registration, closes bool) (rejudge bool, err error) {
 	operation := opApply
 	if !next.Active() {
 		operation = opDenyFirst
 	}
-	err = e.writer.queue.do(&job{uid: next.UID, operation: operation, plan: func(v *state.View) (s step, _ error) {
+	err = e.writer.queue.do(&job{uid: next.UID, operation: operation, closes: closes, plan: func(v *state.View) (s step, _ error) {
 		s, rejudge = e.planner.put(v, next)
 		return s, nil
 	}})
@@ -27,10 +29,8 @@ func (e *Enforcer) Put(next state.Registration) (rejudge bool, err error) {
 // Close is Put for a registration that is not active. The view changes even if
 // the kernel refuses, and the tables are rebuilt until they match: an error means "not yet".
 func (e *Enforcer) Close(next state.Registration) error {
-	return e.writer.queue.do(&job{uid: next.UID, operation: opDenyFirst, closes: true, plan: func(v *state.View) (step, error) {
-		s, _ := e.planner.put(v, next)
-		return s, nil
-	}})
+	_, err := e.put(next, true)
+	return err
 }
 
 // Remove takes a subject away. As with Close, an error means "not yet".

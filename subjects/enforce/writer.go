@@ -40,9 +40,8 @@ type writer struct {
 func newWriter(cfg Config, parts Parts, sweeper *sweeper, generations *generations, metrics *metrics) *writer {
 	w := &writer{
 		table: parts.Table, sweeper: sweeper, generations: generations, metrics: metrics, log: parts.Log,
-		leaseFailureLog: rate.NewLimiter(1, 10), inDoubt: map[string]bool{},
+		queue: queue{wake: background.NewWakeup()}, leaseFailureLog: rate.NewLimiter(1, 10), inDoubt: map[string]bool{},
 	}
-	w.queue.wake = background.NewWakeup()
 	w.current.Store(state.NewDraft(cfg.Pod, &policy.Overlay{}).View)
 	w.health.failure.Store(&state.ErrStarting)
 	return w

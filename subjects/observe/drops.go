@@ -21,16 +21,11 @@ import (
 
 const samplerRetry = 5 * time.Second
 
-// Sampler reads the kernel's samples of dropped packets until ctx ends or reading fails.
-type Sampler interface {
-	Run(ctx context.Context, sample func(nft.Sample)) error
-}
-
 // Drops turns the kernel's samples of dropped packets into events.
 type Drops struct {
 	Views       state.Views
 	ProxyPort   uint16
-	OpenSampler func() (Sampler, error)
+	OpenSampler func() (*nft.Sampler, error)
 	Redirects   *nft.Redirects
 	Record      func(events.Event)
 	Metrics     prometheus.Registerer
