@@ -14,6 +14,8 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"go4.org/netipx"
 	"golang.org/x/sys/unix"
+
+	"fastlet-egress/internal/background"
 )
 
 // Device is one network device. The zero value is none.
@@ -128,10 +130,7 @@ func Watch(ctx context.Context, changed func(Change)) {
 	for ctx.Err() == nil {
 		watch(ctx, changed)
 		// The subscription fails when events come faster than they are read.
-		select {
-		case <-ctx.Done():
-		case <-time.After(200 * time.Millisecond):
-		}
+		background.Sleep(ctx, 200*time.Millisecond)
 	}
 }
 
