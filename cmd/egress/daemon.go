@@ -7,15 +7,14 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
-	"runtime/debug"
 
-	"github.com/KimMachineGun/automemlimit/memlimit"
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 	"golang.org/x/sync/errgroup"
 
 	"fastlet-egress/dns"
 	"fastlet-egress/internal/background"
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/events"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/internal/resolver"
@@ -36,6 +35,7 @@ type daemon struct {
 	*settings
 	log     *zap.Logger
 	metrics *prometheus.Registry
+	memory  *budget.Budget
 
 	table    *nft.Table
 	hadTable bool
@@ -84,7 +84,7 @@ func (d *daemon) open() error {
 	for _, warning := range d.warnings {
 		d.log.Warn(warning)
 	}
-	limitMemory()
+	d.openBudget()
 	for _, step := range []func() error{d.bindHTTP, d.openState, d.openResolver, d.openEnforcer, d.openEvents, d.listenDNS, d.listenProxy} {
 		if err := step(); err != nil {
 			return err
@@ -92,15 +92,6 @@ func (d *daemon) open() error {
 	}
 	d.openRegistry()
 	return nil
-}
-
-// limitMemory makes the collector work harder before the cgroup's limit is hit.
-// The rest of that limit is for the kernel's sets and socket buffers, which count too.
-func limitMemory() {
-	const unlimited, heapShare = 1<<63 - 1, 0.7
-	if limit, err := memlimit.ApplyRatio(memlimit.FromCgroup, heapShare)(); err == nil && debug.SetMemoryLimit(-1) == unlimited {
-		debug.SetMemoryLimit(int64(limit))
-	}
 }
 
 // bindHTTP comes first, so that a second process stops before it touches the state of the first.
@@ -122,8 +113,10 @@ func (d *daemon) openEnforcer() error {
 	if err != nil {
 		return err
 	}
+	pod := d.pod()
+	pod.SearchDomains = d.search
 	d.enforcer = enforce.New(enforce.Config{
-		Pod: d.pod(), Scope: d.Scope, SlotInterface: d.SlotInterface, ProxyPort: proxyPort, LeaseGrace: d.LeaseGrace,
+		Pod: pod, Scope: d.Scope, SlotInterface: d.SlotInterface, ProxyPort: proxyPort, LeaseGrace: d.LeaseGrace,
 		Resolvers: d.Upstreams, HadTable: d.hadTable,
 	}, enforce.Parts{
 		Table: d.table, Conntrack: conntrack, OpenMonitor: func() (enforce.Monitor, error) { return d.table.Monitor() },

@@ -21,6 +21,13 @@ type Overlay struct {
 
 	// Digest identifies the content: equal rules files give equal digests.
 	Digest string
+
+	// LeaseDigest changes with the keys whose edit drops every lease: deny.always,
+	// allow.always and reachable.ports.cap. It is constant while keep.leases is true.
+	LeaseDigest string
+
+	// Reject answers what is denied with a reset, an ICMP error or a 403, in place of silence.
+	Reject bool
 }
 
 // List is a set of targets that remembers where each was written.

@@ -24,6 +24,9 @@ type Pod struct {
 	Resolvers []netip.Addr   // our upstream resolvers
 	SlotNets  []netip.Prefix // the subnets of the sandboxes' addresses
 	Addrs     []netip.Addr   // the pod's own addresses
+
+	// SearchDomains are those of the pod's resolv.conf, which its sandboxes inherit.
+	SearchDomains []Name
 }
 
 func prefixes(texts ...string) []netip.Prefix {

@@ -1,0 +1,119 @@
+package budget
+
+import (
+	"errors"
+	"math"
+	"sync"
+)
+
+// Limits say how a Quota divides its resource. The unit is the caller's choice:
+// connections, ports, bytes.
+type Limits struct {
+	// Total is for all subjects together. Zero leaves it to the account.
+	Total int
+
+	// Minimum is what a subject may take even from the reserve, the last eighth of the total.
+	Minimum int
+
+	// Guaranteed is what a subject may take while more than the reserve is free.
+	Guaranteed int
+
+	// Max is what a subject may borrow up to, while half of the total is free. Zero is no cap.
+	Max int
+
+	// Account, unless nil, is charged UnitCost for each unit. The total shrinks to what the account can pay for.
+	Account  *Account
+	UnitCost Cost
+}
+
+// The reasons for which a Quota refuses, beside an *ExceededError from its account.
+var (
+	ErrSubjectLimit = errors.New("the subject has reached its limit")
+	ErrPodBusy      = errors.New("the pod is too busy to give the subject more")
+)
+
+// reserveDivisor makes an eighth of the total the reserve for subjects that hold little or nothing.
+const reserveDivisor = 8
+
+// Quota counts what each subject holds of one resource. It is safe for concurrent use.
+type Quota struct {
+	limits Limits
+
+	mu    sync.Mutex // guards the fields below, and is taken before Budget.mu
+	held  map[string]int
+	inUse int
+}
+
+// NewQuota returns a quota of which nothing is in use.
+func NewQuota(limits Limits) *Quota { return &Quota{limits: limits, held: map[string]int{}} }
+
+// Take gives the subject with this UID n more units, or none. It never waits.
+func (q *Quota) Take(uid string, n int) error {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	wanted, total := q.held[uid]+n, q.total()
+	ceiling := total / 2
+	switch {
+	case q.limits.Max > 0 && wanted > q.limits.Max:
+		return ErrSubjectLimit
+	case wanted <= max(q.limits.Minimum, 1):
+		ceiling = total
+	case wanted <= q.limits.Guaranteed:
+		ceiling = total - total/reserveDivisor
+	}
+	if q.inUse+n > ceiling {
+		if q.limits.Account != nil && total != q.limits.Total {
+			q.limits.Account.refusals.Add(1) // memory is what limits the total
+		}
+		return ErrPodBusy
+	}
+	if err := q.limits.Account.Take(q.limits.UnitCost.Times(n)); err != nil {
+		return err
+	}
+	q.add(uid, n)
+	return nil
+}
+
+// Force counts units that a subject has already, whatever the limits say.
+func (q *Quota) Force(uid string, n int) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.limits.Account.Force(q.limits.UnitCost.Times(n))
+	q.add(uid, n)
+}
+
+// Release gives back units that Take or Force has counted.
+func (q *Quota) Release(uid string, n int) { q.Force(uid, -n) }
+
+// Held is how many units a subject has.
+func (q *Quota) Held(uid string) int {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.held[uid]
+}
+
+// InUse is how many units all subjects have.
+func (q *Quota) InUse() int {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.inUse
+}
+
+func (q *Quota) total() int {
+	total := q.limits.Total
+	if total == 0 {
+		total = math.MaxInt
+	}
+	if unit := q.limits.UnitCost.Total(); unit > 0 {
+		total = min(total, q.inUse+int(q.limits.Account.Left()/unit))
+	}
+	return total
+}
+
+func (q *Quota) add(uid string, n int) {
+	q.inUse += n
+	q.held[uid] += n
+	if q.held[uid] == 0 {
+		delete(q.held, uid)
+	}
+}
