@@ -39,7 +39,9 @@ type Lookup struct {
 // Lookup judges a DNS question. It knows nothing of aliases, which may lift a
 // denial whose reason is ReasonDefault.
 func (e Evaluator) Lookup(name Name) Lookup {
-	lookup := Lookup{Verdict: e.Name(name), Refuse: e.Policy.dialect == AllowOut}
+	lookup := Lookup{Verdict: e.Name(name)}
+	// REFUSED would end musl's walk along the search list, and makes a reverse lookup an error.
+	lookup.Refuse = e.Policy.dialect == AllowOut && !e.Pod.UnderSearchDomain(name) && !isReverseByDefault(name, lookup.Verdict)
 	switch {
 	case lookup.Reason == ReasonDenyAlways || lookup.Reason == ReasonAllowAlways:
 	case e.Policy.offline && !e.listsResolver(), e.Policy.dialect == Tenant && len(e.Policy.dnsServers) == 0:
@@ -117,4 +119,16 @@ func (r Resolution) Via() []Name {
 		via[i] = hop.Target
 	}
 	return via
+}
+
+// PublicRule is Rule as a sandbox may learn it: an item of its own policy, or
+// "deny.always". It never gives a line of the operator's files, or a feed's name.
+func (v Verdict) PublicRule() string {
+	switch {
+	case v.Reason == ReasonDenyAlways:
+		return "deny.always"
+	case v.Place.InList:
+		return v.Place.String()
+	}
+	return v.Reason.String()
 }
