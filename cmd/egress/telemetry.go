@@ -1,14 +1,20 @@
 package main
 
 import (
+	"log/slog"
 	"maps"
 	"os"
+	"os/signal"
 	"slices"
+	"syscall"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"go.uber.org/zap"
 	"go.uber.org/zap/zapcore"
+	"k8s.io/klog/v2"
+
+	"fastlet-egress/internal/logs"
 )
 
 // attributes are what every log line and metric carries.
@@ -28,6 +34,20 @@ func newLogger(s *settings) *zap.Logger {
 	for _, key := range slices.Sorted(maps.Keys(attributes)) {
 		log = log.With(zap.String(key, attributes[key]))
 	}
+	return log
+}
+
+// openLog returns the daemon's logger. Call its Sync before the process exits.
+func openLog(s *settings, metrics prometheus.Registerer) *zap.Logger {
+	signal.Ignore(syscall.SIGPIPE) // or a reader that closes standard output would kill the process
+	log := logs.New(os.Stdout, s.LogLevel, metrics)
+	attributes := s.attributes()
+	for _, key := range slices.Sorted(maps.Keys(attributes)) {
+		log = log.With(zap.String(key, attributes[key]))
+	}
+	// net/http and client-go would write to standard error, and wait for its reader.
+	zap.RedirectStdLog(log)
+	klog.SetSlogLogger(slog.Default()) // which writes to the standard logger
 	return log
 }
 
