@@ -15,16 +15,9 @@ import (
 	"fastlet-egress/internal/policy"
 )
 
-// The layout of a message's header.
-const (
-	headerSize     = 12
-	answerCount    = 6
-	authorityCount = 8
-	flagTruncated  = 0x02 // in its third byte
-)
-
 var (
 	errRcode    = errors.New("replied")
+	errReferral = fmt.Errorf("%w with a referral, so it does not recurse", errRcode)
 	errTooLarge = errors.New("the answer does not fit a DNS message")
 )
 
@@ -54,6 +47,9 @@ func NewAnswer(q Query, reply *dns.Msg, received time.Time) (*Answer, error) {
 	if !isFinal(reply.Rcode) {
 		return nil, fmt.Errorf("%w %s", errRcode, cmp.Or(dns.RcodeToString[reply.Rcode], fmt.Sprint("rcode ", reply.Rcode)))
 	}
+	if isReferral(reply) {
+		return nil, errReferral
+	}
 	chain, err := followChain(q.Name, reply.Answer)
 	if err != nil {
 		return nil, err
@@ -70,6 +66,7 @@ func NewAnswer(q Query, reply *dns.Msg, received time.Time) (*Answer, error) {
 		return rr.Header().Rrtype == q.Type || q.Type == dns.TypeANY
 	})
 	msg.Ns = authority(reply.Ns, negative)
+	msg.Answer = mergeRRsets(msg.Answer)
 	removeParams(msg.Answer, dns.SVCB_IPV4HINT, dns.SVCB_IPV6HINT)
 
 	a := &Answer{received: received, lifetime: capTTLs(msg)}
@@ -96,7 +93,7 @@ func capTTLs(msg *dns.Msg) time.Duration {
 	shortest := limit
 	for _, rr := range slices.Concat(msg.Answer, msg.Ns) {
 		header := rr.Header()
-		header.Ttl = min(header.Ttl, limit)
+		header.Ttl = min(ttlOf(rr), limit)
 		shortest = min(shortest, header.Ttl)
 	}
 	return time.Duration(shortest) * time.Second
@@ -151,8 +148,8 @@ func (a *Answer) fresh(now time.Time) bool {
 	return now.Sub(a.received)+time.Second <= a.lifetime && a.lifetime > 0
 }
 
-// size estimates the memory that the answer holds.
-func (a *Answer) size() int {
+// Size estimates the memory that the answer holds.
+func (a *Answer) Size() int {
 	size := int(unsafe.Sizeof(*a)) + cap(a.wire) + cap(a.records)*int(unsafe.Sizeof(recordOffsets{})) +
 		cap(a.Addrs)*int(unsafe.Sizeof(netip.Addr{})) +
 		cap(a.Resolution.Addrs)*int(unsafe.Sizeof(policy.TimedAddr{})) +
@@ -161,13 +158,16 @@ func (a *Answer) size() int {
 		size += len(hop.Target)
 	}
 	if a.withoutECH != nil {
-		size += a.withoutECH.size()
+		size += a.withoutECH.Size()
 	}
 	return size
 }
 
 // Records counts the records of the answer section.
-func (a *Answer) Records() int { return int(binary.BigEndian.Uint16(a.wire[answerCount:])) }
+func (a *Answer) Records() int { return count(a.wire, answerCount) }
+
+// NameError reports whether the answer is NXDOMAIN, which holds for every type of record.
+func (a *Answer) NameError() bool { return rcodeOf(a.wire) == dns.RcodeNameError }
 
 // WithoutECH returns the answer with no ech parameter in its HTTPS and SVCB records.
 func (a *Answer) WithoutECH() *Answer { return cmp.Or(a.withoutECH, a) }

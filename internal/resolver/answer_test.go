@@ -75,6 +75,15 @@ func TestAnswerKeepsOnlyTheChain(t *testing.T) {
 			out:        []string{"a.test. 60 A 192.0.2.1"},
 			resolution: "192.0.2.1/60", lifetime: 60,
 		},
+		"one TTL for an RRset, and no repeats of any type": {
+			qtype:      dns.TypeA,
+			in:         []string{"a.test. 90 A 192.0.2.1", "a.test. 20 A 192.0.2.2", `a.test. 60 TXT "x"`, `A.test. 50 TXT "x"`},
+			out:        []string{"a.test. 20 A 192.0.2.1", "a.test. 20 A 192.0.2.2", `a.test. 50 TXT "x"`},
+			resolution: "192.0.2.1/20 192.0.2.2/20", lifetime: 20,
+		},
+		"a TTL with its top bit set": {
+			qtype: dns.TypeA, in: []string{"a.test. 2147483648 A 192.0.2.1"}, out: []string{"a.test. 0 A 192.0.2.1"}, resolution: "192.0.2.1/0",
+		},
 		"rival CNAMEs": {
 			qtype:      dns.TypeA,
 			in:         []string{"a.test. 60 CNAME b.test.", "a.test. 60 CNAME c.test.", "b.test. 60 A 192.0.2.1", "c.test. 60 A 192.0.2.2"},
@@ -201,14 +210,10 @@ func FuzzUpstreamReply(f *testing.F) {
 		f.Add(qtype, packet)
 	}
 	f.Fuzz(func(t *testing.T, qtype uint16, packet []byte) {
-		x := attempt{query: Query{Name: "a.test", Type: qtype}}
-		reply := x.match(slices.Clone(packet), false)
-		if reply == nil || reply.Truncated {
-			return
-		}
-		if answer, err := NewAnswer(x.query, reply, epoch); err == nil {
-			checkAccounted(t, answer)
-			checkAccounted(t, answer.WithoutECH())
+		x := attempt{resolver: &Resolver{parser: newParser(nil, func() time.Time { return epoch })}, query: Query{Name: "a.test", Type: qtype}}
+		if got, _ := x.read(t.Context(), packet, false); got.answer != nil {
+			checkAccounted(t, got.answer)
+			checkAccounted(t, got.answer.WithoutECH())
 		}
 	})
 }

@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
 )
 
@@ -37,6 +38,9 @@ type Config struct {
 
 	Mark     uint32       // SO_MARK of upstream sockets, unless zero
 	Unmarked []netip.Addr // servers that are asked without the mark
+
+	// Memory pays for the cache, for upstream sockets and for parsing. If it is nil, there is no limit.
+	Memory *budget.Account
 
 	CacheEntries int
 	CacheBytes   int

@@ -19,7 +19,7 @@ const (
 	// replies to something sooner.
 	demotion = 30 * time.Second
 
-	// probeAttempts is above one so that one lost datagram does not put a server out of use.
+	// probeAttempts is above one so that a brief outage does not put a server out of use.
 	probeAttempts = 2
 
 	// maxCustomLists bounds the lists of Query.Servers whose timeouts are remembered.
@@ -100,8 +100,8 @@ func (r *Resolver) upstreamsFor(k key, q Query) upstreams {
 	return list
 }
 
-// Run probes the configured servers, at once and then every ProbeInterval. It
-// returns nil when ctx has ended and its goroutines are gone.
+// Run probes the configured servers and trims the cache. It returns nil when
+// ctx has ended and its goroutines are gone.
 func (r *Resolver) Run(ctx context.Context) error {
 	var probers sync.WaitGroup
 	for _, server := range r.configured {
@@ -110,6 +110,7 @@ func (r *Resolver) Run(ctx context.Context) error {
 			background.Every(ctx, r.cfg.ProbeInterval, func() { r.probe(ctx, server) })
 		})
 	}
+	background.Every(ctx, trimInterval, func() { r.cache.trim(r.cfg.Now()) })
 	probers.Wait()
 	return nil
 }
@@ -125,7 +126,7 @@ func (r *Resolver) probe(ctx context.Context, server *upstream) {
 			break
 		}
 	}
-	if ctx.Err() != nil {
+	if ctx.Err() != nil || errors.Is(err, ErrBusy) {
 		return
 	}
 	server.record(err, r.cfg.Now())

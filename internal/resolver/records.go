@@ -1,10 +1,13 @@
 package resolver
 
 import (
+	"crypto/sha256"
 	"errors"
 	"fmt"
+	"math"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/miekg/dns"
 
@@ -59,13 +62,18 @@ func (c chain) index(name policy.Name) int {
 func (c chain) relevant(qtype uint16, reply *dns.Msg) []dns.RR {
 	// Two groups a link: the DNAMEs above its name, then its own records.
 	groups := make([][]dns.RR, 2*len(c))
-	seen := map[netip.Addr]bool{}
+	// Converting a name is slow, and thousands of records in a row may have the same one.
+	var spelled, canonical string
+	var owner policy.Name
 	for _, rr := range reply.Answer {
 		if !usable(rr) {
 			continue
 		}
 		header := rr.Header()
-		owner := policy.NameFromDNS(header.Name)
+		if header.Name != spelled {
+			spelled, owner = header.Name, policy.NameFromDNS(header.Name)
+			canonical = owner.FQDN()
+		}
 		if coveredType(rr) == dns.TypeDNAME {
 			if i := slices.IndexFunc(c, func(l link) bool { return l.name.Below(owner) }); i >= 0 {
 				groups[2*i] = append(groups[2*i], rr)
@@ -82,19 +90,69 @@ func (c chain) relevant(qtype uint16, reply *dns.Msg) []dns.RR {
 				continue
 			}
 		case dns.TypeA, dns.TypeAAAA:
-			addr, ok := addressOf(rr)
-			if !ok || header.Rrtype != qtype || reply.Rcode != dns.RcodeSuccess || seen[addr] {
+			_, ok := addressOf(rr)
+			if !ok || header.Rrtype != qtype || reply.Rcode != dns.RcodeSuccess {
 				continue
 			}
-			seen[addr] = true
 		}
 		if i == 0 {
 			// Packed as a pointer to the question, it takes on the client's spelling.
-			header.Name = owner.FQDN()
+			header.Name = canonical
 		}
 		groups[2*i+1] = append(groups[2*i+1], rr)
 	}
 	return slices.Concat(groups...)
+}
+
+// mergeRRsets drops repeated records, and gives all records of one name and type
+// the lowest TTL among them (RFC 2181, sections 5 and 5.2).
+func mergeRRsets(records []dns.RR) []dns.RR {
+	if len(records) < 2 {
+		return records
+	}
+	type rrset struct {
+		owner           string
+		rrtype, covered uint16
+	}
+	setOf := func(rr dns.RR) rrset {
+		return rrset{strings.ToLower(rr.Header().Name), rr.Header().Rrtype, coveredType(rr)}
+	}
+	lowest := map[rrset]uint32{}
+	for _, rr := range records {
+		set := setOf(rr)
+		if ttl, known := lowest[set]; !known || ttlOf(rr) < ttl {
+			lowest[set] = ttlOf(rr)
+		}
+	}
+	seen := map[[sha256.Size]byte]bool{}
+	var packed []byte
+	return slices.DeleteFunc(records, func(rr dns.RR) bool {
+		rr.Header().Ttl = lowest[setOf(rr)]
+		packed = slices.Grow(packed[:0], dns.Len(rr)+1)
+		end, err := dns.PackRR(rr, packed[:cap(packed)], 0, nil, false)
+		if err != nil {
+			return false // Answer.pack reports it
+		}
+		digest := sha256.Sum256(packed[:end])
+		repeated := seen[digest]
+		seen[digest] = true
+		return repeated
+	})
+}
+
+// ttlOf reads a TTL whose top bit is set as zero (RFC 2181, section 8).
+func ttlOf(rr dns.RR) uint32 {
+	if ttl := rr.Header().Ttl; ttl <= math.MaxInt32 {
+		return ttl
+	}
+	return 0
+}
+
+// isReferral reports whether a reply only names other servers to ask. Passed on without
+// those, it would say that the name has no such records (RFC 2308, section 2.2).
+func isReferral(reply *dns.Msg) bool {
+	hasNS := slices.ContainsFunc(reply.Ns, func(rr dns.RR) bool { return rr.Header().Rrtype == dns.TypeNS })
+	return reply.Rcode == dns.RcodeSuccess && len(reply.Answer) == 0 && hasNS && !slices.ContainsFunc(reply.Ns, isSOA)
 }
 
 // authority keeps what a client needs of the authority section: the SOA that
@@ -104,7 +162,7 @@ func authority(records []dns.RR, negative bool) (kept []dns.RR) {
 		about := coveredType(rr)
 		if usable(rr) && (about == dns.TypeSOA && negative || about == dns.TypeNSEC || about == dns.TypeNSEC3) {
 			if soa, ok := rr.(*dns.SOA); ok {
-				soa.Hdr.Ttl = min(soa.Hdr.Ttl, soa.Minttl)
+				soa.Hdr.Ttl = min(ttlOf(soa), soa.Minttl)
 			}
 			kept = append(kept, rr)
 		}

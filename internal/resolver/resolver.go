@@ -4,7 +4,9 @@
 package resolver
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 	"sync"
@@ -15,6 +17,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
 )
 
@@ -52,6 +55,9 @@ type Resolver struct {
 	log     *zap.Logger
 	metrics *metrics
 	cache   *cache
+	parser  *parser
+
+	flightQuota, tcpQuota *budget.Quota
 
 	configured upstreams
 	custom     *lru.Cache[string, upstreams] // the lists of Query.Servers, by key.servers
@@ -78,7 +84,9 @@ func New(cfg Config, reg prometheus.Registerer, log *zap.Logger) (*Resolver, err
 		return nil, err
 	}
 	r := &Resolver{cfg: cfg, log: log, configured: newUpstreams(cfg.Servers), customPort: policy.PortDNS, flights: map[key]*flight{}}
-	if r.cache, err = newCache(cfg.CacheEntries, cfg.CacheBytes); err != nil {
+	r.parser = newParser(cfg.Memory, cfg.Now)
+	r.flightQuota, r.tcpQuota = newFlightQuota(cfg.Memory), newTCPQuota(cfg.Memory)
+	if r.cache, err = newCache(cfg.CacheEntries, cfg.CacheBytes, cfg.Memory); err != nil {
 		return nil, err
 	}
 	if r.custom, err = lru.New[string, upstreams](maxCustomLists); err != nil {
@@ -103,7 +111,7 @@ func (r *Resolver) cached(k key) *Answer {
 }
 
 // Resolve answers q from the cache, by joining an identical query in flight, or
-// by asking. Any outcome but NOERROR and NXDOMAIN is an error.
+// by asking. Any outcome but NOERROR and NXDOMAIN is an error. See WithSubject for the quotas.
 func (r *Resolver) Resolve(ctx context.Context, q Query) (*Answer, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
@@ -118,7 +126,12 @@ func (r *Resolver) Resolve(ctx context.Context, q Query) (*Answer, error) {
 			r.mu.Unlock()
 			return answer, nil
 		}
-		f = r.startFlight(k, q)
+		subject := subjectOf(ctx)
+		if err := r.flightQuota.Take(subject, 1); err != nil {
+			r.mu.Unlock()
+			return nil, busy(err)
+		}
+		f = r.startFlight(subject, k, q)
 		r.flights[k] = f
 	}
 	f.waiters++
@@ -134,15 +147,17 @@ func (r *Resolver) Resolve(ctx context.Context, q Query) (*Answer, error) {
 	}
 }
 
-func (r *Resolver) startFlight(k key, q Query) *flight {
-	ctx, cancel := context.WithCancel(context.Background())
+// startFlight asks the servers in a new goroutine, which releases the subject's flight quota.
+func (r *Resolver) startFlight(subject string, k key, q Query) *flight {
+	ctx, cancel := context.WithCancel(WithSubject(context.Background(), subject))
 	f := &flight{cancel: cancel, done: make(chan struct{})}
 	go func() {
 		defer close(f.done)
 		defer cancel()
+		defer r.flightQuota.Release(subject, 1)
 		start := time.Now()
 		f.answer, f.err = r.failover(ctx, r.upstreamsFor(k, q), q)
-		if ctx.Err() == nil {
+		if ctx.Err() == nil && !errors.Is(f.err, ErrBusy) {
 			r.metrics.observe(time.Since(start), f.err)
 		}
 		if f.err == nil {
@@ -181,17 +196,18 @@ func (r *Resolver) forget(k key, f *flight) {
 func (r *Resolver) failover(ctx context.Context, servers upstreams, q Query) (*Answer, error) {
 	var failures error
 	for _, server := range servers.inOrder(r.cfg.Now()) {
-		reply, err := r.exchange(ctx, server.addr, q)
+		got, err := r.exchange(ctx, server.addr, q)
 		if ctx.Err() != nil {
 			return nil, ctx.Err()
 		}
-		server.record(err, r.cfg.Now())
-		if err == nil {
-			var answer *Answer
-			if answer, err = NewAnswer(q, reply, r.cfg.Now()); err == nil {
-				return answer, nil
-			}
+		if errors.Is(err, ErrBusy) {
+			return nil, err
 		}
+		server.record(err, r.cfg.Now())
+		if got.answer != nil {
+			return got.answer, nil
+		}
+		err = cmp.Or(err, got.unusable)
 		if failures == nil {
 			failures = fmt.Errorf("resolver %s: %w", server.addr, err)
 		} else {

@@ -56,6 +56,7 @@ func TestStrayDatagramsDoNotEndTheWait(t *testing.T) {
 		packet, _ := gives("192.0.2.66")(q).Pack()
 		for length := range packet {
 			_, _ = q.Writer.Write(packet[:length])
+			time.Sleep(time.Millisecond) // the socket's buffer holds only a few
 		}
 		reply := gives("192.0.2.1")(q)
 		reply.Question[0].Name = "A.Test."
@@ -91,6 +92,35 @@ func TestTruncationLeadsToTCP(t *testing.T) {
 	}
 }
 
+func TestLostDatagramsCostNoLookup(t *testing.T) {
+	t.Parallel()
+	const timeout = 6 * time.Second
+	for name, answers := range map[string]func(q resolvertest.Query, nth int32) bool{
+		"the first is lost": func(q resolvertest.Query, nth int32) bool { return !q.TCP && nth > 1 },
+		"only TCP works":    func(q resolvertest.Query, _ int32) bool { return q.TCP },
+		"a slow server takes no TCP": func(q resolvertest.Query, nth int32) bool {
+			if q.TCP {
+				q.Writer.Close()
+			} else if nth == 1 {
+				time.Sleep(timeout * 6 / 10)
+			}
+			return nth == 1
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			var queries atomic.Int32
+			r := newRig(t, Config{Timeout: timeout}, resolvertest.Start(t, func(q resolvertest.Query) *dns.Msg {
+				if !answers(q, queries.Add(1)) {
+					return nil
+				}
+				return gives("192.0.2.1")(q)
+			}))
+			r.expect("a.test", "192.0.2.1")
+		})
+	}
+}
+
 func TestFormatErrorLeadsToAQueryWithoutEDNS(t *testing.T) {
 	r := newRig(t, Config{}, resolvertest.Start(t, func(q resolvertest.Query) *dns.Msg {
 		if q.IsEdns0() != nil {
@@ -111,7 +141,15 @@ func TestFailover(t *testing.T) {
 		"SERVFAIL": {replies(dns.RcodeServerFailure), "rcode"},
 		"REFUSED":  {replies(dns.RcodeRefused), "rcode"},
 		"FORMERR":  {replies(dns.RcodeFormatError), "rcode"},
-		"a loop":   {replies(dns.RcodeSuccess, "a.test. 60 CNAME a.test."), "upstream_error"},
+		"a referral": {func(q resolvertest.Query) *dns.Msg {
+			reply := q.Reply(dns.RcodeSuccess)
+			reply.Ns = []dns.RR{resolvertest.Record("test. 60 NS ns.test.")}
+			return reply
+		}, "rcode"},
+		"an extended rcode": {func(q resolvertest.Query) *dns.Msg {
+			return q.Reply(dns.RcodeBadVers, "a.test. 60 A 192.0.2.1").SetEdns0(512, false)
+		}, "rcode"},
+		"a loop": {replies(dns.RcodeSuccess, "a.test. 60 CNAME a.test."), "upstream_error"},
 		"TCP hangs up": {func(q resolvertest.Query) *dns.Msg {
 			if q.TCP {
 				q.Writer.Close()
