@@ -4,7 +4,10 @@ package events
 
 import (
 	"net/netip"
+	"slices"
+	"strings"
 	"time"
+	"unsafe"
 
 	"fastlet-egress/internal/policy"
 )
@@ -43,6 +46,7 @@ type Event struct {
 	Cached     bool         `json:"cached,omitempty"`        // no upstream was asked
 	Records    int          `json:"-"`                       // how many records the answer has, of any type
 	SearchList bool         `json:"searchList,omitempty"`    // the name lies under one of the pod's search domains
+	Incidental bool         `json:"incidental,omitempty"`    // denied, but no denial: see policy.Evaluator.Incidental
 
 	// These fields describe a connection or a packet.
 	Protocol    string         `json:"protocol,omitempty"`
@@ -57,7 +61,34 @@ type Recorder interface {
 	Record(Event)
 }
 
-// routine reports whether the event is of no interest to an operator who asks why something
-// was blocked. That includes denied names under a search domain, which a client's resolver
-// tries before the name itself.
-func (e *Event) routine() bool { return e.Error == "" && (e.Allowed || e.SearchList) }
+// isDenial is false for the lookups that clients make by themselves on the way to something else.
+func (e *Event) isDenial() bool { return !e.Allowed && !e.Incidental }
+
+// routine reports whether the event is of no interest to an operator who asks why something was blocked.
+func (e *Event) routine() bool { return e.Error == "" && !e.isDenial() }
+
+// Whoever owns a name or a server chooses the size of its answer or its error, so both are cut.
+const (
+	keptAddrs      = 8
+	keptErrorBytes = 512
+)
+
+// trim makes the event keep alive no more memory than extraBytes counts.
+func (e *Event) trim() {
+	if extra := len(e.Addrs) - keptAddrs; extra > 0 {
+		e.Addrs, e.MoreAddrs = slices.Clone(e.Addrs[:keptAddrs]), extra
+	}
+	if len(e.Error) > keptErrorBytes {
+		e.Error = strings.ToValidUTF8(e.Error[:keptErrorBytes], "") + "..."
+	}
+	if e.Kind == Connection { // its name may be a part of the connection's whole preamble
+		e.Name = policy.Name(strings.Clone(string(e.Name)))
+	}
+}
+
+const eventBytes = int(unsafe.Sizeof(Event{}))
+
+// extraBytes is the memory that the event's fields point to.
+func (e *Event) extraBytes() int {
+	return len(e.Name) + len(e.Rule) + len(e.Error) + cap(e.Addrs)*int(unsafe.Sizeof(netip.Addr{}))
+}

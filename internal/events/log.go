@@ -10,6 +10,7 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/time/rate"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
 )
 
@@ -18,6 +19,7 @@ import (
 const (
 	lineBurst         = 50
 	linePeriod        = 200 * time.Millisecond
+	podLineBurst      = 1024
 	podLinesPerSecond = 200
 )
 
@@ -34,14 +36,13 @@ type logSink struct {
 // logLimiter is a token bucket, kept as one time because a rate.Limiter would
 // cost more than the rest of Record.
 type logLimiter struct {
-	queued     atomic.Int32
 	fullAt     time.Duration // when the bucket is full again, counted from logSink.start
 	suppressed uint64
 }
 
-func newLogSink(reg prometheus.Registerer, log *zap.Logger) *logSink {
+func newLogSink(memory *budget.Account, reg prometheus.Registerer, log *zap.Logger) *logSink {
 	return &logSink{
-		log: log, enabled: log.Core().Enabled(zap.InfoLevel), start: time.Now(), queue: make(queue, maxLength),
+		log: log, enabled: log.Core().Enabled(zap.InfoLevel), start: time.Now(), queue: newQueue(memory),
 		suppressed: promauto.With(reg).NewCounter(prometheus.CounterOpts{
 			Name: "egress_log_lines_suppressed_total", Help: "Decisions that were not logged because their subject was over its rate.",
 		}),
@@ -57,7 +58,7 @@ func (k *logSink) accept(e Event, subject *subjectState) {
 		limiter = &subject.routineLog
 	}
 	now := e.Time.Sub(k.start)
-	if limiter.fullAt-now >= lineBurst*linePeriod || !k.queue.put(&e, limiter.suppressed, &limiter.queued) {
+	if limiter.fullAt-now >= lineBurst*linePeriod || !k.queue.put(&e, limiter.suppressed) {
 		limiter.suppressed++
 		k.suppressed.Inc()
 		return
@@ -69,7 +70,7 @@ func (k *logSink) shouldLog(e *Event) bool {
 	if !e.routine() {
 		return true
 	}
-	if e.Kind == Lookup && len(e.Addrs) == 0 && (e.SearchList || e.Cached) {
+	if e.Kind == Lookup && len(e.Addrs) == 0 && (e.SearchList || e.Cached || e.Incidental || e.Type == "AAAA") {
 		return false
 	}
 	if skip := k.skip.Load(); skip != nil && e.Name != "" {
@@ -80,15 +81,15 @@ func (k *logSink) shouldLog(e *Event) bool {
 }
 
 func (k *logSink) run(ctx context.Context) {
-	pace := rate.NewLimiter(podLinesPerSecond, maxLength)
+	pace := rate.NewLimiter(podLinesPerSecond, podLineBurst)
 	for pace.Wait(ctx) == nil {
 		if e, ok := k.queue.take(ctx); ok {
 			k.write(&e)
 		}
 	}
 	// The last decisions before a stop are the ones that somebody will look for.
-	for range len(k.queue) {
-		e := <-k.queue
+	for range len(k.queue.events) {
+		e := <-k.queue.events
 		k.write(&e)
 	}
 }

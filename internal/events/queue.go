@@ -2,45 +2,48 @@ package events
 
 import (
 	"context"
-	"sync/atomic"
+
+	"fastlet-egress/internal/budget"
 )
 
-// Once a queue holds busyLength events, it takes more only from subjects that have fewer
-// than fewQueued in it. So one subject's flood delays the others, but does not shut them out.
-const (
-	busyLength = 256
-	maxLength  = 1024
-	fewQueued  = 4
-)
+// queueBytes bounds the events in a queue. A subject may fill half of it, so one
+// subject's flood delays the others, but does not shut them out.
+const queueBytes = 256 << 10
 
 // queue passes events from Record to a goroutine that does I/O.
-type queue chan queuedEvent
+type queue struct {
+	events chan queuedEvent
+	quota  *budget.Quota // in bytes
+}
 
 type queuedEvent struct {
 	Event
-	suppressed uint64        // how many of the subject's events were left out just before this one
-	backlog    *atomic.Int32 // counts the subject's events in the queue
+	suppressed uint64 // how many of the subject's events were left out just before this one
+}
+
+// newQueue pays for a full queue at once, so that large journals never silence the log or the webhook.
+func newQueue(memory *budget.Account) queue {
+	memory.Force(budget.Cost{Heap: 2 * queueBytes}) // the channel, and the texts of its events
+	return queue{
+		events: make(chan queuedEvent, queueBytes/eventBytes),
+		quota:  budget.NewQuota(budget.Limits{Total: queueBytes, Guaranteed: 4 << 10, Minimum: 2 << 10}),
+	}
 }
 
 // put reports whether the queue took the event. It never waits.
-func (q queue) put(e *Event, suppressed uint64, backlog *atomic.Int32) bool {
-	if len(q) >= busyLength && backlog.Load() >= fewQueued {
+func (q queue) put(e *Event, suppressed uint64) bool {
+	if q.quota.Take(e.Subject, eventBytes+e.extraBytes()) != nil {
 		return false
 	}
-	select {
-	case q <- queuedEvent{*e, suppressed, backlog}:
-		backlog.Add(1)
-		return true
-	default:
-		return false
-	}
+	q.events <- queuedEvent{*e, suppressed} // the quota runs out before the channel is full
+	return true
 }
 
 // take waits for an event. It returns false once ctx has ended.
 func (q queue) take(ctx context.Context) (queuedEvent, bool) {
 	select {
-	case e := <-q:
-		e.backlog.Add(-1)
+	case e := <-q.events:
+		q.quota.Release(e.Subject, eventBytes+e.extraBytes())
 		return e, true
 	case <-ctx.Done():
 		return queuedEvent{}, false

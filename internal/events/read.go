@@ -75,7 +75,7 @@ func (s *subjectState) read(q Query, upTo uint64) (found []Event, missed bool) {
 	for _, r := range []*ring{&s.journal.routine, &s.journal.notable} {
 		full := len(found) + q.Tail
 		for e := range r.newest(q.After) {
-			if e.Sequence > upTo || q.Denied && e.Allowed {
+			if e.Sequence > upTo || q.Denied && !e.isDenial() {
 				continue
 			}
 			if len(found) == full {

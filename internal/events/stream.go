@@ -4,7 +4,6 @@ import (
 	"context"
 	"net"
 	"net/netip"
-	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -12,6 +11,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
 )
 
@@ -20,6 +20,9 @@ type Config struct {
 	// Subjects answers the stream's questions. If it is nil, every UID counts as a subject.
 	Subjects Subjects
 
+	// Memory pays for the journals and the queues. If it is nil, only their counts limit them.
+	Memory *budget.Account
+
 	// SandboxID is what the webhook calls the sidecar's subject.
 	SandboxID string
 
@@ -27,9 +30,6 @@ type Config struct {
 	Webhook string
 	Dial    func(ctx context.Context, network, address string) (net.Conn, error)
 }
-
-// keptAddrs bounds an event, since whoever owns a name chooses the size of its answer.
-const keptAddrs = 8
 
 // sink is a destination of events.
 type sink interface {
@@ -41,13 +41,12 @@ type sink interface {
 // subjectState is what the sinks keep about one subject. Subjects share no ring
 // and no rate limit, so none can crowd out another.
 type subjectState struct {
-	unknown bool // it stands for all the sources that are no subject
+	uid string // empty for the state that all unknown sources share
 
 	mu                     sync.Mutex // guards the fields below
 	forgotten              bool
 	journal                journal
 	routineLog, notableLog logLimiter
-	queuedAlerts           atomic.Int32
 }
 
 // Stream passes events to its sinks. Run starts all its goroutines and waits for them.
@@ -58,20 +57,17 @@ type Stream struct {
 	sequence atomic.Uint64
 
 	sinks    []sink
-	journals journalSink
+	journals *journalSink
 	log      *logSink
 	webhook  *webhook
 }
 
 // New returns a stream. Until Run runs, log lines and alerts only queue.
 func New(cfg Config, reg prometheus.Registerer, log *zap.Logger) (*Stream, error) {
-	s := &Stream{unknown: subjectState{unknown: true}, log: newLogSink(reg, log)}
-	s.subjects = cfg.Subjects
+	s := &Stream{subjects: cfg.Subjects, journals: newJournalSink(cfg.Memory), log: newLogSink(cfg.Memory, reg, log)}
 	// Counting from the clock keeps a reader's cursor valid across a restart.
 	s.sequence.Store(uint64(time.Now().UnixMicro()))
-	s.journals.ringSlots.fill(sharedEvents)
-	s.journals.useSlots.fill(sharedUses)
-	s.sinks = []sink{&s.journals, s.log}
+	s.sinks = []sink{s.journals, s.log}
 	var err error
 	if s.webhook, err = newWebhook(cfg, reg, log); s.webhook != nil {
 		s.sinks = append(s.sinks, s.webhook)
@@ -111,9 +107,7 @@ type Subjects interface {
 
 // Record takes an event. It never waits for I/O or for a reader.
 func (s *Stream) Record(event Event) {
-	if extra := len(event.Addrs) - keptAddrs; extra > 0 {
-		event.Addrs, event.MoreAddrs = slices.Clone(event.Addrs[:keptAddrs]), extra
-	}
+	event.trim()
 	switch {
 	case s.subjects == nil, event.Kind == Packet:
 	case event.Subject == "":
@@ -142,7 +136,7 @@ func (s *Stream) stateOf(uid string) *subjectState {
 	if uid == "" || !s.exists(uid) {
 		return &s.unknown
 	}
-	state, _ := s.states.LoadOrStore(uid, &subjectState{})
+	state, _ := s.states.LoadOrStore(uid, &subjectState{uid: uid})
 	if !s.exists(uid) { // the subject left meanwhile, and Forget may have found nothing yet
 		s.Forget(uid)
 	}
@@ -169,7 +163,5 @@ func (s *Stream) Forget(uid string) {
 	subject.mu.Lock()
 	defer subject.mu.Unlock()
 	subject.forgotten = true
-	subject.journal.routine.release(&s.journals.ringSlots)
-	subject.journal.notable.release(&s.journals.ringSlots)
-	subject.journal.uses.release(&s.journals.useSlots)
+	s.journals.release(subject)
 }

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"runtime"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -17,6 +18,7 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
 )
 
@@ -114,11 +116,11 @@ func TestManyFloodsLeaveRoomForALatecomer(t *testing.T) {
 			s.Record(resolved(fmt.Sprint(loud), numbered(i)))
 		}
 	}
-	for i := range guaranteedSlots {
+	for i := range guaranteedEvents / 2 {
 		s.Record(resolved("late", numbered(i)))
 	}
-	same(t, len(s.Read(Query{Subject: "late"}).Events), guaranteedSlots)
-	same(t, len(s.Usage("late").Names), guaranteedSlots)
+	same(t, len(s.Read(Query{Subject: "late"}).Events), guaranteedEvents/2)
+	same(t, len(s.Usage("late").Names), guaranteedEvents/2)
 	if page := s.Read(Query{}); len(page.Events) > pageEvents || page.Events[0].Subject != "0" {
 		t.Errorf("a page of %d events starts with subject %s", len(page.Events), page.Events[0].Subject)
 	}
@@ -153,15 +155,15 @@ func TestAReaderMissesNothingWithoutBeingTold(t *testing.T) {
 }
 
 func TestHistoryGoesWithItsSubject(t *testing.T) {
-	subjects := &roster{}
-	s, _ := newStream(t, Config{Subjects: subjects})
+	subjects, memory := &roster{}, budget.New(256*budget.MiB, nil).Account(budget.Events)
+	s, _ := newStream(t, Config{Subjects: subjects, Memory: memory})
+	idle := memory.Held()
 	for i := range 100 {
 		s.Record(resolved("a", numbered(i)))
 	}
 	subjects.gone.Store("a", true)
 	s.Forget("a")
-	same(t, s.journals.ringSlots.left.Load(), sharedEvents)
-	same(t, s.journals.useSlots.left.Load(), sharedUses)
+	same(t, memory.Held(), idle)
 
 	s.Record(resolved("a", "late.test"))
 	s.Dialled("a", Dial{Addr: web})
@@ -205,15 +207,58 @@ func TestUsageIsBounded(t *testing.T) {
 	s.Dialled("a", Dial{Addr: web})
 	used := s.Usage("a")
 	same(t, used.Overflowed && len(used.Names) == MaxUses && len(used.Dials) == 0, true)
+}
 
-	// A subject keeps its own part when others have taken all that is shared.
-	s.journals.useSlots.left.Store(0)
-	s.journals.ringSlots.left.Store(0)
-	for i := range 2 * ownUses {
-		s.Record(resolved("b", numbered(i)))
+func TestASubjectHasAHistoryWhenMemoryHasRunOut(t *testing.T) {
+	memory := budget.New(256*budget.MiB, nil).Account(budget.Events)
+	s, logs := newStream(t, Config{Memory: memory})
+	memory.Force(budget.Cost{Heap: memory.Left()})
+	for i := range 100 {
+		s.Record(resolved("a", numbered(i)))
 	}
-	same(t, len(s.Usage("b").Names), ownUses)
-	same(t, len(s.Read(Query{Subject: "b"}).Events), ownEvents)
+	drain(s)
+	used := s.Usage("a")
+	same(t, used.Overflowed && len(used.Names) >= 32, true)
+	same(t, len(s.Read(Query{Subject: "a"}).Events), ownEvents)
+	same(t, logs.Len() >= lineBurst, true)
+}
+
+func TestLargeEventsStayWithinWhatIsCharged(t *testing.T) {
+	memory := budget.New(256*budget.MiB, nil).Account(budget.Events)
+	before := heapBytes()
+	s, _ := newStream(t, Config{Memory: memory})
+	for subject := range 30 {
+		for i := range 2 * maxEvents {
+			event := resolved(fmt.Sprint(subject), policy.Name(strings.Repeat(`\255`, 240))+numbered(i))
+			s.Record(event)
+			event.Error = strings.Repeat("x", 2000)
+			s.Record(event)
+		}
+	}
+	if grown := heapBytes() - before; grown > memory.Held() || memory.Left() == 0 {
+		t.Errorf("the heap grew by %v, and %v are charged", grown, memory.Held())
+	}
+	page := s.Read(Query{Subject: "0"})
+	same(t, page.Missed, []string{"0"})
+	same(t, strings.HasSuffix(string(page.Events[len(page.Events)-1].Name), string(numbered(2*maxEvents-1))), true)
+}
+
+func heapBytes() budget.Bytes {
+	var stats runtime.MemStats
+	runtime.GC()
+	runtime.ReadMemStats(&stats)
+	return budget.Bytes(stats.HeapAlloc)
+}
+
+func TestIncidentalLookupsAreNoDenials(t *testing.T) {
+	s, _ := newStream(t, Config{})
+	try, service := denied("a", "a.test.cluster.local"), denied("a", "db.cluster.local")
+	try.SearchList, try.Incidental, service.SearchList = true, true, true
+	s.Record(try)
+	s.Record(service)
+	same(t, names(s.Read(Query{})), []policy.Name{try.Name, service.Name})
+	same(t, names(s.Read(Query{Denied: true})), []policy.Name{service.Name})
+	same(t, s.Counters("a"), Counters{Lookups: 2, DeniedLookups: 1})
 }
 
 func TestAHugeAnswerIsNotKept(t *testing.T) {
@@ -249,7 +294,7 @@ func TestLogLines(t *testing.T) {
 	s.SetLogSkip(skip.List())
 
 	expansion, failure := denied("a", "a.test.cluster.local"), resolved("a", "down.skip.test")
-	expansion.SearchList, failure.Addrs, failure.Error = true, nil, "timeout"
+	expansion.Incidental, failure.Addrs, failure.Error = true, nil, "timeout"
 	for _, e := range []Event{resolved("a", "a.test"), resolved("a", "up.skip.test"), expansion, failure, denied("a", "no.skip.test")} {
 		s.Record(e)
 	}
@@ -301,14 +346,8 @@ func BenchmarkRecord(b *testing.B) {
 
 // BenchmarkMemory fills every ring and history of 2,500 subjects.
 func BenchmarkMemory(b *testing.B) {
-	heap := func() float64 {
-		var stats runtime.MemStats
-		runtime.GC()
-		runtime.ReadMemStats(&stats)
-		return float64(stats.HeapAlloc) / (1 << 20)
-	}
 	for b.Loop() {
-		before := heap()
+		before := heapBytes()
 		s, _ := newStream(b, Config{})
 		for subject := range 2500 {
 			for i := range 64 {
@@ -316,7 +355,7 @@ func BenchmarkMemory(b *testing.B) {
 				s.Record(denied(fmt.Sprint(subject), "www.some-service."+numbered(i)))
 			}
 		}
-		b.ReportMetric(heap()-before, "MiB")
+		b.ReportMetric(float64(heapBytes()-before)/float64(budget.MiB), "MiB")
 		runtime.KeepAlive(s)
 	}
 }

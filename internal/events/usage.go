@@ -5,15 +5,18 @@ import (
 	"net/netip"
 	"slices"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
 )
 
-// A subject's history may always hold ownUses entries, and up to MaxUses while
-// the pod's sharedUses last.
+// A subject's history may always take ownUseBytes, and grows to MaxUses entries while its quota allows.
 const (
-	ownUses    = 32
-	MaxUses    = 1024
-	sharedUses = 32768
+	MaxUses        = 1024
+	ownUseBytes    = 4 << 10
+	sharedUseBytes = 6 << 20
+
+	// useOverhead is what a map spends on one entry.
+	useOverhead = 64
 )
 
 // Dial is a destination that a subject reached by its address, with no lookup.
@@ -32,6 +35,7 @@ type Usage struct {
 type uses struct {
 	names      map[policy.Name]struct{}
 	dials      map[Dial]struct{}
+	bytes      int
 	overflowed bool
 }
 
@@ -49,23 +53,23 @@ func (e *Event) usedName() bool {
 	return e.Records > 0 && (e.Type == "SRV" || e.Type == "TXT" || e.Type == "MX")
 }
 
-func remember[K comparable](u *uses, set *map[K]struct{}, key K, shared *pool) {
+// remember adds a key, whose text has so many bytes, to one of the subject's sets. It needs subject.mu.
+func remember[K comparable](quota *budget.Quota, subject *subjectState, set *map[K]struct{}, key K, textBytes int) {
 	if _, known := (*set)[key]; known {
 		return
 	}
-	if held := u.len(); held >= MaxUses || held >= ownUses && !shared.take(1, held) {
-		u.overflowed = true
+	used, size := &subject.journal.uses, useOverhead+textBytes
+	if used.bytes+size <= ownUseBytes {
+		quota.Force(subject.uid, size)
+	} else if used.len() >= MaxUses || quota.Take(subject.uid, size) != nil {
+		used.overflowed = true
 		return
 	}
+	used.bytes += size
 	if *set == nil {
 		*set = map[K]struct{}{}
 	}
 	(*set)[key] = struct{}{}
-}
-
-func (u *uses) release(shared *pool) {
-	shared.give(max(0, u.len()-ownUses))
-	*u = uses{}
 }
 
 // Dialled adds a destination to a subject's history. The kernel passes such
@@ -74,8 +78,8 @@ func (s *Stream) Dialled(uid string, dial Dial) {
 	subject := s.stateOf(uid)
 	subject.mu.Lock()
 	defer subject.mu.Unlock()
-	if used := &subject.journal.uses; !subject.forgotten && !subject.unknown {
-		remember(used, &used.dials, dial, &s.journals.useSlots)
+	if !subject.forgotten && subject.uid != "" {
+		remember(s.journals.useBytes, subject, &subject.journal.uses.dials, dial, 0)
 	}
 }
 

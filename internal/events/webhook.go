@@ -75,7 +75,7 @@ func newWebhook(cfg Config, reg prometheus.Registerer, log *zap.Logger) (*webhoo
 	if cfg.Dial == nil {
 		return nil, errors.New("the webhook has no dialer")
 	}
-	w.queue = make(queue, maxLength)
+	w.queue = newQueue(cfg.Memory)
 	w.client = &http.Client{
 		Timeout:       attemptTimeout,
 		Transport:     &http.Transport{DialContext: cfg.Dial, MaxIdleConnsPerHost: webhookWorkers, IdleConnTimeout: time.Minute},
@@ -84,9 +84,9 @@ func newWebhook(cfg Config, reg prometheus.Registerer, log *zap.Logger) (*webhoo
 	return w, nil
 }
 
-func (w *webhook) accept(e Event, subject *subjectState) {
-	byPolicy := e.Kind == Lookup && !e.Allowed && e.Subject != "" && e.Rule != policy.ReasonInactive.String()
-	if byPolicy && !e.SearchList && !w.queue.put(&e, 0, &subject.queuedAlerts) {
+func (w *webhook) accept(e Event, _ *subjectState) {
+	byPolicy := e.Kind == Lookup && e.isDenial() && e.Subject != "" && e.Rule != policy.ReasonInactive.String()
+	if byPolicy && !w.queue.put(&e, 0) {
 		w.dropped.Inc()
 	}
 }

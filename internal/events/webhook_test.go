@@ -64,15 +64,17 @@ func TestAlertBody(t *testing.T) {
 func TestOnlyLookupsThatAPolicyDeniedRaiseAlerts(t *testing.T) {
 	s, _ := newStream(t, Config{Webhook: "http://hook.test", Dial: neverDial})
 	expansion, inactive := denied("a", "a.test.cluster.local"), denied("a", "a.test")
-	expansion.SearchList, inactive.Rule = true, "inactive"
+	expansion.Incidental, inactive.Rule = true, "inactive"
 	for _, e := range []Event{
 		resolved("a", "a.test"), expansion, inactive, denied("", "a.test"), {Kind: Packet, Subject: "a"}, {Kind: Connection, Subject: "a", Name: "a.test"},
 	} {
 		s.Record(e)
 	}
-	same(t, len(s.webhook.queue), 0)
-	s.Record(denied("a", "a.test"))
-	same(t, len(s.webhook.queue), 1)
+	same(t, len(s.webhook.queue.events), 0)
+	service := denied("a", "db.cluster.local")
+	service.SearchList = true
+	s.Record(service)
+	same(t, len(s.webhook.queue.events), 1)
 }
 
 func TestRetries(t *testing.T) {
@@ -99,9 +101,11 @@ func TestAFloodLeavesRoomForOtherAlerts(t *testing.T) {
 	for range 1000 {
 		s.Record(denied("loud", "a.test"))
 	}
+	loud := len(s.webhook.queue.events)
 	s.Record(denied("quiet", "a.test"))
-	same(t, len(s.webhook.queue), busyLength+1)
-	same(t, testutil.ToFloat64(s.webhook.dropped), 1000-busyLength)
+	same(t, len(s.webhook.queue.events), loud+1)
+	same(t, loud >= 256 && loud < 1000, true)
+	same(t, testutil.ToFloat64(s.webhook.dropped), float64(1000-loud))
 }
 
 func TestTheURLStaysOutOfMessages(t *testing.T) {
