@@ -14,6 +14,7 @@ import (
 	"net/netip"
 	"time"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/internal/resolver"
 )
@@ -36,14 +37,14 @@ type Config struct {
 	// addresses of its own family.
 	Addrs []netip.AddrPort
 
-	// IPv6 forwards AAAA questions. Without it they get an empty answer.
+	// IPv6 forwards AAAA questions. Without it they get an empty answer, unless
+	// the name's A lookup fails or is denied.
 	IPv6 bool
 
-	// SearchDomains are the pod's. Names below them never get REFUSED, which
-	// would end musl's walk along the search list.
-	SearchDomains []policy.Name
+	// Memory pays for waiting queries, their answers and socket buffers. If it is nil, there is no limit.
+	Memory *budget.Account
 
-	QueriesPerSubject     int // that wait for an upstream; as many cached answers may wait for a lease
+	QueriesPerSubject     int // that wait for an upstream; as many may wait for a lease, and as many for an A lookup
 	ConnectionsPerSubject int // over TCP
 
 	IdleTimeout     time.Duration // of a TCP connection between queries

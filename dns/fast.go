@@ -107,6 +107,7 @@ func (l *lookup) packFast(buf []byte, now time.Time) (reply []byte) {
 		reply = l.answer.AppendTo(buf, now, l.maxAnswer())
 		l.echoHeader(reply)
 		copy(reply[headerSize:], l.wireName[:l.wireNameLen])
+		binary.BigEndian.PutUint16(reply[headerSize+l.wireNameLen:], l.qtype) // see lookup.followsA
 	} else {
 		reply = l.appendHeader(buf, l.rcode)
 		reply[questionCount] = 1
@@ -119,12 +120,26 @@ func (l *lookup) packFast(buf []byte, now time.Time) (reply []byte) {
 		}
 	}
 	if l.edns {
-		opt := [optSize]byte{2: byte(dns.TypeOPT), 3: maxDatagram >> 8, 4: maxDatagram & 0xff}
-		if l.dnssecOK {
-			opt[7] = flagDNSSECOK
-		}
 		reply[additionalCount] = 1
-		reply = append(reply, opt[:]...)
+		reply = l.appendOPT(reply)
 	}
 	return reply
+}
+
+func (l *lookup) appendOPT(reply []byte) []byte {
+	var flags byte
+	if l.dnssecOK {
+		flags = flagDNSSECOK
+	}
+	reply = append(reply, 0, 0, byte(dns.TypeOPT), maxDatagram>>8, maxDatagram&0xff, 0, 0, flags, 0)
+	if l.blockedBy == "" {
+		return append(reply, 0, 0) // no options
+	}
+	// The one option is an extended error (RFC 8914): a code and a text.
+	const optionHeader, errorCode = 4, 2
+	length := uint16(errorCode + len(l.blockedBy))
+	for _, field := range [...]uint16{optionHeader + length, dns.EDNS0EDE, length, dns.ExtendedErrorCodeBlocked} {
+		reply = binary.BigEndian.AppendUint16(reply, field)
+	}
+	return append(reply, l.blockedBy...)
 }

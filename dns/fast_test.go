@@ -22,8 +22,8 @@ func checkPaths(t *testing.T, s *Server, source netip.Addr, packet []byte, overT
 	}
 	if l.waits() {
 		s.finish(t.Context(), &l)
-		l.release()
 	}
+	defer s.release(&l)
 	reply := s.appendReply(nil, &l)
 	got := unpack(t, reply)
 	if len(reply) > l.maxReply() || !got.Response || got.Id != binary.BigEndian.Uint16(packet) || !l.verdict.Allowed && len(got.Answer) > 0 {
@@ -52,7 +52,7 @@ func randomQuery(t testing.TB, rng *rand.Rand) []byte {
 	long := strings.Repeat(strings.Repeat("x", 63)+".", 3) + strings.Repeat("y", 56) + ".test"
 	names := []string{
 		"a.test", "bad.test", "a.example", "alias.test", "cloaked.test", "gone.test", "broken.test", "svc.test",
-		"many29.test", "many30.test", "many80.test", "_x-1.test", "a.cluster.local", `a\.b.test`, ".", long,
+		"many29.test", "many30.test", "many80.test", "_x-1.test", "a.cluster.local", "malware.test", `a\.b.test`, ".", long,
 	}
 	types := []uint16{dns.TypeA, dns.TypeA, dns.TypeA, dns.TypeAAAA, dns.TypeHTTPS, dns.TypeTXT, dns.TypeANY, dns.TypeAXFR}
 	coin := func() bool { return rng.IntN(2) == 0 }

@@ -113,7 +113,10 @@ func (l *lookup) message(now time.Time) (*dns.Msg, error) {
 		msg.Ns = []dns.RR{denialSOA()}
 	}
 	if l.edns {
-		msg.SetEdns0(maxDatagram, l.dnssecOK)
+		opt := msg.SetEdns0(maxDatagram, l.dnssecOK).IsEdns0()
+		if l.blockedBy != "" {
+			opt.Option = []dns.EDNS0{&dns.EDNS0_EDE{InfoCode: dns.ExtendedErrorCodeBlocked, ExtraText: l.blockedBy}}
+		}
 	}
 	return msg, nil
 }

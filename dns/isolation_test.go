@@ -11,6 +11,7 @@ import (
 	"github.com/miekg/dns"
 	"github.com/prometheus/client_golang/prometheus"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/internal/resolver/resolvertest"
 )
@@ -72,7 +73,7 @@ func TestConnectionQuotas(t *testing.T) {
 		t.Error("the quota is not two connections")
 	}
 	unknown := netip.MustParseAddr("127.0.1.1")
-	for range unknownSourceLimits().total {
+	for range unknownConnections {
 		if unknown = unknown.Next(); !r.connects(unknown) {
 			t.Fatalf("%s was turned away", unknown)
 		}
@@ -89,28 +90,29 @@ func TestConnectionQuotas(t *testing.T) {
 	resolvertest.Eventually(t, "the place is free again", func() bool { return r.connects(picky) })
 }
 
-// However many flood before them, each of a pod's 256 subjects gets what is guaranteed.
+// However many flood before it, a subject that comes late gets something.
 func TestQuotaKeepsRoomForQuietSubjects(t *testing.T) {
-	for _, l := range []limits{queryLimits(DefaultQueriesPerSubject), connectionLimits(DefaultConnectionsPerSubject)} {
-		q := newQuota(l, prometheus.NewCounter(prometheus.CounterOpts{Name: "refused"}), time.Now)
-		var taken []string
-		for subject := range 1000 {
-			uid, before := strconv.Itoa(subject), len(taken)
-			for q.take(uid) {
-				taken = append(taken, uid)
+	for limit, subjects := range map[budget.Bytes]int{256 * budget.MiB: 64, 4 * budget.GiB: 256} {
+		memory := budget.New(limit, nil).Account(budget.Lookups)
+		cfg := Config{QueriesPerSubject: DefaultQueriesPerSubject, ConnectionsPerSubject: DefaultConnectionsPerSubject, Memory: memory}
+		for _, limits := range []budget.Limits{queryLimits(cfg), connectionLimits(cfg)} {
+			q := newQuota(limits, prometheus.NewCounter(prometheus.CounterOpts{Name: "refused"}), time.Now)
+			var taken []string
+			for subject := range subjects {
+				uid := strconv.Itoa(subject)
+				for q.take(uid) {
+					taken = append(taken, uid)
+				}
+				if got := q.Held(uid); got > limits.Max || subject == 0 && got < limits.Max || got < limits.Minimum {
+					t.Fatalf("within %v, subject %d got %d under %+v", limit, subject, got, limits)
+				}
 			}
-			if got := len(taken) - before; got > l.perSubject || subject == 0 && got < l.perSubject || subject < 256 && got < l.guaranteed {
-				t.Fatalf("subject %d got %d under %+v", subject, got, l)
+			for _, uid := range taken {
+				q.release(uid)
 			}
-		}
-		if len(taken) != l.total {
-			t.Errorf("%d taken under %+v", len(taken), l)
-		}
-		for _, uid := range taken {
-			q.release(uid)
-		}
-		if q.inUse != 0 || len(q.held) != 0 {
-			t.Errorf("%d are in use, and %d subjects remembered", q.inUse, len(q.held))
+			if memory.Held() != 0 {
+				t.Errorf("%v are still held", memory.Held())
+			}
 		}
 	}
 }

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"slices"
 
 	"github.com/miekg/dns"
 
@@ -15,6 +14,7 @@ import (
 
 var (
 	errOverQuota   = errors.New("too many DNS queries in flight")
+	errNoMemory    = errors.New("not enough memory for so large an answer")
 	errUnsupported = errors.New("only class IN is served, and no zone transfers")
 )
 
@@ -25,6 +25,7 @@ const (
 	outcomeFailed outcome = iota // the zero value, so that an undecided lookup fails
 	outcomeAnswered
 	outcomeDenied
+	outcomeIncidental // denied, but see policy.Evaluator.Incidental
 	outcomeUnknownSource
 	outcomeUnsupported
 	outcomeMalformed
@@ -42,18 +43,34 @@ type lookup struct {
 	// quota is the quota that counts the lookup while it waits, or nil.
 	quota *quota
 
-	outcome outcome
-	rcode   int
-	soa     bool             // the reply carries denialSOA
-	answer  *resolver.Answer // if set, the reply is this and not rcode
-	err     error
+	// answerBytes is what the lookup has taken of Server.largeAnswers.
+	answerBytes int
+
+	// followsA is set for an AAAA question where sandboxes have no IPv6. It is looked up as A,
+	// and gets an empty answer only if that succeeds. Beside a failed A lookup, an empty
+	// answer would tell glibc that the name has no address, which is a permanent error.
+	followsA bool
+
+	outcome   outcome
+	rcode     int
+	soa       bool             // the reply carries denialSOA
+	answer    *resolver.Answer // if set, the reply is this and not rcode
+	blockedBy string           // if set, the reply has an extended error with this text
+	err       error
 }
 
 // waits reports whether finish has to run before there is a reply.
 func (l *lookup) waits() bool { return l.quota != nil }
 
-// release takes a lookup that waited off its quota.
-func (l *lookup) release() { l.quota.release(l.subject.UID) }
+// release gives back all that a lookup has taken.
+func (s *Server) release(l *lookup) {
+	if l.quota != nil {
+		l.quota.release(l.subject.UID)
+	}
+	if l.answerBytes > 0 {
+		s.largeAnswers.Release(l.subject.UID, l.answerBytes)
+	}
+}
 
 // begin does all that needs no waiting. It returns false if the packet gets no reply.
 func (s *Server) begin(l *lookup, source netip.Addr, packet []byte, overTCP bool) bool {
@@ -87,21 +104,28 @@ func (s *Server) judge(l *lookup) {
 		l.fail(l.verdict.Fault)
 	case !l.supported():
 		l.outcome, l.rcode, l.err = outcomeUnsupported, dns.RcodeRefused, errUnsupported
-	case l.qtype == dns.TypeAAAA && !s.cfg.IPv6:
-		l.outcome, l.cached = outcomeAnswered, true
 	default:
+		l.followsA = l.qtype == dns.TypeAAAA && !s.cfg.IPv6
 		s.tryCache(l)
 	}
 }
 
 func (s *Server) tryCache(l *lookup) {
-	quota := s.resolving
-	if l.answer = s.resolver.Cached(l.query()); l.answer != nil {
-		l.cached, quota = true, s.leasing
-		if s.subjects.Leased(l.subject, l.answer.Resolution) {
-			l.succeed()
-			return
+	l.answer = s.resolver.Cached(l.query())
+	l.cached = l.answer != nil
+	if l.cached && s.subjects.Leased(l.subject, l.resolution()) {
+		// A reply over TCP may have to wait for the client.
+		if !l.overTCP || s.chargeAnswer(l) {
+			s.succeed(l)
 		}
+		return
+	}
+	quota := s.resolving
+	switch {
+	case l.followsA:
+		quota = s.following
+	case l.cached:
+		quota = s.leasing
 	}
 	if !quota.take(l.subject.UID) {
 		l.fail(errOverQuota)
@@ -113,16 +137,15 @@ func (s *Server) tryCache(l *lookup) {
 // finish waits for the upstream and for the kernel.
 func (s *Server) finish(ctx context.Context, l *lookup) {
 	defer s.report(l)
-	if l.answer == nil {
-		var err error
-		if l.answer, err = s.resolver.Resolve(ctx, l.query()); err != nil {
-			l.fail(err)
-			return
-		}
+	if l.answer == nil && !s.resolve(ctx, l) {
+		return
+	}
+	if !s.chargeAnswer(l) {
+		return
 	}
 	ctx, cancel := context.WithTimeout(ctx, s.cfg.AdmitTimeout)
 	defer cancel()
-	verdict, err := s.subjects.Admit(ctx, l.subject, l.answer.Resolution)
+	verdict, err := s.subjects.Admit(ctx, l.subject, l.resolution())
 	if err != nil {
 		s.metrics.admitFailed.Inc()
 		l.fail(fmt.Errorf("leasing the answer: %w", err))
@@ -135,21 +158,82 @@ func (s *Server) finish(ctx context.Context, l *lookup) {
 	case verdict.Fault != nil:
 		l.fail(verdict.Fault)
 	default:
-		l.succeed()
+		s.succeed(l)
 	}
+}
+
+// resolve asks the upstream. If it returns false, the lookup has failed.
+func (s *Server) resolve(ctx context.Context, l *lookup) bool {
+	var err error
+	l.answer, err = s.resolver.Resolve(resolver.WithSubject(ctx, l.subject.UID), l.query())
+	if errors.Is(err, resolver.ErrBusy) {
+		l.quota.countRefusal(l.subject.UID)
+	}
+	if err != nil {
+		l.fail(err)
+	}
+	return err == nil
+}
+
+// unpackFactor bounds the memory that miekg/dns needs to unpack and pack a byte of a reply.
+const unpackFactor = 128
+
+// chargeAnswer pays for a large answer and its reply, which the lookup keeps
+// alive even if the cache drops the answer. If it returns false, the lookup has failed.
+func (s *Server) chargeAnswer(l *lookup) bool {
+	size := l.answer.Size()
+	if size <= smallAnswer {
+		return true
+	}
+	reply := min(size, l.maxReply())
+	if !l.fastPath {
+		reply *= unpackFactor
+	}
+	if s.largeAnswers.Take(l.subject.UID, size+reply) != nil {
+		s.metrics.answerRefused.Inc()
+		l.fail(errNoMemory)
+		return false
+	}
+	l.answerBytes = size + reply
+	return true
 }
 
 func (l *lookup) query() resolver.Query {
-	return resolver.Query{
-		Name: l.name, Type: l.qtype, DNSSECOK: l.dnssecOK, CheckingDisabled: l.checkingDisabled, Servers: l.verdict.Servers,
+	q := resolver.Query{Name: l.name, Type: l.qtype, DNSSECOK: l.dnssecOK, CheckingDisabled: l.checkingDisabled, Servers: l.verdict.Servers}
+	if l.followsA {
+		q.Type = dns.TypeA
 	}
+	return q
 }
 
-func (l *lookup) succeed() {
+// resolution is what the client will learn from the answer, and so what it needs leases for.
+func (l *lookup) resolution() policy.Resolution {
+	if l.followsA {
+		return policy.Resolution{Name: l.name}
+	}
+	return l.answer.Resolution
+}
+
+func (s *Server) succeed(l *lookup) {
 	l.outcome = outcomeAnswered
+	if l.followsA {
+		s.followA(l)
+		return
+	}
 	// An encrypted ClientHello would hide the name that the proxy judges.
 	if plain := l.answer.WithoutECH(); plain != l.answer && l.subject.Rules.Proxied() {
 		l.answer = plain
+	}
+}
+
+// followA turns the answer to an A lookup into the reply to an AAAA question.
+func (s *Server) followA(l *lookup) {
+	l.verdict.Verdict = l.subject.Rules.Through(l.verdict.Verdict, l.answer.Resolution.Via())
+	switch {
+	case !l.verdict.Allowed:
+		s.deny(l)
+	case !l.answer.NameError():
+		l.answer = nil
 	}
 }
 
@@ -159,19 +243,21 @@ func (l *lookup) fail(err error) {
 
 func (s *Server) deny(l *lookup) {
 	l.outcome, l.rcode, l.answer = outcomeDenied, dns.RcodeNameError, nil
-	switch {
-	case l.verdict.Reason == policy.ReasonInactive:
+	if l.verdict.Reason == policy.ReasonInactive {
 		// Without an SOA nobody caches this, and the subject may be active in a moment.
 		l.outcome = outcomeUnknownSource
-	case l.verdict.Refuse && !s.onSearchList(l.name):
-		l.rcode = dns.RcodeRefused
-	default:
-		l.soa = true
+		return
 	}
-}
-
-func (s *Server) onSearchList(name policy.Name) bool {
-	return slices.ContainsFunc(s.cfg.SearchDomains, name.Below)
+	if l.subject.Rules.Incidental(l.name, l.verdict.Verdict) {
+		l.outcome = outcomeIncidental
+	}
+	if l.verdict.Refuse {
+		l.rcode = dns.RcodeRefused
+	}
+	l.soa = !l.verdict.Refuse
+	if l.edns {
+		l.blockedBy = s.rules.of(l.verdict.Verdict).public
+	}
 }
 
 // appendReply packs the reply into buf, which must be empty.

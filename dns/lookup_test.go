@@ -22,7 +22,7 @@ import (
 
 func TestVerdicts(t *testing.T) {
 	overBothTransports(t, func(t *testing.T, network string) {
-		r := start(t, setup{Config: Config{SearchDomains: []policy.Name{"cluster.local"}}})
+		r := start(t, setup{})
 		for _, c := range []struct {
 			source    netip.Addr
 			name      string
@@ -56,6 +56,12 @@ func TestVerdicts(t *testing.T) {
 			{picky, "svc.test", dns.TypeHTTPS, `NOERROR; svc.test. 60 HTTPS 1 . alpn="h2" ech="AAAA"`, true},
 			{refusing, "svc.test", dns.TypeHTTPS, `NOERROR; svc.test. 60 HTTPS 1 . alpn="h2"`, false},
 			{refusing, "svc.test", dns.TypeHTTPS, `NOERROR; svc.test. 60 HTTPS 1 . alpn="h2"`, false},
+			{picky, "gone.test", dns.TypeAAAA, "NXDOMAIN; test. 30 SOA ns.test. admin.test. 1 1 1 1 30", false},
+			{picky, "broken.test", dns.TypeAAAA, servfail, true},
+			{picky, "cloaked.test", dns.TypeAAAA, denied, false},
+			{picky, "new.test", dns.TypeAAAA, "NOERROR", true},
+			{picky, "new.test", dns.TypeA, "NOERROR; new.test. 60 A 192.0.2.1", false},
+			{refusing, "1.2.0.192.in-addr.arpa", dns.TypePTR, denied, false},
 			{refusing, "a.example", dns.TypeA, "REFUSED", false},
 			{refusing, "a.test.cluster.local", dns.TypeA, denied, false},
 		} {
@@ -73,6 +79,41 @@ func TestVerdicts(t *testing.T) {
 func TestAAAAWithIPv6(t *testing.T) {
 	r := start(t, setup{Config: Config{IPv6: true}})
 	r.dial("udp", picky).expect("a.test", dns.TypeAAAA, "NOERROR; a.test. 60 AAAA 2001:db8::1")
+}
+
+func TestAnEmptyAAAAEarnsNoLeaseAndFailsWithTheKernel(t *testing.T) {
+	subjects := newSubjects()
+	var broken atomic.Bool
+	subjects.onAdmit = func(context.Context, *policy.Lookup) error {
+		if broken.Load() {
+			return errors.New("netlink is down")
+		}
+		return nil
+	}
+	conn := start(t, setup{subjects: subjects}).dial("udp", picky)
+	conn.expect("alias.test", dns.TypeAAAA, "NOERROR")
+	if got := subjects.lastAdmitted.Load(); len(got.Addrs)+len(got.Chain) > 0 {
+		t.Errorf("the question earned %+v", got)
+	}
+	broken.Store(true)
+	conn.expect("a.test", dns.TypeAAAA, servfail)
+}
+
+func TestADenialSaysWhy(t *testing.T) {
+	r := start(t, setup{})
+	for _, c := range []struct {
+		source     netip.Addr
+		name, want string
+	}{
+		{picky, "bad.test", "egress[0]"}, {picky, "cloaked.test", "egress[0]"}, {picky, `a\.b.example`, "default"},
+		{refusing, "a.example", "default"}, {open, "malware.test", "deny.always"},
+	} {
+		reply := r.dial("udp", c.source).exchange(question(c.name, dns.TypeA).SetEdns0(1232, false))
+		want := []dns.EDNS0{&dns.EDNS0_EDE{InfoCode: dns.ExtendedErrorCodeBlocked, ExtraText: c.want}}
+		if diff := cmp.Diff(want, reply.IsEdns0().Option); diff != "" {
+			t.Errorf("%s: %s", c.name, diff)
+		}
+	}
 }
 
 func TestNoAnswerLeavesBeforeItsLease(t *testing.T) {
@@ -96,7 +137,7 @@ func TestNoAnswerLeavesBeforeItsLease(t *testing.T) {
 			conn := r.dial(network, c.source)
 			conn.post("a.test")
 			resolvertest.Eventually(t, "Admit runs", func() bool { return int(subjects.admits.Load()) > i })
-			conn.expect("other.test", dns.TypeAAAA, "NOERROR") // fails if the answer came first
+			conn.expect("malware.test", dns.TypeA, denied) // fails if the answer came first
 			committed <- c.commit
 			if got := brief(unpack(t, conn.receive())); got != c.want {
 				t.Errorf("got %q, want %q", got, c.want)
@@ -172,13 +213,15 @@ func TestServersAndFault(t *testing.T) {
 }
 
 func TestEventsAndMetrics(t *testing.T) {
-	r := start(t, setup{Config: Config{SearchDomains: []policy.Name{"cluster.local"}}})
+	r := start(t, setup{})
 	addrs := []netip.Addr{netip.MustParseAddr("192.0.2.1")}
 	for _, want := range []events.Event{
 		{Source: picky, Name: "a.test", Allowed: true, Rule: "egress[1]", Addrs: addrs, Records: 1},
 		{Source: picky, Name: "a.test", Allowed: true, Rule: "egress[1]", Addrs: addrs, Records: 1, Cached: true},
 		{Source: picky, Name: "cloaked.test", Rule: "egress[0]"},
 		{Source: picky, Name: "a.cluster.local", Rule: "default", SearchList: true},
+		{Source: picky, Name: "a.test.cluster.local", Rule: "default", SearchList: true, Incidental: true},
+		{Source: picky, Name: "1.2.0.192.in-addr.arpa", Rule: "default", Incidental: true},
 		{Source: picky, Name: "broken.test", Allowed: true, Rule: "egress[1]", Error: fmt.Sprintf("resolver %s: replied REFUSED", r.upstream.Addr)},
 		{Source: stranger, Name: "a.test", Rule: "inactive"},
 	} {
@@ -188,7 +231,7 @@ func TestEventsAndMetrics(t *testing.T) {
 			t.Error(diff)
 		}
 	}
-	for outcome, want := range map[string]int{"answered": 2, "denied": 2, "failed": 1, "unknown_source": 1, "malformed": 0} {
+	for outcome, want := range map[string]int{"answered": 2, "denied": 2, "incidental": 2, "failed": 1, "unknown_source": 1, "malformed": 0} {
 		if got := r.metric("egress_dns_queries_total", outcome); got != want {
 			t.Errorf("%d %s, want %d", got, outcome, want)
 		}
@@ -202,7 +245,7 @@ func TestRuleTextsTellPlacesApart(t *testing.T) {
 	var texts ruleTexts
 	for number := range 3 * len(texts) {
 		verdict := policy.Verdict{Place: policy.Place{File: "deny.always", Number: number}}
-		if got := texts.of(verdict); got != verdict.Rule() {
+		if got := texts.of(verdict).text; got != verdict.Rule() {
 			t.Fatalf("got %s, want %s", got, verdict.Rule())
 		}
 	}

@@ -5,25 +5,43 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+
+	"fastlet-egress/internal/budget"
 )
 
-// limits divide a resource between subjects. Once the pod as a whole has reached busy,
-// a subject gets no more than guaranteed, so the rest of total is kept for quiet ones.
-type limits struct {
-	perSubject, guaranteed int // for one subject
-	busy, total            int // for the pod
+// smallAnswer is the size of answer that the costs of a query and of a connection include.
+const smallAnswer = 4 << 10
+
+// queryLimits are for queries that wait. Each has a goroutine and perhaps a small answer.
+func queryLimits(cfg Config) budget.Limits {
+	return budget.Limits{
+		Total: 4096, Max: cfg.QueriesPerSubject, Guaranteed: 8, Minimum: 2,
+		Account: cfg.Memory, UnitCost: budget.Cost{Heap: 6*budget.KiB + smallAnswer},
+	}
 }
 
-// The gap between busy and total holds what is guaranteed to 256 subjects.
-func queryLimits(perSubject int) limits {
-	return limits{perSubject: perSubject, guaranteed: 8, busy: 2048, total: 4096}
-}
-func connectionLimits(perSubject int) limits {
-	return limits{perSubject: perSubject, guaranteed: 2, busy: 512, total: 1024}
+// connectionCost is a goroutine, one query and its reply, and the socket's buffers.
+// The kernel lets a send buffer overshoot by one segment of up to 64 KiB.
+var connectionCost = budget.Cost{
+	Heap:   8*budget.KiB + maxDatagram + smallAnswer,
+	Kernel: 2*tcpReceiveBuffer + 2*tcpSendBuffer + 64*budget.KiB,
 }
 
-// Unknown sources may use any address, so they all count as one subject.
-func unknownSourceLimits() limits { return limits{perSubject: 32, guaranteed: 32, busy: 32, total: 32} }
+func connectionLimits(cfg Config) budget.Limits {
+	return budget.Limits{Total: 1024, Max: cfg.ConnectionsPerSubject, Guaranteed: 2, Minimum: 1, Account: cfg.Memory, UnitCost: connectionCost}
+}
+
+// unknownConnections is for all unknown sources together, since they may use any address.
+const unknownConnections = 8
+
+func unknownSourceLimits(cfg Config) budget.Limits {
+	return budget.Limits{Max: unknownConnections, Account: cfg.Memory, UnitCost: connectionCost}
+}
+
+// largeAnswerLimits are in bytes.
+func largeAnswerLimits(cfg Config) budget.Limits {
+	return budget.Limits{Guaranteed: 512 << 10, Minimum: 32 << 10, Account: cfg.Memory, UnitCost: budget.Cost{Heap: 1}}
+}
 
 // A subject that is refused floodRefusals times within floodWindow is not waiting
 // for its answers. While it keeps that up it gets a part of its quota, since the
@@ -34,57 +52,56 @@ const (
 	floodDivisor  = 16
 )
 
-// quota counts what each subject holds, and how often it was refused recently.
+// quota is a budget.Quota that counts its refusals, and gives less to a subject that floods.
 type quota struct {
-	limits
-	refused prometheus.Counter
+	*budget.Quota
+	floodMax int
+	refused  prometheus.Counter
+	now      func() time.Time
 
-	mu    sync.Mutex
-	held  map[string]int // by UID
-	inUse int
-
-	now                  func() time.Time
+	mu                   sync.Mutex // guards the fields below
 	windowEnd            time.Time
-	refusals, lastWindow map[string]int
+	refusals, lastWindow map[string]int // by UID
 }
 
-func newQuota(l limits, refused prometheus.Counter, now func() time.Time) *quota {
-	return &quota{limits: l, refused: refused, held: map[string]int{}, now: now, refusals: map[string]int{}}
+func newQuota(limits budget.Limits, refused prometheus.Counter, now func() time.Time) *quota {
+	return &quota{Quota: budget.NewQuota(limits), floodMax: max(limits.Max/floodDivisor, limits.Guaranteed), refused: refused, now: now}
 }
 
 // take reports whether the subject may have one more. It never waits.
 func (q *quota) take(uid string) bool {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	held, perSubject := q.held[uid], q.perSubject
-	if held >= q.guaranteed && q.floods(uid) {
-		perSubject /= floodDivisor
-	}
-	if held >= perSubject || q.inUse >= q.total || q.inUse >= q.busy && held >= q.guaranteed {
-		q.refused.Inc()
-		q.refusals[uid]++
+	if q.Held(uid) >= q.floodMax && q.floods(uid) || q.Take(uid, 1) != nil {
+		q.countRefusal(uid)
 		return false
 	}
-	q.held[uid]++
-	q.inUse++
 	return true
 }
 
+func (q *quota) release(uid string) { q.Release(uid, 1) }
+
+func (q *quota) countRefusal(uid string) {
+	q.refused.Inc()
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.advanceWindow()
+	q.refusals[uid]++
+}
+
 func (q *quota) floods(uid string) bool {
-	if now := q.now(); !now.Before(q.windowEnd) {
-		if now.Sub(q.windowEnd) >= floodWindow {
-			clear(q.refusals)
-		}
-		q.lastWindow, q.refusals, q.windowEnd = q.refusals, map[string]int{}, now.Add(floodWindow)
-	}
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.advanceWindow()
 	return max(q.refusals[uid], q.lastWindow[uid]) >= floodRefusals
 }
 
-func (q *quota) release(uid string) {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	q.inUse--
-	if q.held[uid]--; q.held[uid] == 0 {
-		delete(q.held, uid)
+// advanceWindow needs mu.
+func (q *quota) advanceWindow() {
+	now := q.now()
+	if now.Before(q.windowEnd) {
+		return
 	}
+	if now.Sub(q.windowEnd) >= floodWindow {
+		clear(q.refusals)
+	}
+	q.lastWindow, q.refusals, q.windowEnd = q.refusals, map[string]int{}, now.Add(floodWindow)
 }

@@ -9,7 +9,7 @@ import (
 
 func TestAFloodShrinksItsOwnQuotaWhileItLasts(t *testing.T) {
 	now := time.Unix(1, 0)
-	q := newQuota(queryLimits(256), prometheus.NewCounter(prometheus.CounterOpts{Name: "refused"}), func() time.Time { return now })
+	q := newQuota(queryLimits(Config{QueriesPerSubject: 256}), prometheus.NewCounter(prometheus.CounterOpts{Name: "refused"}), func() time.Time { return now })
 	granted := func(uid string, tries int) (count int) {
 		for range tries {
 			if q.take(uid) {

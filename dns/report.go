@@ -23,11 +23,14 @@ func (s *Server) report(l *lookup) {
 		Subject:    l.subject.UID,
 		Source:     l.source,
 		Allowed:    l.verdict.Allowed,
-		Rule:       s.rules.of(l.verdict.Verdict),
+		Rule:       s.rules.of(l.verdict.Verdict).text,
 		Name:       l.name,
 		Type:       dns.Type(l.qtype).String(),
 		Cached:     l.cached,
-		SearchList: s.onSearchList(l.name),
+		Incidental: l.outcome == outcomeIncidental,
+	}
+	if pod := l.subject.Rules.Pod; pod != nil {
+		event.SearchList = pod.UnderSearchDomain(l.name)
 	}
 	if l.answer != nil {
 		event.Addrs, event.Records = l.answer.Addrs, l.answer.Records()
@@ -38,31 +41,32 @@ func (s *Server) report(l *lookup) {
 	s.recorder.Record(event)
 }
 
-// ruleTexts remembers recent results of Verdict.Rule, which would otherwise
+// ruleTexts remembers recent results of Verdict.Rule and PublicRule, which would otherwise
 // cost a cached lookup more than all the rest of its work.
 type ruleTexts [256]atomic.Pointer[ruleText]
 
 type ruleText struct {
-	place policy.Place
-	text  string
+	place        policy.Place
+	text, public string
 }
 
-func (t *ruleTexts) of(verdict policy.Verdict) string {
+func (t *ruleTexts) of(verdict policy.Verdict) ruleText {
 	if verdict.Place.File == "" {
-		return verdict.Rule()
+		return ruleText{text: verdict.Rule(), public: verdict.PublicRule()}
 	}
 	slot := &t[uint(verdict.Place.Number+41*len(verdict.Place.File))%uint(len(t))]
 	known := slot.Load()
 	if known == nil || known.place != verdict.Place {
-		known = &ruleText{verdict.Place, verdict.Rule()}
+		known = &ruleText{verdict.Place, verdict.Rule(), verdict.PublicRule()}
 		slot.Store(known)
 	}
-	return known.text
+	return *known
 }
 
 type metrics struct {
 	queries, replyFailed [outcomes]prometheus.Counter
 	denied, admitFailed  prometheus.Counter
+	answerRefused        prometheus.Counter
 	overLimit            *prometheus.CounterVec
 }
 
@@ -82,12 +86,14 @@ func newMetrics(reg prometheus.Registerer, dropped func() float64) *metrics {
 		admitFailed: counter("egress_dns_lease_failed_total", "Answers withheld because their leases could not be installed."),
 		overLimit:   counters("egress_dns_turned_away_total", "limit", "Queries and connections refused for being over a limit."),
 	}
+	m.answerRefused = m.overLimit.WithLabelValues("large_answers")
 	queries := counters("egress_dns_queries_total", "outcome", "DNS messages from sandboxes, by how they ended.")
 	replyFailed := counters("egress_dns_reply_failed_total", "stage", "DNS replies that could not be sent.")
 	for o, labels := range [outcomes]struct{ outcome, stage string }{
 		outcomeFailed:        {"failed", "upstream_error"},
 		outcomeAnswered:      {"answered", "answer"},
 		outcomeDenied:        {"denied", "deny"},
+		outcomeIncidental:    {"incidental", "deny"},
 		outcomeUnknownSource: {"unknown_source", "unknown_source"},
 		outcomeUnsupported:   {"unsupported", "malformed"},
 		outcomeMalformed:     {"malformed", "malformed"},

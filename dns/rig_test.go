@@ -39,6 +39,8 @@ type fakeSubjects struct {
 	leased sync.Map
 	admits atomic.Int32
 
+	lastAdmitted atomic.Pointer[policy.Resolution]
+
 	onAsk   func(policy.Name, *policy.Lookup)
 	onAdmit func(context.Context, *policy.Lookup) error
 }
@@ -50,6 +52,10 @@ type lease struct {
 
 func newSubjects() *fakeSubjects {
 	f := &fakeSubjects{known: map[netip.Addr]policy.Subject{}}
+	pod := &policy.Pod{SearchDomains: []policy.Name{"cluster.local"}}
+	var feed policy.ListBuilder
+	feed.Add(policy.Target{Pattern: policy.Pattern{Name: "malware.test"}}, "deny.always.feed", 12)
+	overlay := &policy.Overlay{Deny: feed.List()}
 	for addr, text := range map[netip.Addr]string{
 		picky:                `{"defaultAction":"deny","egress":[{"action":"deny","target":"bad.test"},{"action":"allow","target":"*.test"}]}`,
 		open:                 `{"defaultAction":"allow"}`,
@@ -57,7 +63,7 @@ func newSubjects() *fakeSubjects {
 		refusing:             `{"allow_out":["*.test"]}`,
 		tenant:               `{"dns":["192.0.2.53"],"egress_ip":["192.0.2.0/24"]}`,
 	} {
-		rules := policy.Evaluator{Pod: new(policy.Pod), Overlay: new(policy.Overlay), Policy: policy.MustParse(text)}
+		rules := policy.Evaluator{Pod: pod, Overlay: overlay, Policy: policy.MustParse(text)}
 		f.known[addr] = policy.Subject{UID: "uid-" + addr.String(), Addr: addr, Rules: rules}
 	}
 	return f
@@ -83,6 +89,7 @@ func (f *fakeSubjects) Leased(subject policy.Subject, answer policy.Resolution) 
 
 func (f *fakeSubjects) Admit(ctx context.Context, subject policy.Subject, answer policy.Resolution) (policy.Lookup, error) {
 	f.admits.Add(1)
+	f.lastAdmitted.Store(&answer)
 	verdict := subject.Rules.Lookup(answer.Name)
 	verdict.Verdict = subject.Rules.Chain(answer.Name, answer.Via())
 	if f.onAdmit != nil {
@@ -174,7 +181,7 @@ func listen(t testing.TB, s setup) *rig {
 	var err error
 	if s.resolver == nil {
 		r.upstream = resolvertest.Start(t, zone)
-		cfg := resolver.Config{Servers: []netip.AddrPort{r.upstream.Addr}, Timeout: 10 * resolvertest.Patience, Now: r.clock.Now}
+		cfg := resolver.Config{Servers: []netip.AddrPort{r.upstream.Addr}, Timeout: 10 * resolvertest.Patience, Now: r.clock.Now, Memory: s.Memory}
 		if s.resolver, err = resolver.New(cfg, r.reg, zap.NewNop()); err != nil {
 			t.Fatal(err)
 		}

@@ -13,6 +13,7 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/sync/errgroup"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/events"
 )
 
@@ -27,10 +28,13 @@ type Server struct {
 	metrics  *metrics
 	rules    ruleTexts
 
-	// Cached answers that only lack a lease have a quota of their own, so that they
-	// never wait behind a subject's slow lookups.
-	resolving, leasing          *quota
-	connections, unknownSources *quota
+	// Cached answers that only lack a lease have a quota of their own, so that they never wait
+	// behind a subject's slow lookups. So do AAAA questions that wait for the name's A lookup,
+	// or each call of getaddrinfo would count twice.
+	resolving, leasing, following *quota
+	connections, unknownSources   *quota
+	largeAnswers                  *budget.Quota
+	backlogs                      backlogs
 
 	listeners []*net.TCPListener
 	udp       udpSockets
@@ -52,22 +56,24 @@ func Listen(cfg Config, subjects Subjects, upstream Resolver, recorder events.Re
 		}
 	}
 	s.metrics = newMetrics(reg, s.udp.dropped)
-	s.resolving = newQuota(queryLimits(cfg.QueriesPerSubject), s.metrics.overLimit.WithLabelValues("queries"), cfg.Now)
-	s.leasing = newQuota(queryLimits(cfg.QueriesPerSubject), s.metrics.overLimit.WithLabelValues("lease_waits"), cfg.Now)
-	s.connections = newQuota(connectionLimits(cfg.ConnectionsPerSubject), s.metrics.overLimit.WithLabelValues("connections"), cfg.Now)
-	s.unknownSources = newQuota(unknownSourceLimits(), s.metrics.overLimit.WithLabelValues("unknown_connections"), cfg.Now)
+	quota := func(limits budget.Limits, label string) *quota {
+		return newQuota(limits, s.metrics.overLimit.WithLabelValues(label), cfg.Now)
+	}
+	s.resolving = quota(queryLimits(cfg), "queries")
+	s.following = quota(queryLimits(cfg), "queries")
+	s.leasing = quota(queryLimits(cfg), "lease_waits")
+	s.connections = quota(connectionLimits(cfg), "connections")
+	s.unknownSources = quota(unknownSourceLimits(cfg), "unknown_connections")
+	s.largeAnswers = budget.NewQuota(largeAnswerLimits(cfg))
+	s.backlogs = backlogs{memory: cfg.Memory, queues: map[int]*backlog{}}
 	return s, nil
 }
 
 // bind takes the TCP port first. That fails if another egress process is
 // running, whose SO_REUSEPORT group our UDP sockets would otherwise join silently.
 func (s *Server) bind(addr netip.AddrPort) error {
-	network := "tcp6"
-	if addr.Addr().Is4() {
-		network = "tcp4"
-	}
 	for retries := 10; ; retries-- {
-		listener, err := net.ListenTCP(network, net.TCPAddrFromAddrPort(addr))
+		listener, err := listenTCP(addr)
 		if err != nil {
 			return err
 		}
@@ -95,6 +101,7 @@ func (s *Server) Serve(ctx context.Context) error {
 	for _, sockets := range s.udp.split(udpWorkers()) {
 		loops.Go(func() error { return s.serveUDP(ctx, sockets) })
 	}
+	loops.Go(func() error { s.backlogs.run(ctx); return nil })
 	return loops.Wait()
 }
 

@@ -70,8 +70,8 @@ func TestStoppingEndsLookupsAndFreesSockets(t *testing.T) {
 	before := descriptors()
 	r.stop()
 	idle.expectClosed()
-	if freed := before - descriptors(); freed < queuesPerWildcard || r.resolving.inUse+r.connections.inUse != 0 {
-		t.Errorf("%d descriptors freed, %d lookups and %d connections left", freed, r.resolving.inUse, r.connections.inUse)
+	if freed := before - descriptors(); freed < queuesPerWildcard || r.resolving.InUse()+r.connections.InUse() != 0 {
+		t.Errorf("%d descriptors freed, %d lookups and %d connections left", freed, r.resolving.InUse(), r.connections.InUse())
 	}
 }
 

@@ -78,30 +78,39 @@ func openUDP(addr netip.AddrPort) (int, error) {
 }
 
 func configureUDP(fd int, addr netip.Addr) (err error) {
-	set := func(level, option, value int) {
-		err = errors.Join(err, unix.SetsockoptInt(fd, level, option, value))
+	enable := func(level, option int) {
+		err = errors.Join(err, unix.SetsockoptInt(fd, level, option, 1))
 	}
 	size := singleQueueBuffer
 	if addr.Is6() {
-		set(unix.IPPROTO_IPV6, unix.IPV6_V6ONLY, 1)
+		enable(unix.IPPROTO_IPV6, unix.IPV6_V6ONLY)
 	}
 	if addr.IsUnspecified() {
 		size = queueBuffer
-		set(unix.SOL_SOCKET, unix.SO_REUSEPORT, 1)
+		enable(unix.SOL_SOCKET, unix.SO_REUSEPORT)
 		if addr.Is4() {
-			set(unix.IPPROTO_IP, unix.IP_PKTINFO, 1)
+			enable(unix.IPPROTO_IP, unix.IP_PKTINFO)
 		} else {
-			set(unix.IPPROTO_IPV6, unix.IPV6_RECVPKTINFO, 1)
+			enable(unix.IPPROTO_IPV6, unix.IPV6_RECVPKTINFO)
 		}
 	}
-	// The FORCE options override the node's limits, but are refused in a user namespace.
-	if unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, size) != nil {
-		set(unix.SOL_SOCKET, unix.SO_RCVBUF, size)
+	return os.NewSyscallError("setsockopt", errors.Join(err, setReceiveBuffer(fd, size), setSendBuffer(fd, size)))
+}
+
+func setReceiveBuffer(fd, size int) error {
+	return setBuffer(fd, unix.SO_RCVBUFFORCE, unix.SO_RCVBUF, size)
+}
+
+func setSendBuffer(fd, size int) error {
+	return setBuffer(fd, unix.SO_SNDBUFFORCE, unix.SO_SNDBUF, size)
+}
+
+// setBuffer first tries the option that overrides the node's limits, which is refused in a user namespace.
+func setBuffer(fd, forced, plain, size int) error {
+	if unix.SetsockoptInt(fd, unix.SOL_SOCKET, forced, size) == nil {
+		return nil
 	}
-	if unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_SNDBUFFORCE, size) != nil {
-		set(unix.SOL_SOCKET, unix.SO_SNDBUF, size)
-	}
-	return os.NewSyscallError("setsockopt", err)
+	return unix.SetsockoptInt(fd, unix.SOL_SOCKET, plain, size)
 }
 
 // steerBySource makes the last byte of a datagram's source address the index
@@ -139,16 +148,18 @@ func (u *udpSockets) dropped() float64 {
 	defer u.mu.Unlock()
 	var total float64
 	for _, fd := range u.fds {
-		var info [unix.SK_MEMINFO_VARS]uint32
-		size := uint32(unsafe.Sizeof(info))
-		_, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), unix.SOL_SOCKET, unix.SO_MEMINFO,
-			uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
-		if errno == 0 {
-			total += float64(info[unix.SK_MEMINFO_DROPS])
-		}
+		total += float64(memoryInfo(fd)[unix.SK_MEMINFO_DROPS])
 	}
 	u.lastDrop = max(u.lastDrop, total)
 	return u.lastDrop
+}
+
+// memoryInfo reads a socket's SO_MEMINFO. It is all zero if that fails.
+func memoryInfo(fd int) (info [unix.SK_MEMINFO_VARS]uint32) {
+	size := uint32(unsafe.Sizeof(info))
+	_, _, _ = unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), unix.SOL_SOCKET, unix.SO_MEMINFO,
+		uintptr(unsafe.Pointer(&info)), uintptr(unsafe.Pointer(&size)), 0)
+	return info
 }
 
 func (u *udpSockets) close() {

@@ -9,9 +9,11 @@ import (
 	"net"
 	"net/netip"
 	"sync"
+	"syscall"
 	"time"
 
 	"go.uber.org/zap"
+	"golang.org/x/sys/unix"
 	"golang.org/x/time/rate"
 
 	"fastlet-egress/internal/policy"
@@ -19,6 +21,33 @@ import (
 
 // acceptPause gives a process that is out of descriptors time to close some.
 const acceptPause = 50 * time.Millisecond
+
+// The buffers of a connection, which the kernel doubles. Left to grow, those of
+// clients that do not read would take megabytes each.
+const (
+	tcpReceiveBuffer = 8 << 10
+	tcpSendBuffer    = 16 << 10
+)
+
+// listenTCP sizes the buffers of the listener, from which each connection inherits them.
+func listenTCP(addr netip.AddrPort) (*net.TCPListener, error) {
+	network := "tcp6"
+	if addr.Addr().Is4() {
+		network = "tcp4"
+	}
+	config := net.ListenConfig{Control: func(_, _ string, raw syscall.RawConn) (err error) {
+		controlErr := raw.Control(func(fd uintptr) {
+			err = errors.Join(setReceiveBuffer(int(fd), tcpReceiveBuffer), setSendBuffer(int(fd), tcpSendBuffer))
+		})
+		return errors.Join(controlErr, err)
+	}}
+	config.SetMultipathTCP(false) // each subflow would have buffers of its own
+	listener, err := config.Listen(context.Background(), network, addr.String())
+	if err != nil {
+		return nil, err
+	}
+	return listener.(*net.TCPListener), nil
+}
 
 func (s *Server) serveTCP(ctx context.Context, listener *net.TCPListener) error {
 	defer context.AfterFunc(ctx, func() { listener.Close() })()
@@ -73,14 +102,9 @@ type tcpClient struct {
 	writing sync.Mutex // held while a reply is packed and written
 }
 
-// tcpSendBuffer holds the largest reply. Left to grow, the buffers of
-// clients that do not read would take megabytes each.
-const tcpSendBuffer = 64 << 10
-
 func (c *tcpClient) serve(ctx context.Context) {
-	defer c.conn.Close()
 	defer context.AfterFunc(ctx, func() { c.conn.Close() })()
-	_ = c.conn.SetWriteBuffer(tcpSendBuffer)
+	defer c.close()
 
 	// A client that has finished sending still gets its replies.
 	var waiting sync.WaitGroup
@@ -97,14 +121,43 @@ func (c *tcpClient) serve(ctx context.Context) {
 		case !c.server.begin(l, c.source, packet, true):
 		case l.waits():
 			waiting.Go(func() {
-				defer l.release() // last, so that unread replies count against the quota
+				defer c.server.release(l) // last, so that unread replies count against the quota
 				c.server.finish(ctx, l)
 				c.write(l)
 			})
 		default:
 			c.write(l)
+			c.server.release(l)
 		}
 	}
+}
+
+// close gives the client time to take its last replies, and resets the connection if it does
+// not. After an ordinary close the kernel would keep them for minutes, outside any quota.
+func (c *tcpClient) close() {
+	const pollInterval = 20 * time.Millisecond
+	deadline := time.Now().Add(c.server.cfg.TransferTimeout)
+	for c.unsentBytes() > 0 {
+		if time.Now().After(deadline) {
+			reset(c.conn)
+			return
+		}
+		time.Sleep(pollInterval)
+	}
+	c.conn.Close()
+}
+
+// unsentBytes is zero for a closed connection.
+func (c *tcpClient) unsentBytes() (unsent int) {
+	if raw, err := c.conn.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) {
+			// After a reset the count stays as it was, though the data is gone.
+			if _, err := unix.Getpeername(int(fd)); err == nil {
+				unsent, _ = unix.IoctlGetInt(int(fd), unix.SIOCOUTQ)
+			}
+		})
+	}
+	return unsent
 }
 
 // read returns the next message. A message that is too long is cut to one

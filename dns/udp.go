@@ -43,6 +43,9 @@ func (s *Server) serveUDP(ctx context.Context, sockets []int) error {
 
 func (w *udpWorker) serveBatch(ctx context.Context, fd int) error {
 	n, err := w.receive(fd)
+	if n == batchSize {
+		w.backlogs.noteFullBatch(fd)
+	}
 	var l lookup
 	for i := range n {
 		packet := w.packet(i)
@@ -63,8 +66,9 @@ func (w *udpWorker) serveBatch(ctx context.Context, fd int) error {
 func (s *Server) finishLater(ctx context.Context, fd int, client peer, l lookup) {
 	s.handlers.Go(func() {
 		s.finish(ctx, &l)
-		l.release() // before the reply, or the client's next query could find the quota full
-		if !client.send(fd, s.appendReply(nil, &l)) {
+		reply := s.appendReply(nil, &l)
+		s.release(&l) // before the reply, or the client's next query could find the quota full
+		if !client.send(fd, reply) {
 			s.metrics.replyFailed[l.outcome].Inc()
 		}
 	})

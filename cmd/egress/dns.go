@@ -5,6 +5,7 @@ import (
 	"fmt"
 
 	"fastlet-egress/dns"
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/resolver"
 )
 
@@ -19,13 +20,13 @@ func (d *daemon) openResolver() error {
 	}
 	d.resolver, err = resolver.New(resolver.Config{
 		Servers: d.Upstreams, Timeout: d.UpstreamTimeout, ProbeName: d.ProbeName, ProbeInterval: d.ProbeInterval,
-		Mark: d.mark(), Unmarked: d.ExemptResolvers,
+		Mark: d.mark(), Unmarked: d.ExemptResolvers, Memory: d.memory.Account(budget.Lookups),
 	}, d.metrics, d.log)
 	return err
 }
 
 func (d *daemon) listenDNS() (err error) {
-	d.dns, err = dns.Listen(dns.Config{Addrs: d.redirectedTo(dnsPort), IPv6: d.Profile == sidecar, SearchDomains: d.search},
+	d.dns, err = dns.Listen(dns.Config{Addrs: d.redirectedTo(dnsPort), IPv6: d.Profile == sidecar, Memory: d.memory.Account(budget.Lookups)},
 		d.lookups, d.resolver, d.events, d.metrics, d.log)
 	return err
 }
