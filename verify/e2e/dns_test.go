@@ -214,6 +214,43 @@ func TestResolversFailOver(t *testing.T) {
 	})
 }
 
+func TestALostDatagramFailsNoLookupAndAnOutageFailsBothTypes(t *testing.T) {
+	t.Parallel()
+	l := started(t)
+	l.World.Zone.Add("*.lossy.test", lab.Web)
+	l.World.Resolver.Handle(func(query *dns.Msg) *dns.Msg {
+		if l.World.Resolver.Asked("a.lossy.test") < 2 {
+			return nil
+		}
+		return l.World.Zone.Answer(query)
+	})
+	box := l.Sandbox("a").Activate(lab.DefaultDeny(lab.Allow("*.lossy.test")))
+	box.Resolves("a.lossy.test", lab.Web)
+
+	l.World.Resolver.Fail(dns.RcodeServerFailure)
+	for _, kind := range []uint16{dns.TypeA, dns.TypeAAAA} {
+		if code := box.Ask("udp", lab.Query("b.lossy.test", kind)).Code(); code != "SERVFAIL" {
+			t.Errorf("%s gets %s during an outage", dns.Type(kind), code)
+		}
+	}
+}
+
+func TestDenialsSayWhyAndReverseLookupsAreNone(t *testing.T) {
+	t.Parallel()
+	l := started(t)
+	l.ConfigMap.Apply(lab.Rules{lab.DenyAlways: "# the list\nmalware.test"})
+	box := l.Sandbox("a").Activate(`{"allow_out":["a.test"]}`)
+	for name, place := range map[string]string{"malware.test": "deny.always", "b.test": "default"} {
+		wantText(t, box.Ask("udp", lab.Query(name, dns.TypeA).SetEdns0(1232, false)).String(), "15 (Blocked): ("+place+")")
+	}
+	if code := box.Ask("udp", lab.Query("10.113.0.203.in-addr.arpa", dns.TypePTR)).Code(); code != "NXDOMAIN" {
+		t.Errorf("a reverse lookup gets %s", code)
+	}
+	if got := l.Metric("egress_policy_denied_total"); got != 2 {
+		t.Errorf("%v denials are counted, want 2", got)
+	}
+}
+
 // holdAnswers keeps the resolver from answering until release is called.
 func holdAnswers(t *testing.T, l *lab.Lab, held func(name string) bool) (release func()) {
 	gate := make(chan struct{})
@@ -263,7 +300,7 @@ func TestOneSandboxCannotUseUpDNS(t *testing.T) {
 	holdAnswers(t, l, func(name string) bool { return dns.IsSubDomain("slow.test.", name) })
 	greedy, modest := l.Sandbox("greedy").Activate(lab.DefaultAllow()), l.Sandbox("modest").Activate(lab.DefaultAllow())
 	greedy.Resolves("a.test", lab.Web)
-	const queries, connections = 256, 32 // the shares in docs/dns.md
+	const queries, connections = 256, 32 // the quotas in docs/dns.md
 	for i := range queries + 10 {
 		sendUDP(t, greedy.Host, lab.HostPort(lab.Gateway, 53), packed(t, lab.Query(fmt.Sprint(i, ".slow.test"), dns.TypeA)))
 	}
