@@ -83,9 +83,9 @@ spec:
             summary: "A sandbox in {{ $labels.pod }} sends from addresses that are not its own."
             description: The packets were dropped.
         - alert: EgressMemoryHigh
-          expr: process_resident_memory_bytes{job="fastlet-egress"} > 220 * 1024 * 1024
+          expr: egress_memory_usage_bytes / egress_memory_limit_bytes > 0.9
           for: 10m
           labels: {severity: warning}
           annotations:
-            summary: "egress in {{ $labels.pod }} is near the 256 MiB limit."
-            description: A reload needs room for two revisions. Shorten the feeds, or raise the limit and this threshold.
+            summary: "egress in {{ $labels.pod }} is near its memory limit."
+            description: egress_memory_budget_bytes shows what holds the memory. Shorten the feeds, or raise the limit.

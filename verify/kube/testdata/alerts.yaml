@@ -23,8 +23,10 @@ tests:
       - {series: 'egress_dns_upstream_up{upstream="a", pod="bad"}', values: 0x30}
       - {series: 'egress_blocked_packets_total{reason="spoof", pod="good"}', values: 0+1x30}
       - {series: 'egress_blocked_packets_total{reason="spoof", pod="bad"}', values: 0+60x30}
-      - {series: 'process_resident_memory_bytes{job="fastlet-egress", pod="good"}', values: 30000000x30}
-      - {series: 'process_resident_memory_bytes{job="fastlet-egress", pod="bad"}', values: 250000000x30}
+      - {series: 'egress_memory_usage_bytes{pod="good"}', values: 250000000x30}
+      - {series: 'egress_memory_limit_bytes{pod="good"}', values: 536870912x30}
+      - {series: 'egress_memory_usage_bytes{pod="bad"}', values: 250000000x30}
+      - {series: 'egress_memory_limit_bytes{pod="bad"}', values: 268435456x30}
       - {series: 'egress_dns_upstream_up{upstream="b", pod="good"}', values: 0x30}
       - {series: 'egress_blocked_packets_total{reason="default_deny", pod="good"}', values: 0+9000x30}
       - {series: 'egress_policy_denied_total{pod="good"}', values: 0+9000x30}
