@@ -4,49 +4,17 @@
 package endurance
 
 import (
-	"fmt"
 	"math/rand/v2"
 	"os"
-	"os/exec"
-	"path/filepath"
-	"runtime"
-	"runtime/debug"
-	"slices"
 	"strconv"
-	"syscall"
 	"testing"
 
 	"fastlet-egress/verify/lab"
 )
 
-// TestMain runs these tests without the race detector, which would double their
-// time, slow the flood and distort the heap figures; the other packages look for
-// races. So under -race the tests, and with them the daemon, are built again.
-func TestMain(m *testing.M) {
-	build, _ := debug.ReadBuildInfo()
-	if build == nil || !slices.Contains(build.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) || testing.CoverMode() != "" {
-		lab.Main(m)
-	} else if err := runPlain(); err != nil {
-		fmt.Fprintln(os.Stderr, "FAIL: without the race detector:", err)
-		os.Exit(1)
-	}
-}
-
-func runPlain() error {
-	dir, err := os.MkdirTemp("", "endurance")
-	if err != nil {
-		return err
-	}
-	defer os.RemoveAll(dir)
-	path := filepath.Join(dir, "endurance.test")
-	if out, err := exec.Command("go", "test", "-c", "-race=false", "-vet=off", "-o", path, ".").CombinedOutput(); err != nil {
-		return fmt.Errorf("%w\n%s", err, out)
-	}
-	runtime.LockOSThread() // the parent-death signal is tied to the thread that forks
-	plain := exec.Command(path, os.Args[1:]...)
-	plain.Stdout, plain.Stderr, plain.SysProcAttr = os.Stdout, os.Stderr, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	return plain.Run()
-}
+// The race detector would double the time of these tests, slow the flood and
+// distort the heap figures. The other packages look for races.
+func TestMain(m *testing.M) { lab.MainWithoutRace(m) }
 
 // scaled is count, or many times that under SOAK.
 func scaled(count int) int {

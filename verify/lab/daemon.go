@@ -33,7 +33,8 @@ type Daemon struct {
 	lab      *Lab
 	cmd      *exec.Cmd
 	exited   chan struct{}
-	logStart int // where this run's part begins
+	logStart int    // where this run's part begins
+	disk     string // the folder that moveToDisk has made, if any
 }
 
 func newDaemon(l *Lab) *Daemon {
@@ -42,6 +43,9 @@ func newDaemon(l *Lab) *Daemon {
 	d.Settings = Settings{
 		"PROFILE": "fast-sandbox", "MODE": "dns+nft", "DNS_UPSTREAM": Resolver1,
 		"RULES_DIR": l.ConfigMap.Dir, "POLICY_DIR": d.StateDir,
+	}
+	if features := os.Getenv(disableVar); features != "" {
+		d.Settings["DISABLE_KERNEL_FEATURES"] = features
 	}
 	l.must(os.Mkdir(d.StateDir, 0o700))
 	l.must(os.WriteFile(d.LogFile, nil, 0o644))
@@ -194,12 +198,22 @@ func (d *Daemon) waitLog(skip int, texts []string) string {
 
 var crashReport = regexp.MustCompile(`(?m)^(WARNING: DATA RACE|panic: |fatal error: )|http: panic serving`)
 
+// end kills the process, if there is one.
+func (d *Daemon) end() {
+	if d.cmd != nil {
+		_ = d.cmd.Process.Kill() // it may be gone
+		<-d.exited
+	}
+}
+
 func (d *Daemon) finish() {
+	if d.disk != "" {
+		defer os.RemoveAll(d.disk)
+	}
 	if d.cmd == nil {
 		return
 	}
-	_ = d.cmd.Process.Kill() // it may be gone
-	<-d.exited
+	d.end()
 	const shown = 12 << 10
 	log := d.FullLog()
 	if at := crashReport.FindStringIndex(log); at != nil {

@@ -7,6 +7,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
+	"syscall"
 	"testing"
 
 	"fastlet-egress/verify/isolate"
@@ -17,6 +19,34 @@ const Binary = "/run/lab/bin/egress"
 
 // Main is the TestMain of a package that uses the lab.
 func Main(m *testing.M) { isolate.RunTests(m, Enter()) }
+
+// MainWithoutRace is Main for tests that the race detector would distort. Under
+// -race it builds the package's tests, and with them the daemon, again without it.
+func MainWithoutRace(m *testing.M) {
+	if !raceEnabled || testing.CoverMode() != "" {
+		Main(m)
+	} else if err := runWithoutRace(); err != nil {
+		fmt.Fprintln(os.Stderr, "FAIL: without the race detector:", err)
+		os.Exit(1)
+	}
+}
+
+func runWithoutRace() error {
+	dir, err := os.MkdirTemp("", "norace")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(dir)
+	path := filepath.Join(dir, filepath.Base(os.Args[0]))
+	if out, err := exec.Command("go", "test", "-c", "-race=false", "-vet=off", "-o", path, ".").CombinedOutput(); err != nil {
+		return fmt.Errorf("%w\n%s", err, out)
+	}
+	runtime.LockOSThread() // the parent-death signal is tied to the thread that forks
+	tests := exec.Command(path, os.Args[1:]...)
+	tests.Stdout, tests.Stderr = os.Stdout, os.Stderr
+	tests.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	return tests.Run()
+}
 
 // Enter is isolate.Enter with the egress binary brought along: the one that
 // EGRESS_BIN names, or else a new build, with the race detector if we have it.

@@ -54,12 +54,20 @@ const (
 	Table  = "opensandbox-fast-sandbox"
 )
 
-const (
-	// Patience bounds the wait for what should happen, on a very busy machine too.
-	Patience = 20 * time.Second
-	// Silence is how long nothing must arrive for a packet to count as dropped.
-	Silence = 250 * time.Millisecond
-)
+// GatewayMAC is the address of the bridge, as it stands in a frame.
+const GatewayMAC = "\x02\x00\x00\x00\x00\x01"
+
+// Silence is how long nothing must arrive for a packet to count as dropped.
+const Silence = 250 * time.Millisecond
+
+// Patience bounds the wait for what should happen, on a very busy machine too.
+// It is 20 s, or the duration in LAB_PATIENCE, which emulated guests need.
+var Patience = func() time.Duration {
+	if patience, err := time.ParseDuration(os.Getenv("LAB_PATIENCE")); err == nil {
+		return patience
+	}
+	return 20 * time.Second
+}()
 
 // T is what the lab needs of a testing.TB. Programs get one from Program.
 type T interface {

@@ -96,7 +96,7 @@ func (l *Lab) ensureBridge() error {
 		return nil
 	}
 	// Without an address of its own, a bridge changes it as ports come and go.
-	attrs := netlink.LinkAttrs{Name: Bridge, HardwareAddr: net.HardwareAddr{2, 0, 0, 0, 0, 1}}
+	attrs := netlink.LinkAttrs{Name: Bridge, HardwareAddr: net.HardwareAddr(GatewayMAC)}
 	if err := l.Pod.Do(func() error { return netlink.LinkAdd(&netlink.Bridge{LinkAttrs: attrs}) }); err != nil {
 		return fmt.Errorf("add the bridge: %w", err)
 	}
