@@ -1,0 +1,183 @@
+//go:build memory
+
+package memory
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"os"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/miekg/dns"
+
+	"fastlet-egress/verify/lab"
+)
+
+// TestNoisyNeighbours runs two sandboxes of every kind of noise at once, at 256 MiB
+// and 500m, while the rules are edited and the daemon is killed. Nothing that the
+// quiet sandboxes do is retried, and all of it must succeed.
+func TestNoisyNeighbours(t *testing.T) {
+	cycles, stretch := 1, 4*time.Second
+	if os.Getenv("SOAK") == "1" {
+		cycles, stretch = 12, 10*time.Second
+	}
+	rules := withFeed(feed(50_000, address))
+	rules["keep.leases"] = "true" // or an edit could come between a lookup and its connection
+	p := newPod(t, lab.Limits{Memory: memoryLimit, MilliCPU: 500})
+	p.ConfigMap.Publish(rules)
+	p.start()
+	p.activate(p.quiet, everyName)
+	relayed := p.activate(p.Sandbox("relayed"), proxiedPolicy)
+
+	s := newSoak(p)
+	defer s.stop()
+	p.quiet.Resolves(quietName, lab.Web)
+	s.watch("an open TCP connection", echoOver(p.quiet.Open("tcp", lab.Web, 443), 1000))
+	s.watch("fragmented datagrams", echoOver(p.quiet.Open("udp", lab.Web, lab.UDPPort), 3000))
+	s.watchWhileUp("a lookup and a connection", func(n int) error { return resolveAndConnect(p.quiet, n) })
+	s.watchWhileUp("a request through the proxy", func(n int) error {
+		session, err := relayed.Visit(fmt.Sprintf("r%d.test", n), lab.Web, 443)
+		if err == nil {
+			session.Close()
+		}
+		return err
+	})
+	for _, kind := range noises {
+		s.makeNoise(kind, 2)
+	}
+
+	for cycle := 0; cycle < cycles && !t.Failed(); cycle++ {
+		time.Sleep(stretch)
+		rules[[]string{lab.DenyAlways, feedKey}[cycle%2]] += fmt.Sprintf("203.0.113.%d\n", 100+cycle)
+		if !p.publish(rules) && cycle%2 == 0 {
+			t.Error("a one-line edit of deny.always was refused")
+		}
+		// A sandbox that comes late gets its part too.
+		late := p.activate(p.Sandbox(fmt.Sprint("late", cycle)), proxiedPolicy)
+		late.Served("late.test", lab.Web, 443)
+		time.Sleep(stretch)
+		s.whileDown(p.restart)
+	}
+	time.Sleep(stretch)
+	s.stop()
+	p.checkServing()
+}
+
+// soak runs the sandboxes' loops, each on a goroutine of its own, until stop.
+type soak struct {
+	*pod
+	ctx     context.Context
+	cancel  context.CancelFunc
+	running sync.WaitGroup
+
+	// up is held for writing from a kill to the end of the replay, and for reading by what needs the daemon.
+	up sync.RWMutex
+}
+
+func newSoak(p *pod) *soak {
+	ctx, cancel := context.WithCancel(p.t.Context())
+	return &soak{pod: p, ctx: ctx, cancel: cancel}
+}
+
+func (s *soak) stop() {
+	s.cancel()
+	s.running.Wait()
+}
+
+func (s *soak) whileDown(restart func()) {
+	s.up.Lock()
+	defer s.up.Unlock()
+	restart()
+}
+
+// watch repeats what a quiet sandbox does, and fails the test at the first error.
+func (s *soak) watch(what string, do func(n int) error) {
+	s.running.Go(func() {
+		n := 0
+		for ; pause(s.ctx, 50*time.Millisecond); n++ {
+			if err := do(n); err != nil {
+				s.t.Errorf("%s, number %d: %v", what, n, err)
+				return
+			}
+		}
+		s.t.Logf("%s: %d times", what, n)
+	})
+}
+
+// watchWhileUp is watch for what needs the daemon. It also logs the longest time that one call took.
+func (s *soak) watchWhileUp(what string, do func(n int) error) {
+	var longest time.Duration
+	s.t.Cleanup(func() { s.t.Logf("%s: at most %v", what, longest.Round(time.Millisecond)) })
+	s.watch(what, func(n int) error {
+		s.up.RLock()
+		defer s.up.RUnlock()
+		began := time.Now()
+		err := do(n)
+		longest = max(longest, time.Since(began))
+		return err
+	})
+}
+
+// makeNoise starts sandboxes of one kind. It fails the test if none of their rounds gets anything done.
+func (s *soak) makeNoise(kind noise, sandboxes int) {
+	s.t.Helper()
+	var rounds atomic.Int64
+	for n := range sandboxes {
+		box := s.Sandbox(fmt.Sprint(kind.name, n))
+		if kind.policy != "" {
+			s.activate(box, kind.policy)
+		}
+		s.running.Go(func() {
+			for number := 0; pause(s.ctx, 200*time.Millisecond); number++ {
+				if kind.round(s.ctx, box, number) {
+					rounds.Add(1)
+				}
+			}
+		})
+	}
+	s.t.Cleanup(func() {
+		s.t.Logf("noise of %s: %d rounds", kind.name, rounds.Load())
+		if rounds.Load() == 0 && !s.t.Failed() {
+			s.t.Errorf("the noise of %s never got through, so it proves nothing", kind.name)
+		}
+	})
+}
+
+// echoOver sends a numbered block, which must come back whole.
+func echoOver(conn net.Conn, size int) func(n int) error {
+	return func(n int) error {
+		block, back := bytes.Repeat([]byte{byte(n)}, size), make([]byte, size)
+		_ = conn.SetDeadline(time.Now().Add(lab.Patience)) // fails only once closed
+		if _, err := conn.Write(block); err != nil {
+			return err
+		}
+		if _, err := io.ReadFull(conn, back); err != nil {
+			return err
+		}
+		if !bytes.Equal(back, block) {
+			return fmt.Errorf("block %d came back as block %d", block[0], back[0])
+		}
+		return nil
+	}
+}
+
+// resolveAndConnect uses a name with an address of its own, so that it needs a new lease.
+func resolveAndConnect(box *lab.Sandbox, n int) error {
+	answer, err := box.Exchange("udp", lab.Gateway, lab.Query(fmt.Sprintf("%d.%s", n, singleDomain), dns.TypeA), lab.Patience)
+	if err != nil {
+		return err
+	}
+	if len(answer.Addresses()) != 1 {
+		return fmt.Errorf("the lookup got %s %v", answer.Code(), answer.Addresses())
+	}
+	if outcome := box.TCP(answer.Addresses()[0], 443); outcome != lab.Passes {
+		return fmt.Errorf("the connection to %s: %s", answer.Addresses()[0], outcome)
+	}
+	return nil
+}
