@@ -13,12 +13,21 @@ BENCH_TOOLS = dnsmasq dnsperf haproxy ip iperf3 nft
 TEST_TOOLS = $(sort cc conntrack curl dig git nsenter openssl ping $(BENCH_TOOLS))
 KUBE_TOOLS = cc curl etcd ip kube-apiserver kubectl nft nsenter promtool
 IMAGE_TOOLS = buildah curl nft nsenter setpriv
+KERNEL_TOOLS = conntrack curl depmod dig git ip mke2fs nft nsenter openssl ping qemu-system-x86_64 xz
+MEMORY_TOOLS = curl nft nsenter
+NODE_TOOLS = containerd ctr curl etcd host-local ip iptables kube-apiserver kube-controller-manager kube-proxy \
+	kube-scheduler kubectl kubelet nft nsenter openssl runc unshare
+CLIENT_TOOLS = apt-get chromium curl git nft npm psql python3-grpcio python3-pip python3-websockets ssh
 LINT_TOOLS = golangci-lint shellcheck
 
-.PHONY: help build install dist demo shell tools test test-kube test-image soak bench lint clean
+# The suites that have a make target of their own, so that go test ./... leaves them out.
+TAGS = clients,image,kernels,kube,memory,node
+OPTIONAL_FEATURES = arp,bridge,connlimit,counter,fib,limit,log,mangle,numgen,objref,reject,socket,zones
+
+.PHONY: help build install dist demo shell tools test test-kube test-image test-memory test-kernels test-plain-kernel test-node test-clients soak bench lint clean
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 build: ## Build the static binary bin/egress
 	$(GO_BUILD) -o bin/egress ./cmd/egress
@@ -45,7 +54,7 @@ shell: ## Open a shell in a sandbox of the lab
 	@go run ./verify/shell
 
 tools: ## Install what the tests and linters need
-	@verify/need-tools.sh $(sort $(TEST_TOOLS) $(KUBE_TOOLS) $(IMAGE_TOOLS) $(LINT_TOOLS))
+	@verify/need-tools.sh $(sort $(TEST_TOOLS) $(KUBE_TOOLS) $(IMAGE_TOOLS) $(KERNEL_TOOLS) $(NODE_TOOLS) $(CLIENT_TOOLS) $(LINT_TOOLS))
 
 # The first go test stops with advice where namespaces are forbidden, instead of
 # skipping every kernel test. Go's test cache cannot see the daemon's sources
@@ -65,9 +74,32 @@ test-image: ## Build the Dockerfiles with buildah and run them (needs root)
 	go mod download
 	CI=true go test -race -count=1 -tags image $(TESTFLAGS) ./verify/image
 
-soak: ## Run the model and endurance tests at full length
+# The race detector's shadow memory would be most of what the daemon uses.
+test-memory: ## Load the daemon at a pool's memory limit (needs root)
+	@verify/need-tools.sh $(MEMORY_TOOLS)
+	CI=true go test -count=1 -timeout 20m -tags memory $(TESTFLAGS) ./verify/memory
+
+test-kernels: ## Test on Debian's Linux 5.10, 6.1 and 6.12 under qemu (KERNELS)
+	@verify/need-tools.sh $(KERNEL_TOOLS)
+	verify/kernels/run.sh $(KERNELS)
+
+test-plain-kernel: ## Run the end-to-end tests with every optional kernel feature off
+	@verify/need-tools.sh $(TEST_TOOLS)
+	CI=true LAB_DISABLE=$(OPTIONAL_FEATURES) go test -count=1 -parallel 8 $(TESTFLAGS) ./verify/e2e ./verify/proxied ./verify/sidecar
+
+# The daemon goes into an image and runs at its real limits, so it is static and has no race detector.
+test-node: ## Run the manifests on a real kubelet (needs root and cgroup v1)
+	@verify/need-tools.sh $(NODE_TOOLS)
+	CI=true CGO_ENABLED=0 go test -count=1 -parallel 8 -tags node $(TESTFLAGS) ./verify/node
+
+test-clients: ## Run pip, npm, go, apt, git, psql, gRPC and Chromium under policies
+	@verify/need-tools.sh $(CLIENT_TOOLS)
+	CI=true go test -count=1 -parallel 4 -tags clients $(TESTFLAGS) ./verify/clients
+
+soak: ## Run the model, endurance and noisy-neighbour tests at full length
 	@verify/need-tools.sh $(TEST_TOOLS)
 	SOAK=1 go test -count=1 -timeout 60m $(TESTFLAGS) ./verify/model/... ./verify/endurance/...
+	SOAK=1 go test -count=1 -timeout 60m -tags memory -run TestNoisyNeighbours $(TESTFLAGS) ./verify/memory
 
 bench: ## Measure the daemon beside references (BENCHFLAGS=-h lists options)
 	@verify/need-tools.sh $(BENCH_TOOLS)
@@ -75,8 +107,8 @@ bench: ## Measure the daemon beside references (BENCHFLAGS=-h lists options)
 
 lint: ## Run go vet, golangci-lint and shellcheck
 	@verify/need-tools.sh $(LINT_TOOLS)
-	go vet -tags kube,image ./...
-	golangci-lint run --build-tags kube,image ./...
+	go vet -tags $(TAGS) ./...
+	golangci-lint run --build-tags $(TAGS) ./...
 	shellcheck $(SCRIPTS)
 
 clean: ## Delete bin/ and dist/

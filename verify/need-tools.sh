@@ -7,7 +7,14 @@ tools=${TOOLS:-${XDG_CACHE_HOME:-$HOME/.cache}/fastlet-egress}
 PATH=$PATH:/usr/sbin:/sbin:$tools/bin
 linter_version=2.12.2
 
-have() { command -v "$1" >/dev/null; }
+# A name that starts with python3- is a module of the system's Python.
+have() {
+	case $1 in
+	python3-grpcio) /usr/bin/python3 -c 'import grpc' 2>/dev/null ;;
+	python3-*) /usr/bin/python3 -c "import ${1#python3-}" 2>/dev/null ;;
+	*) command -v "$1" >/dev/null ;;
+	esac
+}
 
 manager=
 for candidate in dnf apt-get; do
@@ -22,14 +29,22 @@ package() {
 	dnf:dnsmasq) echo dnsmasq ;;
 	dnf:ip) echo iproute ;;
 	dnf:ping) echo iputils ;;
+	dnf:psql) echo postgresql ;;
 	dnf:shellcheck) echo ShellCheck ;;
+	dnf:ssh) echo openssh-clients ;;
 	*:cc) echo gcc libc6-dev ;;
+	*:depmod) echo kmod ;;
 	*:dig) echo bind9-dnsutils ;;
 	*:dnsmasq) echo dnsmasq-base ;;
 	*:ip) echo iproute2 ;;
+	*:mke2fs) echo e2fsprogs ;;
 	*:nft) echo nftables ;;
-	*:nsenter | *:setpriv) echo util-linux ;;
+	*:nsenter | *:setpriv | *:unshare) echo util-linux ;;
 	*:ping) echo iputils-ping ;;
+	*:psql) echo postgresql-client ;;
+	*:qemu-system-x86_64) echo qemu-system-x86 ;;
+	*:ssh) echo openssh-client ;;
+	*:xz) echo xz-utils ;;
 	*) echo "$1" ;;
 	esac
 }
@@ -42,7 +57,7 @@ from_system() {
 	case $manager in
 	apt-get)
 		as_root apt-get update -qq &&
-			as_root env DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends "$@"
+			as_root env DEBIAN_FRONTEND=noninteractive apt-get -o DPkg::Lock::Timeout=120 install -qq -y --no-install-recommends "$@"
 		;;
 	dnf) as_root dnf install -q -y "$@" ;;
 	*) false ;;
@@ -51,24 +66,31 @@ from_system() {
 
 # from_conda COMMAND PACKAGE
 from_conda() {
-	have micromamba && micromamba create -q -y -p "$tools/$1" -c conda-forge "$2" && ln -sf "$tools/$1/bin/$1" "$tools/bin/"
+	prefix=$tools/${2%=*}
+	[ -x "$prefix/bin/$1" ] || { have micromamba && micromamba create -q -y -p "$prefix" -c conda-forge "$2"; } || return
+	ln -sf "$prefix/bin/$1" "$tools/bin/"
 }
 
-# Installing Debian's prometheus would start a server, so it is only unpacked.
-unpack_promtool() (
-	[ "$manager" = apt-get ] && mkdir -p "$tools/promtool" && cd "$tools/promtool" || exit
-	as_root apt-get update -qq || true # the lists may be good enough
-	apt-get download -qq promtool 2>/dev/null || apt-get download -qq prometheus || exit
-	dpkg-deb --fsys-tarfile ./*.deb | tar -x -C "$tools/bin" --strip-components 3 ./usr/bin/promtool && rm ./*.deb
+# unpack PACKAGE PATH... links programs of a Debian package into $TOOLS/bin.
+# Installing these packages would start their servers, so they are only unpacked.
+unpack() (
+	folder=$tools/$1
+	[ "$manager" = apt-get ] && mkdir -p "$folder" && cd "$folder" || exit
+	apt-get download -qq "$1" 2>/dev/null || { as_root apt-get update -qq && apt-get download -qq "$1"; } || exit
+	dpkg-deb -x ./*.deb . && rm ./*.deb || exit
+	shift
+	for path; do ln -sf "$folder/$path" "$tools/bin/"; done
 )
 
 from_elsewhere() {
 	mkdir -p "$tools/bin"
 	case $1 in
 	etcd) from_conda etcd etcd ;;
-	kube-apiserver) from_conda kube-apiserver kubernetes-server ;;
 	kubectl) from_conda kubectl kubernetes-client ;;
-	promtool) unpack_promtool ;;
+	kube*) from_conda "$1" kubernetes-server ;;
+	containerd | ctr) unpack containerd usr/bin/containerd usr/bin/ctr usr/bin/containerd-shim-runc-v2 ;;
+	host-local) unpack containernetworking-plugins usr/lib/cni/host-local ;;
+	promtool) unpack promtool usr/bin/promtool 2>/dev/null || unpack prometheus usr/bin/promtool ;;
 	golangci-lint)
 		# Compiling it takes minutes.
 		from_conda golangci-lint "golangci-lint=$linter_version" ||
@@ -81,7 +103,7 @@ packages=
 others=
 for tool; do
 	have "$tool" || case $tool in
-	etcd | kube-apiserver | kubectl | promtool | golangci-lint) others="$others $tool" ;;
+	containerd | ctr | etcd | host-local | kube* | promtool | golangci-lint) others="$others $tool" ;;
 	*) packages="$packages $(package "$tool")" ;;
 	esac
 done
@@ -93,7 +115,7 @@ if [ -n "$packages" ] && ! from_system $packages && [ -n "$manager" ]; then
 	echo "That failed. Try: sudo $manager install$packages" >&2
 fi
 for tool in $others; do
-	from_elsewhere "$tool" || true # named below
+	have "$tool" || from_elsewhere "$tool" || true # named below
 done
 
 status=0
