@@ -66,6 +66,11 @@ func TestConnection(t *testing.T) {
 		{"deny; allow a.test 443", "192.0.2.1:443", "a.test", none, "allowed by egress[0], by name"},
 		{"deny; allow a.test 443", "192.0.2.1:8443", "a.test", open, "denied by default"},
 		{"allow; allow a.test 443", "192.0.2.1:8443", "a.test", none, "allowed by default"},
+		{"deny; allow a.test; allow 192.0.2.0/24", "192.0.2.1:443", "a.test", none, "allowed by egress[1]"},
+		{"deny; allow a.test; allow 192.0.2.0/24 80", "192.0.2.1:443", "a.test", none, "allowed by egress[0], by name"},
+		{"deny; allow a.test", "10.7.0.1:443", "a.test", none, "allowed by allow.always:2"},
+		{"allow; allow a.test", "192.0.2.1:443", "a.test", open, "allowed by egress[0], by name"},
+		{"deny; deny a.test; allow 192.0.2.0/24", "192.0.2.1:443", "a.test", none, "denied by egress[0]"},
 		{"deny; allow a.test", "192.0.2.1:22", "", open, "allowed by lease"},
 		{"deny; allow a.test", "192.0.2.1:80", "", open, "denied by default"},
 		{"deny; allow a.test", "192.0.2.1:443", "", policy.Lease{Always: true}, "denied by default"},
@@ -91,6 +96,82 @@ func TestConnection(t *testing.T) {
 		}
 		if got != c.want {
 			t.Errorf("%s: %q to %s with %+v: %s, want %s", c.rules, c.name, c.to, c.lease, got, c.want)
+		}
+	}
+}
+
+func TestRouteByPreamble(t *testing.T) {
+	none, open := policy.Lease{}, policy.Lease{Open: true}
+	relay := func(kind policy.Preamble, port uint16) policy.Relay {
+		return policy.Relay{Destination: netip.AddrPortFrom(netip.MustParseAddr("192.0.2.1"), port), Preamble: kind}
+	}
+	connect := func(port uint16, host string, targetPort uint16) policy.Relay {
+		r := relay(policy.ProxyRequest, port)
+		r.TargetPort = targetPort
+		if addr, err := netip.ParseAddr(host); err == nil {
+			r.TargetAddr = addr
+		} else {
+			r.Name = policy.Name(host)
+		}
+		return r
+	}
+	const denyOut = `{"deny_out":["bad.test"]}`
+	for _, c := range []struct {
+		rules string
+		relay policy.Relay
+		lease policy.Lease
+		want  string
+	}{
+		{"deny; allow a.test", relay(policy.Greeting, 443), open, "allowed by lease"},
+		{"deny; allow a.test", relay(policy.Greeting, 443), none, "denied by default"},
+		{"deny; allow a.test 80", relay(policy.Greeting, 443), policy.Lease{Ports: policy.PortsOf(80)}, "denied by default"},
+		{denyOut, relay(policy.Greeting, 80), policy.Lease{Blocked: true}, "denied by rule"},
+
+		{"deny; allow a.test", connect(80, "a.test", 443), open, "allowed by lease"},
+		{"deny; allow a.test", connect(80, "a.test", 443), none, "denied by default"},
+		{"deny; allow a.test", connect(3128, "b.test", 443), open, "denied by default"},
+		{"deny; allow a.test", connect(3128, "b.test", 443), policy.Lease{Always: true}, "denied by default"},
+		{"deny; allow a.test 443", connect(3128, "a.test", 443), open, "allowed by lease"},
+		{"deny; allow a.test 443", connect(3128, "a.test", 22), open, "denied by default"},
+		{"deny; allow 192.0.2.1", connect(3128, "b.test", 443), none, "allowed by egress[0]"},
+		{"deny; allow 192.0.2.1; deny b.test", connect(3128, "b.test", 443), none, "denied by egress[1]"},
+		{"allow", connect(3128, "never.test", 443), none, "denied by deny.always:1"},
+		{"allow; allow a.test", connect(3128, "a.test", 443), none, "allowed by default"},
+		{denyOut, connect(80, "good.test", 80), policy.Lease{Blocked: true}, "allowed by default"},
+
+		{"deny; allow a.test", connect(3128, "192.0.2.9", 443), open, "denied by default"},
+		{"deny; allow a.test; allow 192.0.2.9", connect(3128, "192.0.2.9", 443), open, "allowed by lease"},
+		{"allow", connect(3128, "192.0.2.66", 443), none, "denied by deny.always:2"},
+		{"deny; allow a.test", connect(8080, "192.0.2.1", 8080), open, "allowed by lease"},
+		{"deny; allow a.test", connect(80, "192.0.2.1", 80), open, "denied by default"},
+		{"deny; allow a.test", connect(80, "", 80), open, "denied by default"},
+	} {
+		route := connectionRules(t, c.rules).Route(c.relay, c.lease)
+		if route.String() != c.want || route.ByName {
+			t.Errorf("%s: %+v with %+v: %s, by name %t; want %s", c.rules, c.relay, c.lease, route, route.ByName, c.want)
+		}
+	}
+}
+
+func TestFullName(t *testing.T) {
+	rules := connectionRules(t, "deny; deny bad.test; allow *.local")
+	rules.Pod.SearchDomains = []policy.Name{"team.svc.local", "svc.local"}
+	for _, c := range []struct{ name, addr, leased, want policy.Name }{
+		{"store", "10.8.0.1", "store.team.svc.local", "store.team.svc.local"},
+		{"store.team", "10.8.0.1", "store.team.svc.local", "store.team.svc.local"},
+		{"store", "10.8.0.1", "store.svc.local store.team.svc.local", "store.team.svc.local"},
+		{"store", "10.8.0.1", "store store.svc.local", "store"},
+		{"store", "10.8.0.1", "store.other.svc.local", "store"},
+		{"store", "10.8.0.1", "shop.svc.local", "store"},
+		{"store", "10.9.0.1", "store.svc.local", "store"},
+		{"bad.test", "10.8.0.1", "bad.test.svc.local", "bad.test"},
+	} {
+		var leased []policy.Name
+		for name := range strings.FieldsSeq(string(c.leased)) {
+			leased = append(leased, policy.Name(name))
+		}
+		if got := rules.FullName(c.name, netip.MustParseAddr(string(c.addr)), leased); got != c.want {
+			t.Errorf("%s at %s, leased through %s: %s, want %s", c.name, c.addr, c.leased, got, c.want)
 		}
 	}
 }
@@ -146,6 +227,7 @@ func TestConnectionRelay(t *testing.T) {
 		{"deny; allow 192.0.2.1", steered, policy.Lease{}, "denied by default"},
 		{"deny; allow a.test; deny 192.0.2.2", steered, policy.Lease{}, "denied by egress[1]"},
 		{"deny; allow a.test; deny cdn.test", steered, policy.Lease{}, "denied by egress[1]"},
+		{"deny; allow a.test; allow 192.0.2.1", steered, policy.Lease{}, "allowed by egress[0]"},
 		{"allow", chosen, policy.Lease{}, "allowed by default"},
 		{"deny; allow a.test", chosen, policy.Lease{}, "denied by default"},
 		{"deny; allow a.test", chosen, policy.Lease{Open: true, Blocked: true}, "allowed by egress[0]"},
