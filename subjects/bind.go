@@ -5,6 +5,7 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"errors"
+	"fmt"
 	"io/fs"
 	"time"
 
@@ -21,6 +22,9 @@ type Binding struct {
 	Name, Namespace string
 	Network         state.Network // may be zero with a null input
 	Input           *string       // the policy's text, or nil to take the policy away
+
+	// Invalid says why the rest of the call cannot be used. Only UID, Fence and a valid Network.Addr count then.
+	Invalid error
 }
 
 const nullInput = "null input"
@@ -33,20 +37,34 @@ func (b Binding) digest() string {
 	return hex.EncodeToString(sum[:16])
 }
 
+func (b Binding) parse() (*policy.Policy, error) {
+	if b.Invalid != nil || b.Input == nil {
+		return nil, b.Invalid
+	}
+	input, err := policy.Parse([]byte(*b.Input))
+	if err != nil {
+		return nil, fmt.Errorf("binding.input: %w", err)
+	}
+	return input, nil
+}
+
 // Bind registers a subject, or brings it in line with a new input. A new subject
 // is denying until Activate. It returns warnings about the policy.
 func (r *Registry) Bind(ctx context.Context, b Binding) (warnings []string, err error) {
 	start := time.Now()
-	var input *policy.Policy
-	if b.Input != nil {
-		if input, err = policy.Parse([]byte(*b.Input)); err != nil {
-			return nil, refuse(ErrInvalid, "binding.input: %v", err)
-		}
-	}
 	err = r.withSubjectAndAddr(ctx, b.UID, b.Network.Addr, func(s *state.Subject) error {
+		again := s != nil && s.Fence == b.Fence
+		if !again {
+			if err := r.removePredecessors(s, b); err != nil {
+				return err
+			}
+		}
+		input, err := b.parse()
+		if err != nil {
+			return refuse(ErrInvalid, "%v", err)
+		}
 		var result outcome
-		var err error
-		if s != nil && s.Fence == b.Fence {
+		if again {
 			result, err = r.bindAgain(ctx, s, b, input)
 		} else {
 			result, err = r.bindAnew(ctx, s, b, input)
@@ -112,7 +130,7 @@ func (r *Registry) takeInput(record *state.Record, b Binding, input *policy.Poli
 	return nil
 }
 
-// bindAnew handles a new UID, or a new fence for the subject old.
+// bindAnew handles a new UID, or a new fence for the subject old, which has been removed by now.
 func (r *Registry) bindAnew(ctx context.Context, old *state.Subject, b Binding, input *policy.Policy) (outcome, error) {
 	if !b.Network.Addr.IsValid() {
 		if old != nil {
@@ -134,8 +152,8 @@ func (r *Registry) bindAnew(ctx context.Context, old *state.Subject, b Binding, 
 	}
 	next.Fence, next.Name, next.Namespace, next.Network, next.Ready = b.Fence, b.Name, b.Namespace, b.Network, false
 
-	if err := r.removePredecessors(old, next); err != nil {
-		return outcome{}, err
+	if r.view().Len() >= state.MaxSubjects {
+		return outcome{}, refuse(ErrConflict, "this pod already has its limit of %d subjects", state.MaxSubjects)
 	}
 	if input == nil {
 		if err := r.deleteRecord(b.UID); err != nil {
@@ -156,19 +174,16 @@ func (r *Registry) bindAnew(ctx context.Context, old *state.Subject, b Binding, 
 	return result, err
 }
 
-// removePredecessors removes the subject's earlier incarnation and the last tenant of its
-// address. They go before anything that can fail, or the new sandbox would run
-// under their policy.
-func (r *Registry) removePredecessors(old *state.Subject, next state.Registration) (err error) {
-	if holder := r.view().At(next.Network.Addr); holder != nil && holder.UID != next.UID {
-		r.logf(holder.UID, "removed: subject s-%s has taken over %s", next.UID, next.Network.Addr)
+// removePredecessors removes the subject's earlier incarnation and the last tenant of
+// its address. They go before anything that can fail, even before the input is
+// checked, or the new sandbox would run under their policy.
+func (r *Registry) removePredecessors(old *state.Subject, b Binding) (err error) {
+	if holder := r.view().At(b.Network.Addr); holder != nil && holder.UID != b.UID {
+		r.logf(holder.UID, "removed: subject s-%s has taken over %s", b.UID, b.Network.Addr)
 		err = r.remove(holder)
 	}
 	if old != nil {
 		err = errors.Join(err, r.remove(old))
-	}
-	if err == nil && r.view().Len() >= state.MaxSubjects {
-		return refuse(ErrConflict, "this pod already has its limit of %d subjects", state.MaxSubjects)
 	}
 	return err
 }

@@ -95,11 +95,7 @@ func (s *fastSandbox) perform(ctx context.Context, e *envelope) (warnings []stri
 	}
 	switch e.Operation {
 	case setBinding:
-		binding, err := e.binding()
-		if err != nil {
-			return nil, Invalid("%w", err)
-		}
-		return s.registry.Bind(ctx, binding)
+		return s.registry.Bind(ctx, e.binding())
 	case lifecycleHook:
 		return nil, s.hook(ctx, e)
 	case removeBinding:

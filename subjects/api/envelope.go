@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -88,20 +89,19 @@ func (e *envelope) check() error {
 	if err := checkUID(e.Sandbox.UID); err != nil {
 		return fmt.Errorf("sandbox.uid: %w", err)
 	}
-	for _, field := range []struct {
-		name, text string
-		required   bool
-	}{
-		{"revision.runtimeInstanceId", e.Revision.RuntimeInstanceID, true},
-		{"revision.attachmentId", e.Revision.AttachmentID, true},
-		{"sandbox.name", e.Sandbox.Name, false},
-		{"sandbox.namespace", e.Sandbox.Namespace, false},
-	} {
-		if field.required && strings.TrimSpace(field.text) == "" {
-			return fmt.Errorf("%s: required", field.name)
-		} else if len(field.text) > maxTextSize {
-			return fmt.Errorf("%s: at most %d bytes, got %d", field.name, maxTextSize, len(field.text))
-		}
+	return cmp.Or(checkFencePart("runtimeInstanceId", e.Revision.RuntimeInstanceID), checkFencePart("attachmentId", e.Revision.AttachmentID))
+}
+
+func checkFencePart(field, text string) error {
+	if strings.TrimSpace(text) == "" {
+		return fmt.Errorf("revision.%s: required", field)
+	}
+	return checkLength("revision."+field, text)
+}
+
+func checkLength(field, text string) error {
+	if len(text) > maxTextSize {
+		return fmt.Errorf("%s: at most %d bytes, got %d", field, maxTextSize, len(text))
 	}
 	return nil
 }
@@ -123,22 +123,30 @@ func (e *envelope) fence() state.Fence {
 	return state.Fence{Incarnation: e.Revision.RuntimeInstanceID, Attachment: e.Revision.AttachmentID}
 }
 
-func (e *envelope) binding() (b subjects.Binding, err error) {
-	b = subjects.Binding{UID: e.Sandbox.UID, Fence: e.fence(), Name: e.Sandbox.Name, Namespace: e.Sandbox.Namespace}
-	switch {
-	case len(e.Binding.Input) == 0:
-		return b, errors.New("binding.input: required")
-	case json.Unmarshal(e.Binding.Input, &b.Input) != nil:
-		return b, errors.New("binding.input: want a string that holds the policy, or null")
-	case b.Input != nil && len(*b.Input) > policy.MaxSize:
-		return b, fmt.Errorf("binding.input: a policy has at most %d bytes, got %d", policy.MaxSize, len(*b.Input))
-	}
-	if slot := e.Attachment.Network; b.Input != nil || slot.IP != "" && slot.HostVeth != "" {
-		if b.Network, err = slot.parse(); err != nil {
-			return b, fmt.Errorf("attachment.network.%w", err)
+// binding returns even an invalid binding, because that too says that its slot has a new tenant.
+func (e *envelope) binding() subjects.Binding {
+	b := subjects.Binding{UID: e.Sandbox.UID, Fence: e.fence(), Name: e.Sandbox.Name, Namespace: e.Sandbox.Namespace}
+	var badInput, badNetwork error
+	b.Input, badInput = parseInput(e.Binding.Input)
+	if slot := e.Attachment.Network; b.Input != nil || badInput != nil || slot.IP != "" && slot.HostVeth != "" {
+		if b.Network, badNetwork = slot.parse(); badNetwork != nil {
+			badNetwork = fmt.Errorf("attachment.network.%w", badNetwork)
 		}
 	}
-	return b, nil
+	b.Invalid = cmp.Or(checkLength("sandbox.name", b.Name), checkLength("sandbox.namespace", b.Namespace), badInput, badNetwork)
+	return b
+}
+
+func parseInput(field json.RawMessage) (input *string, _ error) {
+	switch {
+	case len(field) == 0:
+		return nil, errors.New("binding.input: required")
+	case json.Unmarshal(field, &input) != nil:
+		return nil, errors.New("binding.input: want a string that holds the policy, or null")
+	case input != nil && len(*input) > policy.MaxSize:
+		return nil, fmt.Errorf("binding.input: a policy has at most %d bytes, got %d", policy.MaxSize, len(*input))
+	}
+	return input, nil
 }
 
 func (n network) parse() (slot state.Network, err error) {

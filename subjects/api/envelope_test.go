@@ -19,7 +19,8 @@ func readEnvelope(data []byte) (e envelope, b subjects.Binding, err error) {
 		err = e.check()
 	}
 	if err == nil && e.Operation == setBinding {
-		b, err = e.binding()
+		b = e.binding()
+		err = b.Invalid
 	}
 	return e, b, err
 }

@@ -88,8 +88,6 @@ func TestNewInputsReplaysAndNull(t *testing.T) {
 	box.Passes(lab.Web2, 443)
 	box.Dropped(lab.Other, 443)
 
-	l.Act(box.Reset("a").BindingEnvelope(nil).With(nil, "attachment")).Want(http.StatusBadRequest)
-	box.Passes(lab.Web2, 443)
 	for range 2 {
 		l.Act(box.BindingEnvelope(nil).With(nil, "attachment")).OK()
 	}
@@ -137,6 +135,34 @@ func TestRebindAndTakeoverStartClosed(t *testing.T) {
 	usurper.Hook(lab.DataPlaneReady).OK()
 	moved.RemoveBinding().OK() // late
 	usurper.Passes(lab.Web, 443)
+}
+
+func TestInvalidBindingClosesTheLastTenant(t *testing.T) {
+	t.Parallel()
+	l := started(t)
+	box := l.Sandbox("first")
+	for name, spoil := range map[string]func(lab.Envelope) lab.Envelope{
+		"no JSON":           func(e lab.Envelope) lab.Envelope { return e.With("{", "binding", "input") },
+		"an unknown config": func(e lab.Envelope) lab.Envelope { return e.With(`{"sandbox_config_id":"none"}`, "binding", "input") },
+		"too large":         func(e lab.Envelope) lab.Envelope { return e.With(strings.Repeat(" ", 70000)+"{}", "binding", "input") },
+		"no string":         func(e lab.Envelope) lab.Envelope { return e.With(7, "binding", "input") },
+		"a bad gateway":     func(e lab.Envelope) lab.Envelope { return e.With("x", "attachment", "network", "gateway") },
+		"a long name":       func(e lab.Envelope) lab.Envelope { return e.With(strings.Repeat("n", 2000), "sandbox", "name") },
+	} {
+		for _, next := range []string{"last", "next"} {
+			t.Logf("%s, for the UID %q", name, next)
+			box = box.Reset("last").Activate(lab.DefaultAllow())
+			l.Act(spoil(box.BindingEnvelope(new("{}")))).Want(http.StatusBadRequest)
+			box.Passes(lab.Web, 443) // under the same fence the policy stays
+
+			l.Act(spoil(box.Reset(next).BindingEnvelope(new("{}")))).Want(http.StatusBadRequest)
+			l.API.Get(box.PolicyPath()).Want(http.StatusNotFound)
+			box.Dropped(lab.Web, 443)
+		}
+	}
+	box = box.Reset("last").Activate(lab.DefaultAllow())
+	l.Act(box.Reset("last").BindingEnvelope(nil).With(nil, "attachment")).Want(http.StatusBadRequest)
+	box.Dropped(lab.Web, 443)
 }
 
 func TestSubjectFollowsItsDevice(t *testing.T) {
