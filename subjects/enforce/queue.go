@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 	"sync"
+	"time"
 
 	"fastlet-egress/internal/background"
 	"fastlet-egress/nft"
@@ -49,10 +50,14 @@ type step struct {
 type queue struct {
 	wake background.Wakeup
 
-	mu      sync.Mutex // guards the fields below
-	jobs    []*job
-	stopped bool
+	mu          sync.Mutex // guards the fields below
+	jobs        []*job
+	loads       map[user]load
+	loadsPruned time.Time
+	stopped     bool
 }
+
+func newQueue() *queue { return &queue{wake: background.NewWakeup(), loads: map[user]load{}} }
 
 func (q *queue) push(jobs ...*job) {
 	q.mu.Lock()
@@ -79,17 +84,28 @@ func (q *queue) do(jobs ...*job) (err error) {
 	return err
 }
 
-// nextRound takes the jobs that can share a transaction: at most one for each
-// subject, and none from behind a job that runs alone.
+// nextRound takes the jobs for one transaction. Light users' jobs go first, in the
+// order in which they came, and share a transaction if they concern different subjects.
+// A heavy user's job runs alone, and only when no lighter one waits. So a quiet
+// sandbox waits for at most one heavy job, however many sandboxes are noisy.
 func (q *queue) nextRound() (round []*job) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	taken := map[string]bool{}
-	barrier := false
+	if len(q.jobs) == 0 {
+		return nil
+	}
+	now := time.Now()
+	excess := func(j *job) time.Duration {
+		if j.closes {
+			return 0
+		}
+		return max(q.loads[j.user()].at(now)-lightLoad, 0)
+	}
+	first := slices.MinFunc(q.jobs, func(a, b *job) int { return cmp.Compare(excess(a), excess(b)) })
+	shared := first.uid != "" && excess(first) == 0
+	taken := map[string]bool{"": true}
 	q.jobs = slices.DeleteFunc(q.jobs, func(j *job) bool {
-		alone := j.uid == ""
-		take := !barrier && !taken[j.uid] && (!alone || len(round) == 0)
-		barrier = barrier || alone
+		take := j == first || shared && !taken[j.uid] && excess(j) == 0
 		if take {
 			round, taken[j.uid] = append(round, j), true
 		}

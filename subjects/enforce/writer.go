@@ -11,7 +11,6 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/time/rate"
 
-	"fastlet-egress/internal/background"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/nft"
 	"fastlet-egress/subjects/state"
@@ -20,7 +19,7 @@ import (
 // writer is the one goroutine that changes the table and publishes views.
 // Enforcer.Run starts and stops it. Other goroutines use only queue, current and health.
 type writer struct {
-	queue   queue
+	queue   *queue
 	current atomic.Pointer[state.View]
 	health  health
 
@@ -39,8 +38,8 @@ type writer struct {
 
 func newWriter(cfg Config, parts Parts, sweeper *sweeper, generations *generations, metrics *metrics) *writer {
 	w := &writer{
-		table: parts.Table, sweeper: sweeper, generations: generations, metrics: metrics, log: parts.Log,
-		queue: queue{wake: background.NewWakeup()}, leaseFailureLog: rate.NewLimiter(1, 10), inDoubt: map[string]bool{},
+		queue: newQueue(), table: parts.Table, sweeper: sweeper, generations: generations, metrics: metrics, log: parts.Log,
+		leaseFailureLog: rate.NewLimiter(1, 10), inDoubt: map[string]bool{},
 	}
 	w.current.Store(state.NewDraft(cfg.Pod, &policy.Overlay{}).View)
 	w.health.failure.Store(&state.ErrStarting)
@@ -116,7 +115,10 @@ func (w *writer) commitAlone(j *job) {
 // plan finishes the jobs whose plans fail, and returns the others.
 func (w *writer) plan(jobs ...*job) (planned []plannedJob) {
 	for _, j := range jobs {
-		if s, err := j.plan(w.current.Load()); err != nil {
+		start := time.Now()
+		s, err := j.plan(w.current.Load())
+		w.queue.charge(j, time.Since(start))
+		if err != nil {
 			j.finish(err)
 		} else {
 			planned = append(planned, plannedJob{j, s})
@@ -141,7 +143,7 @@ func (w *writer) send(planned []plannedJob) error {
 	}
 	start := time.Now()
 	err := w.table.Commit(changes...)
-	w.metrics.commitSeconds.Observe(time.Since(start).Seconds())
+	w.chargeCommit(planned, time.Since(start))
 	switch {
 	case err == nil:
 		w.metrics.commits.Inc()
@@ -156,6 +158,27 @@ func (w *writer) send(planned []plannedJob) error {
 		w.health.stale.Store(true)
 	}
 	return err
+}
+
+// chargeCommit divides a transaction's time between its jobs, by the size of their changes.
+func (w *writer) chargeCommit(planned []plannedJob, spent time.Duration) {
+	w.metrics.commitSeconds.Observe(spent.Seconds())
+	size := func(p plannedJob) int {
+		size := 1 + len(p.change.Grant) + len(p.change.Revoke)
+		for _, s := range p.change.Put {
+			if s.Policy != nil {
+				size += s.Policy.Len()
+			}
+		}
+		return size
+	}
+	total := 0
+	for _, p := range planned {
+		total += size(p)
+	}
+	for _, p := range planned {
+		w.queue.charge(p.job, spent*time.Duration(size(p))/time.Duration(total))
+	}
 }
 
 // publish applies the steps to the books and the view, and finishes their jobs with result.
