@@ -41,6 +41,10 @@ func (r *Registry) Adopt(overlay *policy.Overlay) error {
 	}
 	v := r.view()
 	for s := range v.Subjects() {
+		if s.Quarantined && !r.quarantined.has(s.UID) { // only the kernel knew
+			r.quarantined.set(s.UID, true)
+			r.unstored.set(s.UID, true)
+		}
 		r.parts.OnPolicy(s.UID)
 		if v.Pod.Sidecar {
 			r.logWarnings(s.UID, v.Rules(s.Policy).Warnings())

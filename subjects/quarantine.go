@@ -29,7 +29,7 @@ func (r *Registry) Quarantine(uid string) error {
 			err = r.closeSubject(s, next)
 		}
 		if stored := r.storeQuarantine(uid); stored != nil {
-			err = errors.Join(err, fmt.Errorf("the subject is closed, but a restart would reopen it: %w", stored))
+			err = errors.Join(err, fmt.Errorf("the subject is closed, but its marker file could not be written yet: %w", stored))
 		}
 		if s != nil {
 			_ = r.parts.Enforcer.AwaitPurge(ctx, s.Network.Addr) // the rules stop its flows even if conntrack is slow

@@ -54,7 +54,7 @@ func (e *Enforcer) Adopt(overlay *policy.Overlay, stored Stored) (err error) {
 				return fmt.Errorf("the policy in OPENSANDBOX_EGRESS_RULES or POLICY_FILE: %w", err)
 			}
 		case d.Pod.Sidecar:
-			if left.Generation == 0 {
+			if left.Generation == 0 && !parseFingerprint(left.Fingerprint).quarantined {
 				left = nil // the kernel has it closed, and no replay will come to open it
 			}
 		case d.At(recorded.Network.Addr) != nil:
@@ -93,6 +93,7 @@ func (p *planner) adopt(v *state.View, recorded state.Registration, left *nft.In
 	} else {
 		then = parseFingerprint(left.Fingerprint)
 		s.PeerMAC = then.peerMAC // the sandbox may have taken a sibling's MAC since
+		s.Quarantined = s.Quarantined || then.quarantined
 		if left.Generation == 0 && !s.Quarantined {
 			s.Ready = false // the kernel had it closed, so the replay decides
 		}

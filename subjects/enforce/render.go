@@ -3,6 +3,7 @@ package enforce
 import (
 	"crypto/sha256"
 	"fmt"
+	"strings"
 
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/nft"
@@ -61,26 +62,35 @@ func leaseChange(s *state.Subject, edit leases.Edit) nft.Change {
 type fingerprint struct {
 	fence, policy, overlay string // digests
 	peerMAC                state.MAC
+	quarantined            bool // in case the disk has refused the marker file
 }
 
-// fingerprintFormat must stay as it is, because a start reads what an older release wrote.
-const fingerprintFormat = "binding %s policy %s overlay %s mac %x"
+// The format must stay as it is, because a start reads what an older release wrote.
+const (
+	fingerprintFormat = "binding %s policy %s overlay %s mac %x"
+	quarantinedSuffix = " quarantined"
+)
 
 func fingerprintOf(s *state.Registration, overlay *policy.Overlay) fingerprint {
 	digest := func(format string, args ...any) string {
 		sum := sha256.Sum256(fmt.Appendf(nil, format, args...))
 		return fmt.Sprintf("%x", sum[:8])
 	}
-	return fingerprint{digest("%q %q %q", s.UID, s.Incarnation, s.Attachment), digest("%d %v", s.Revision, s.Policy), digest("%s", overlay.Digest), s.PeerMAC}
+	return fingerprint{digest("%q %q %q", s.UID, s.Incarnation, s.Attachment), digest("%d %v", s.Revision, s.Policy), digest("%s", overlay.Digest), s.PeerMAC, s.Quarantined}
 }
 
 func (f fingerprint) String() string {
-	return fmt.Sprintf(fingerprintFormat, f.fence, f.policy, f.overlay, f.peerMAC[:])
+	text := fmt.Sprintf(fingerprintFormat, f.fence, f.policy, f.overlay, f.peerMAC[:])
+	if f.quarantined {
+		text += quarantinedSuffix
+	}
+	return text
 }
 
 func parseFingerprint(text string) (f fingerprint) {
 	var mac []byte
 	_, _ = fmt.Sscanf(text, fingerprintFormat, &f.fence, &f.policy, &f.overlay, &mac) // a part that is missing matches nothing
 	copy(f.peerMAC[:], mac)
+	f.quarantined = strings.HasSuffix(text, quarantinedSuffix)
 	return f
 }

@@ -183,3 +183,15 @@ func TestCachedAnswerFailsWhileItsLeaseIsLost(t *testing.T) {
 	r.awaitState(box, withLease)
 	r.must(admit(cached))
 }
+
+func TestQuarantineThatTheDiskRefusedHoldsAtARestart(t *testing.T) {
+	r := newRig(t)
+	box := r.create(r.Sandbox("a"), firstPolicy)
+	r.faults.inject(badDisk)
+	r.expect(r.Quarantine(box.UID) != nil, "the caller hears of the disk")
+	r.restart()
+	r.create(box, firstPolicy) // the replay
+	r.awaitState(box, quarantined)
+	r.must(r.Release(t.Context(), box.UID))
+	r.awaitState(box, activated)
+}

@@ -55,6 +55,10 @@ func OpenDisk(dir string) (*Disk, error) {
 		return nil, &fs.PathError{Op: "write to", Path: dir, Err: err}
 	}
 	d := &Disk{dir}
+	// A folder takes a block, so these could not be made once the disk is full.
+	for _, folder := range []string{scratchFolder, quarantineFolder} {
+		_ = os.Mkdir(filepath.Join(dir, folder), 0o700) // Write tries again
+	}
 	leftovers, err := d.List(scratchFolder)
 	for name := range leftovers {
 		err = errors.Join(err, d.Remove(path.Join(scratchFolder, name)))

@@ -148,7 +148,10 @@ func (s *Store) SetQuarantined(uid string, quarantined bool) error {
 	if !quarantined {
 		return s.files.Remove(file(quarantineFolder, uid))
 	}
-	return s.files.Write(file(quarantineFolder, uid), []byte(quarantineMarker), ProcessCrash)
+	if s.files.Write(file(quarantineFolder, uid), []byte(quarantineMarker), ProcessCrash) == nil {
+		return nil
+	}
+	return s.files.Write(file(quarantineFolder, uid), nil, ProcessCrash) // an empty file fits on a full disk
 }
 
 // Quarantined lists the UIDs that have a marker file, and since when.

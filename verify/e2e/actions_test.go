@@ -189,7 +189,7 @@ func TestBadEnvelopesNameTheFieldAndChangeNothing(t *testing.T) {
 	l := started(t)
 	box := l.Sandbox("a").Activate(lab.DefaultDeny(lab.Allow(lab.Web)))
 	flows := openFlows(l, box, lab.Web)
-	usurper := box.Reset("b")
+	other := l.Sandbox("b")
 
 	for path, values := range map[string][]any{
 		"apiVersion":                     {nil, "sandbox.fast.io/actions/v2", 1},
@@ -205,7 +205,7 @@ func TestBadEnvelopesNameTheFieldAndChangeNothing(t *testing.T) {
 		"attachment.network.privateCidr": {"172.30.0.0/33"},
 	} {
 		for _, value := range values {
-			reply := l.Act(usurper.BindingEnvelope(new("{}")).With(value, strings.Split(path, ".")...))
+			reply := l.Act(other.BindingEnvelope(new("{}")).With(value, strings.Split(path, ".")...))
 			if reply.Status != http.StatusBadRequest || !strings.Contains(reply.Body, path) || strings.Count(reply.Body, "\n") != 1 {
 				t.Errorf("%s = %.40q: got %.200v, want 400 and one line that names it", path, fmt.Sprint(value), reply)
 			}
@@ -223,7 +223,7 @@ func TestBadEnvelopesNameTheFieldAndChangeNothing(t *testing.T) {
 		lab.DefaultDeny(lab.Allow(lab.Web, 0)):                        "egress[0].ports",
 		lab.DefaultDeny(lab.Deny("a.test", 443)):                      "egress[0]",
 	} {
-		usurper.SetBinding(policy).Want(http.StatusBadRequest, field)
+		other.SetBinding(policy).Want(http.StatusBadRequest, field)
 		box.SetBinding(policy).Want(http.StatusBadRequest, field)
 		box.PutPolicy(policy).Want(http.StatusBadRequest, field)
 	}
@@ -236,7 +236,7 @@ func TestBadEnvelopesNameTheFieldAndChangeNothing(t *testing.T) {
 
 	wantPolicy(t, l, box, 1, "deny", lab.Web)
 	wantOpen(t, l, flows)
-	l.Act(usurper.BindingEnvelope(new("{}")).With("ignored", "fieldOfTheFuture")).OK()
+	l.Act(other.BindingEnvelope(new("{}")).With("ignored", "fieldOfTheFuture")).OK()
 }
 
 func TestUIDsNeverShareKernelObjects(t *testing.T) {

@@ -2,7 +2,6 @@ package e2e
 
 import (
 	"net/http"
-	"path/filepath"
 	"strings"
 	"testing"
 
@@ -95,7 +94,7 @@ func TestQuarantineOfASubjectThatWaitsForItsReplay(t *testing.T) {
 	other.Passes(lab.Web, 443)
 }
 
-func TestQuarantineIsStoredOnceTheDiskHasRoom(t *testing.T) {
+func TestQuarantineOutlastsARestartOnAFullDisk(t *testing.T) {
 	t.Parallel()
 	l := lab.New(t)
 	setFull := smallDisk(t, l)
@@ -104,15 +103,16 @@ func TestQuarantineIsStoredOnceTheDiskHasRoom(t *testing.T) {
 	flows := openFlows(l, box, lab.Web)
 	setFull(true)
 	for _, uid := range []string{"released", "a"} {
-		l.API.Call(http.MethodPut, quarantinePath(uid), nil).Want(http.StatusInternalServerError, "closed", "no space")
+		l.API.Call(http.MethodPut, quarantinePath(uid), nil).OK()
 	}
 	wantEnded(t, l, flows)
 	wantClosed(t, box.Activate(lab.DefaultAllow()))
 	l.API.Call(http.MethodDelete, quarantinePath("released"), nil).OK()
 
+	l.Egress.Kill()
+	l.Nft("delete", "table", "inet", lab.Table) // so that only the marker file can tell
+	l.Egress.Start()
 	setFull(false)
-	l.Eventually("the mark is stored", func() bool { return fileExists(filepath.Join(l.Egress.StateDir, "quarantine", "a.json")) })
-	l.Egress.Restart()
 	wantClosed(t, box.Activate(lab.DefaultAllow()))
 	released.Activate(lab.DefaultAllow()).Passes(lab.Web, 443)
 }
