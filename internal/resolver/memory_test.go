@@ -88,6 +88,30 @@ func TestOneSubjectsQueriesLeaveMemoryForAnother(t *testing.T) {
 	}
 }
 
+func TestAJoinedQueryDoesNotFailOnAnotherSubjectsQuota(t *testing.T) {
+	joined, large := make(chan struct{}), repeats(100, address)
+	upstream := resolvertest.Start(t, func(q resolvertest.Query) *dns.Msg {
+		select {
+		case <-joined:
+		case <-t.Context().Done():
+		}
+		return large(q)
+	})
+	r := newRig(t, Config{}, upstream)
+	r.tcpQuota.Force("noisy", 1000)
+	var asking sync.WaitGroup
+	for i, uid := range []string{"noisy", "quiet"} {
+		asking.Go(func() {
+			if _, err := r.Resolve(WithSubject(t.Context(), uid), queryA("a.test")); (err == nil) != (uid == "quiet") {
+				t.Errorf("%s got %v", uid, err)
+			}
+		})
+		resolvertest.Eventually(t, uid+" waits", func() bool { return int(r.metric("egress_dns_cache_misses_total", "")) > i })
+	}
+	close(joined)
+	asking.Wait()
+}
+
 func TestTheCacheGivesWayWhenMemoryRunsOut(t *testing.T) {
 	pod := budget.New(256*budget.MiB, nil)
 	memory := pod.Account(budget.Lookups)

@@ -69,7 +69,8 @@ type Resolver struct {
 
 // flight is an upstream query that one or more callers wait for.
 type flight struct {
-	waiters int // guarded by Resolver.mu
+	subject string // whose quotas it counts against
+	waiters int    // guarded by Resolver.mu
 	cancel  context.CancelFunc
 
 	done   chan struct{} // closed once answer or err is set
@@ -113,6 +114,10 @@ func (r *Resolver) cached(k key) *Answer {
 // Resolve answers q from the cache, by joining an identical query in flight, or
 // by asking. Any outcome but NOERROR and NXDOMAIN is an error. See WithSubject for the quotas.
 func (r *Resolver) Resolve(ctx context.Context, q Query) (*Answer, error) {
+	return r.resolve(ctx, q, true)
+}
+
+func (r *Resolver) resolve(ctx context.Context, q Query, mayJoin bool) (*Answer, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
@@ -120,7 +125,7 @@ func (r *Resolver) Resolve(ctx context.Context, q Query) (*Answer, error) {
 
 	r.mu.Lock()
 	f := r.flights[k]
-	if f == nil {
+	if f == nil || !mayJoin {
 		// A flight fills the cache before it leaves the map, so none is missed.
 		if answer := r.cached(k); answer != nil {
 			r.mu.Unlock()
@@ -140,6 +145,9 @@ func (r *Resolver) Resolve(ctx context.Context, q Query) (*Answer, error) {
 
 	select {
 	case <-f.done:
+		if errors.Is(f.err, ErrBusy) && f.subject != subjectOf(ctx) {
+			return r.resolve(ctx, q, false) // the quota that ran out was another subject's
+		}
 		return f.answer, f.err
 	case <-ctx.Done():
 		r.abandon(k, f)
@@ -150,7 +158,7 @@ func (r *Resolver) Resolve(ctx context.Context, q Query) (*Answer, error) {
 // startFlight asks the servers in a new goroutine, which releases the subject's flight quota.
 func (r *Resolver) startFlight(subject string, k key, q Query) *flight {
 	ctx, cancel := context.WithCancel(WithSubject(context.Background(), subject))
-	f := &flight{cancel: cancel, done: make(chan struct{})}
+	f := &flight{subject: subject, cancel: cancel, done: make(chan struct{})}
 	go func() {
 		defer close(f.done)
 		defer cancel()
