@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
+	"os"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
@@ -58,17 +59,31 @@ type daemon struct {
 
 // runDaemon reports whether it stopped because it was told to.
 func runDaemon(ctx context.Context, s *settings) bool {
-	d := &daemon{settings: s, log: newLogger(s), metrics: newMetrics()}
+	metrics := newMetrics()
+	d := &daemon{settings: s, log: openLog(s, metrics), metrics: metrics}
+	defer func() { _ = d.log.Sync() }() // it waits only briefly for a reader
 	err := d.open()
 	if err == nil {
 		err = d.run(ctx)
 	}
 	if err != nil && ctx.Err() == nil {
 		d.log.Error("egress cannot run", zap.Error(err))
+		writeTerminationMessage(err)
 		return false
 	}
 	d.log.Info("stopped; the rules stay in place")
 	return true
+}
+
+// writeTerminationMessage makes "kubectl describe pod" show why the process exited.
+// The kubelet mounts the file in every container, so it is never created here.
+func writeTerminationMessage(cause error) {
+	const kubeletReads = 4096
+	if file, err := os.OpenFile("/dev/termination-log", os.O_WRONLY|os.O_TRUNC, 0); err == nil {
+		defer file.Close()
+		message := "egress cannot run: " + cause.Error()
+		_, _ = file.WriteString(message[:min(len(message), kubeletReads)]) // the log has it too
+	}
 }
 
 func (d *daemon) open() error {
@@ -96,13 +111,13 @@ func (d *daemon) open() error {
 
 // bindHTTP comes first, so that a second process stops before it touches the state of the first.
 func (d *daemon) bindHTTP() (err error) {
-	if d.api, err = api.Listen(d.HTTPAddr, d.log); err != nil {
+	if d.api, err = api.Listen(d.HTTPAddr, d.memory.Account(budget.Requests), d.log); err != nil {
 		return fmt.Errorf("%sHTTP_ADDR: %w", envPrefix, err)
 	}
 	if d.MetricsAddr == "" {
 		return nil
 	}
-	if d.probes, err = api.Listen(d.MetricsAddr, d.log); err != nil {
+	if d.probes, err = api.ListenForProbes(d.MetricsAddr, d.memory.Account(budget.Requests), d.log); err != nil {
 		return fmt.Errorf("%sMETRICS_ADDR: %w", envPrefix, err)
 	}
 	return nil
@@ -183,8 +198,10 @@ func (d *daemon) start(ctx context.Context, parts *errgroup.Group) error {
 }
 
 func (d *daemon) routes() http.Handler {
+	memory := d.memory.Account(budget.Requests)
 	if d.Profile == sidecar {
-		return api.Sidecar(api.SidecarConfig{Token: d.Token, Mode: string(d.Mode), NamesOnly: d.Mode == modeDNS, MaxRules: d.MaxRules}, d.registry, d.operatorRoutes)
+		cfg := api.SidecarConfig{Token: d.Token, Mode: string(d.Mode), NamesOnly: d.Mode == modeDNS, MaxRules: d.MaxRules}
+		return api.Sidecar(cfg, d.registry, d.operatorRoutes, memory)
 	}
-	return api.FastSandbox(d.registry, d.configs, d.operatorRoutes, d.log)
+	return api.FastSandbox(d.registry, d.configs, d.operatorRoutes, memory, d.log)
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"net/http"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/events"
 	"fastlet-egress/nft"
 	"fastlet-egress/subjects/api/inspect"
@@ -14,7 +15,7 @@ func (d *daemon) openEvents() (err error) {
 	if d.DropTelemetry != telemetryOff {
 		d.metrics.MustRegister(nft.DropCollector{Table: d.table})
 	}
-	d.events, err = events.New(events.Config{SandboxID: d.SandboxID, Webhook: d.DenyWebhook, Dial: d.dial, Subjects: observe.Subjects{Views: d.views}}, d.metrics, d.log)
+	d.events, err = events.New(events.Config{SandboxID: d.SandboxID, Webhook: d.DenyWebhook, Dial: d.dial, Memory: d.memory.Account(budget.Events), Subjects: observe.Subjects{Views: d.views}}, d.metrics, d.log)
 	return err
 }
 

@@ -5,6 +5,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/subjects/configs"
 	"fastlet-egress/subjects/store"
 )
@@ -23,7 +24,7 @@ func (d *daemon) openState() error {
 	if d.PolicyFile != "" {
 		d.usePolicyFile()
 	}
-	d.configs, err = configs.Open(files, d.log)
+	d.configs, err = configs.Open(files, d.memory.Account(budget.Policies), d.log)
 	return err
 }
 

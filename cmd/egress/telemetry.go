@@ -11,7 +11,6 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/collectors"
 	"go.uber.org/zap"
-	"go.uber.org/zap/zapcore"
 	"k8s.io/klog/v2"
 
 	"fastlet-egress/internal/logs"
@@ -24,17 +23,6 @@ func (s *settings) attributes() map[string]string {
 		all["sandbox_id"] = s.SandboxID
 	}
 	return all
-}
-
-func newLogger(s *settings) *zap.Logger {
-	format := zap.NewProductionEncoderConfig()
-	format.EncodeTime, format.EncodeDuration = zapcore.ISO8601TimeEncoder, zapcore.StringDurationEncoder
-	log := zap.New(zapcore.NewCore(zapcore.NewJSONEncoder(format), zapcore.Lock(os.Stdout), s.LogLevel))
-	attributes := s.attributes()
-	for _, key := range slices.Sorted(maps.Keys(attributes)) {
-		log = log.With(zap.String(key, attributes[key]))
-	}
-	return log
 }
 
 // openLog returns the daemon's logger. Call its Sync before the process exits.

@@ -9,6 +9,7 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/time/rate"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/subjects"
 	"fastlet-egress/subjects/configs"
@@ -27,7 +28,7 @@ type fastSandbox struct {
 }
 
 // FastSandbox returns the routes of the fast-sandbox profile. operator adds those of the commands.
-func FastSandbox(registry *subjects.Registry, tenants *configs.Set, operator func(*http.ServeMux), log *zap.Logger) http.Handler {
+func FastSandbox(registry *subjects.Registry, tenants *configs.Set, operator func(*http.ServeMux), memory *budget.Account, log *zap.Logger) http.Handler {
 	s := &fastSandbox{registry, "egress-" + strings.ToLower(rand.Text()), log, rate.NewLimiter(1, 20)}
 	mux := http.NewServeMux()
 	mux.Handle("GET /_fastlet/v1/actions/status", handler(s.status))
@@ -40,7 +41,7 @@ func FastSandbox(registry *subjects.Registry, tenants *configs.Set, operator fun
 	configRoutes(mux, tenants)
 	refuseVault(mux)
 	operator(mux)
-	return checkPolicyPath(checkConfigPath(mux))
+	return checkPolicyPath(checkConfigPath(limitMemory(memory, mux)))
 }
 
 type status struct {

@@ -1,6 +1,8 @@
 package api
 
 import (
+	"bytes"
+	"io"
 	"net/http"
 	"strings"
 
@@ -8,8 +10,17 @@ import (
 	"fastlet-egress/subjects/configs"
 )
 
-type configList struct {
-	Configs []configs.Config `json:"configs"`
+// listConfigs encodes one config at a time, because the whole list can have many megabytes.
+func listConfigs(w http.ResponseWriter, list []configs.Config) {
+	w.Header().Set("Content-Type", "application/json")
+	_, _ = io.WriteString(w, `{"configs":[`) // a client that has gone needs no answer
+	for i, c := range list {
+		if i > 0 {
+			_, _ = io.WriteString(w, ",")
+		}
+		_, _ = w.Write(bytes.TrimSpace(encodeJSON(c)))
+	}
+	_, _ = io.WriteString(w, "]}\n")
 }
 
 // checkConfigPath sees the id before the mux does, which would answer ".." with a redirect.
@@ -27,7 +38,8 @@ func checkConfigPath(next http.Handler) http.Handler {
 
 func configRoutes(mux *http.ServeMux, set *configs.Set) {
 	mux.Handle("GET /sandbox-configs", handler(func(w http.ResponseWriter, _ *http.Request) error {
-		return reply(w, http.StatusOK, configList{set.List()})
+		listConfigs(w, set.List())
+		return nil
 	}))
 	one := func(method string, handle func(w http.ResponseWriter, r *http.Request, id string) error) {
 		mux.Handle(method+" /sandbox-configs/{id...}", handler(func(w http.ResponseWriter, r *http.Request) error {

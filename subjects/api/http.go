@@ -4,6 +4,7 @@
 package api
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
@@ -13,6 +14,7 @@ import (
 	"strings"
 	"unicode"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/subjects"
 	"fastlet-egress/subjects/configs"
@@ -55,7 +57,8 @@ func statusOf(err error) int {
 		return http.StatusBadRequest
 	case errors.Is(err, subjects.ErrNotFound), errors.Is(err, configs.ErrNotFound):
 		return http.StatusNotFound
-	case errors.Is(err, subjects.ErrConflict), errors.Is(err, configs.ErrReadOnly), errors.Is(err, configs.ErrFull):
+	case errors.Is(err, subjects.ErrConflict), errors.Is(err, configs.ErrReadOnly), errors.Is(err, configs.ErrFull),
+		errors.As(err, new(*budget.ExceededError)):
 		return http.StatusConflict
 	case errors.Is(err, subjects.ErrPrecondition):
 		return http.StatusPreconditionFailed
@@ -101,10 +104,16 @@ func readJSON[T any](w http.ResponseWriter, r *http.Request, fields policy.Field
 func reply[T any](w http.ResponseWriter, status int, body T) error {
 	w.Header().Set("Content-Type", "application/json")
 	w.WriteHeader(status)
-	encoder := json.NewEncoder(w)
-	encoder.SetEscapeHTML(false)
-	_ = encoder.Encode(body)
+	_, _ = w.Write(encodeJSON(body))
 	return nil
+}
+
+func encodeJSON[T any](value T) []byte {
+	var text bytes.Buffer
+	encoder := json.NewEncoder(&text)
+	encoder.SetEscapeHTML(false)
+	_ = encoder.Encode(value) // the types of our replies always encode
+	return text.Bytes()
 }
 
 func noContent(w http.ResponseWriter) error {

@@ -7,15 +7,13 @@ import (
 	"time"
 
 	"go.uber.org/zap"
-	"golang.org/x/net/netutil"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/subjects/state"
 )
 
 const (
-	// maxConnections is above what a Fastlet with a full /22 of slots opens at once.
-	maxConnections = 2048
-	maxHeaderSize  = 32 << 10
+	maxHeaderSize = 32 << 10
 
 	headerTimeout = 5 * time.Second
 	readTimeout   = 10 * time.Second
@@ -32,19 +30,29 @@ const (
 // Server is one HTTP listener. It can be bound before its routes exist, so that
 // a taken port stops a start before anything has changed.
 type Server struct {
-	listener net.Listener
-	log      *zap.Logger
-	opened   chan struct{}
-	routes   http.Handler
+	listener    net.Listener
+	connections *connections
+	log         *zap.Logger
+	opened      chan struct{}
+	routes      http.Handler
 }
 
-// Listen binds an address. Requests wait for Serve.
-func Listen(address string, log *zap.Logger) (*Server, error) {
-	listener, err := net.Listen("tcp", address)
+// Listen binds the API's address, and charges its connections to an account. Requests wait for Serve.
+func Listen(address string, memory *budget.Account, log *zap.Logger) (*Server, error) {
+	return listen(address, newConnections(memory, maxConnections), log)
+}
+
+// ListenForProbes is Listen for the metrics port, which needs few connections.
+func ListenForProbes(address string, memory *budget.Account, log *zap.Logger) (*Server, error) {
+	return listen(address, newConnections(memory, 2*minConnections), log)
+}
+
+func listen(address string, connections *connections, log *zap.Logger) (*Server, error) {
+	listener, err := connections.listen(address)
 	if err != nil {
 		return nil, err
 	}
-	return &Server{listener: netutil.LimitListener(listener, maxConnections), log: log, opened: make(chan struct{})}, nil
+	return &Server{listener: listener, connections: connections, log: log, opened: make(chan struct{})}, nil
 }
 
 // Open gives the server its routes, once. Until then, every request gets 503.
@@ -54,6 +62,9 @@ func (s *Server) Open(routes http.Handler) {
 }
 
 func (s *Server) route(w http.ResponseWriter, r *http.Request) error {
+	if s.connections.crowded() {
+		w.Header().Set("Connection", "close")
+	}
 	select {
 	case <-s.opened:
 	default:
@@ -76,7 +87,7 @@ func (s *Server) Serve(ctx context.Context) error {
 	server := &http.Server{
 		Handler: handler(s.route), ErrorLog: errorLog, MaxHeaderBytes: maxHeaderSize,
 		ReadHeaderTimeout: headerTimeout, ReadTimeout: readTimeout, WriteTimeout: writeTimeout, IdleTimeout: idleTimeout,
-		BaseContext: func(net.Listener) context.Context { return ctx },
+		ConnState: s.connections.track, BaseContext: func(net.Listener) context.Context { return ctx },
 	}
 	failed := make(chan error, 1)
 	go func() { failed <- server.Serve(s.listener) }()

@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"sync"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/subjects"
 	"fastlet-egress/subjects/state"
@@ -34,7 +35,7 @@ type sidecar struct {
 var thePod = subjects.Target{UID: state.PodUID}
 
 // Sidecar returns the routes of the sidecar profile. operator adds those of the commands.
-func Sidecar(cfg SidecarConfig, registry *subjects.Registry, operator func(*http.ServeMux)) http.Handler {
+func Sidecar(cfg SidecarConfig, registry *subjects.Registry, operator func(*http.ServeMux), memory *budget.Account) http.Handler {
 	s := &sidecar{SidecarConfig: cfg, registry: registry}
 	mux := http.NewServeMux()
 	mux.Handle("GET /healthz", handler(s.health))
@@ -45,11 +46,12 @@ func Sidecar(cfg SidecarConfig, registry *subjects.Registry, operator func(*http
 	mux.Handle("DELETE /policy", s.write(removeTargets))
 	refuseVault(mux)
 	operator(mux)
+	limited := limitMemory(memory, mux)
 	return handler(func(w http.ResponseWriter, r *http.Request) error {
 		if r.URL.Path != "/healthz" && !s.authorised(r) {
 			return refuse(http.StatusUnauthorized, "unauthorized")
 		}
-		mux.ServeHTTP(w, r)
+		limited.ServeHTTP(w, r)
 		return nil
 	})
 }

@@ -15,6 +15,7 @@ import (
 
 	"go.uber.org/zap"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/subjects/store"
 )
@@ -40,12 +41,13 @@ var (
 
 // Set is safe for concurrent use.
 type Set struct {
-	files store.Files
+	files  store.Files
+	memory *budget.Account // pays for the stored configs
 
-	writing sync.Mutex // held across the disk, so that readers need not wait for it
-	size    int        // of those stored
+	writing sync.Mutex // guards size, and is held across the disk, so that readers need not wait for that
+	size    int        // of the stored configs
 
-	mu            sync.RWMutex
+	mu            sync.RWMutex // guards the maps, and is taken after writing
 	stored, fleet map[string]Config
 }
 
@@ -58,8 +60,8 @@ func fileOf(id string) string { return path.Join(folder, id+extension) }
 
 // Open loads the stored configs. One that cannot be read is left on the disk and
 // counts as unknown, so that a binding which names it opens nothing.
-func Open(files store.Files, log *zap.Logger) (*Set, error) {
-	s := &Set{files: files, stored: map[string]Config{}}
+func Open(files store.Files, memory *budget.Account, log *zap.Logger) (*Set, error) {
+	s := &Set{files: files, memory: memory, stored: map[string]Config{}}
 	names, err := files.List(folder)
 	if err != nil {
 		return nil, fmt.Errorf("listing stored configs: %w", err)
@@ -74,7 +76,8 @@ func Open(files store.Files, log *zap.Logger) (*Set, error) {
 			log.Error("a stored config cannot be read; bindings that name it are refused", zap.String("config", id), zap.Error(err))
 			continue
 		}
-		s.stored[id], s.size = c, s.size+c.size()
+		s.stored[id], s.size = c.uncompiled(), s.size+c.size()
+		s.memory.Force(c.cost())
 	}
 	return s, nil
 }
@@ -96,6 +99,19 @@ func (s *Set) load(id string) (Config, error) {
 
 func (c Config) size() int { return len(c.Name) + len(c.Description) + len(c.Config) }
 
+func (c Config) cost() budget.Cost {
+	if c.ID == "" {
+		return budget.Cost{}
+	}
+	return budget.Cost{Heap: budget.Bytes(512 + c.size() + c.size()/8)}
+}
+
+// uncompiled drops the compiled policy, which can take thirty times the memory of its text.
+func (c Config) uncompiled() Config {
+	c.policy = nil
+	return c
+}
+
 // Get returns a config.
 func (s *Set) Get(id string) (Config, bool) {
 	s.mu.RLock()
@@ -110,7 +126,10 @@ func (s *Set) Get(id string) (Config, bool) {
 // Policy returns a config's policy as it is now.
 func (s *Set) Policy(id string) (*policy.Policy, bool) {
 	c, found := s.Get(id)
-	return c.policy, found
+	if !found {
+		return nil, false
+	}
+	return c.Policy(), true
 }
 
 // List returns all configs, by id.
@@ -136,17 +155,22 @@ func (s *Set) Put(c Config) (created bool, err error) {
 	case !replaces && len(s.stored) >= MaxConfigs, size > MaxTotalSize:
 		return false, ErrFull
 	}
+	if err := s.memory.Resize(old.cost(), c.cost()); err != nil {
+		return false, err
+	}
 	data, err := encode(c)
 	if err == nil {
 		// Nothing replays a config, so unlike a record it has to outlast the machine.
 		err = s.files.Write(fileOf(c.ID), data, store.PowerLoss)
 	}
 	if err != nil {
+		s.memory.Release(c.cost())
+		s.memory.Force(old.cost())
 		return false, fmt.Errorf("storing the config: %w", err)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.stored[c.ID], s.size = c, size
+	s.stored[c.ID], s.size = c.uncompiled(), size
 	return !replaces, nil
 }
 
@@ -176,6 +200,7 @@ func (s *Set) Delete(id string) error {
 	defer s.mu.Unlock()
 	delete(s.stored, id)
 	s.size -= old.size()
+	s.memory.Release(old.cost())
 	return nil
 }
 
@@ -192,7 +217,7 @@ func ParseFleet(documents map[string][]byte) (Fleet, error) {
 			errs = append(errs, fmt.Errorf("config.%s.json: %w", id, err))
 		}
 		c.ReadOnly = true
-		fleet.configs[id] = c
+		fleet.configs[id] = c.uncompiled()
 	}
 	if len(errs) > 0 {
 		return Fleet{}, errors.Join(errs...)

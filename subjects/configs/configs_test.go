@@ -45,7 +45,7 @@ func must(t *testing.T, err error) {
 
 func open(t *testing.T, files store.Files) *Set {
 	t.Helper()
-	s, err := Open(files, zap.NewNop())
+	s, err := Open(files, nil, zap.NewNop())
 	must(t, err)
 	return s
 }

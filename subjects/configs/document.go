@@ -23,11 +23,16 @@ type Config struct {
 	// ReadOnly marks a config that comes from the operator's rules.
 	ReadOnly bool `json:"readOnly,omitempty"`
 
-	policy *policy.Policy
+	policy *policy.Policy // nil in a Set
 }
 
 // Policy is the config's network_policy.
-func (c Config) Policy() *policy.Policy { return c.policy }
+func (c Config) Policy() *policy.Policy {
+	if c.policy == nil {
+		c.policy, _ = compile(c.Config) // it has compiled before
+	}
+	return c.policy
+}
 
 // Parse reads the document of one config. An error names the field at fault.
 // It takes what a GET returned, so a client can edit that and put it back.
@@ -51,27 +56,34 @@ func parse(id string, data []byte) (Config, error) {
 		return Config{}, fmt.Errorf("id: %s is not the id that the config is saved under", policy.Quote(c.ID))
 	}
 	c.ID, c.ReadOnly = id, false
+	var err error
+	if c.policy, err = compile(c.Config); err != nil {
+		return Config{}, err
+	}
+	return c, nil
+}
 
+func compile(config json.RawMessage) (*policy.Policy, error) {
 	var inner struct {
 		NetworkPolicy repeatable `json:"network_policy"`
 	}
-	if len(c.Config) == 0 || c.Config[0] != '{' {
-		return Config{}, errors.New("config: want an object with a network_policy")
+	if len(config) == 0 || config[0] != '{' {
+		return nil, errors.New("config: want an object with a network_policy")
 	}
-	if err := policy.DecodeJSON(c.Config, &inner, policy.AnyFields); err != nil {
-		return Config{}, fmt.Errorf("config.%w", err)
+	if err := policy.DecodeJSON(config, &inner, policy.AnyFields); err != nil {
+		return nil, fmt.Errorf("config.%w", err)
 	}
 	if inner.NetworkPolicy.times > 1 {
-		return Config{}, errors.New("config.network_policy: given twice")
+		return nil, errors.New("config.network_policy: given twice")
 	}
-	var err error
-	if c.policy, err = policy.ParseField(inner.NetworkPolicy.last); err == nil && c.policy.Dialect() == policy.ConfigRef {
-		err = errors.New("sandbox_config_id: a config cannot name another")
-	}
+	p, err := policy.ParseField(inner.NetworkPolicy.last)
 	if err != nil {
-		return Config{}, fmt.Errorf("config.network_policy: %w", err)
+		return nil, fmt.Errorf("config.network_policy: %w", err)
 	}
-	return c, nil
+	if p.Dialect() == policy.ConfigRef {
+		return nil, errors.New("config.network_policy: sandbox_config_id: a config cannot name another")
+	}
+	return p, nil
 }
 
 // repeatable counts how often a field is given. Of two policies in a document
