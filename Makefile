@@ -77,7 +77,7 @@ test-image: ## Build the Dockerfiles with buildah and run them (needs root)
 # The race detector's shadow memory would be most of what the daemon uses.
 test-memory: ## Load the daemon at a pool's memory limit (needs root)
 	@verify/need-tools.sh $(MEMORY_TOOLS)
-	CI=true go test -count=1 -timeout 20m -tags memory $(TESTFLAGS) ./verify/memory
+	CI=true CGO_ENABLED=0 go test -count=1 -timeout 20m -tags memory $(TESTFLAGS) ./verify/memory
 
 test-kernels: ## Test on Debian's Linux 5.10, 6.1 and 6.12 under qemu (KERNELS)
 	@verify/need-tools.sh $(KERNEL_TOOLS)
@@ -85,7 +85,7 @@ test-kernels: ## Test on Debian's Linux 5.10, 6.1 and 6.12 under qemu (KERNELS)
 
 test-plain-kernel: ## Run the end-to-end tests with every optional kernel feature off
 	@verify/need-tools.sh $(TEST_TOOLS)
-	CI=true LAB_DISABLE=$(OPTIONAL_FEATURES) go test -count=1 -parallel 8 $(TESTFLAGS) ./verify/e2e ./verify/proxied ./verify/sidecar
+	CI=true CGO_ENABLED=0 LAB_DISABLE=$(OPTIONAL_FEATURES) go test -count=1 -parallel 8 $(TESTFLAGS) ./verify/e2e ./verify/proxied ./verify/sidecar
 
 # The daemon goes into an image and runs at its real limits, so it is static and has no race detector.
 test-node: ## Run the manifests on a real kubelet (needs root and cgroup v1)
@@ -99,7 +99,7 @@ test-clients: ## Run pip, npm, go, apt, git, psql, gRPC and Chromium under polic
 soak: ## Run the model, endurance and noisy-neighbour tests at full length
 	@verify/need-tools.sh $(TEST_TOOLS)
 	SOAK=1 go test -count=1 -timeout 60m $(TESTFLAGS) ./verify/model/... ./verify/endurance/...
-	SOAK=1 go test -count=1 -timeout 60m -tags memory -run TestNoisyNeighbours $(TESTFLAGS) ./verify/memory
+	SOAK=1 CGO_ENABLED=0 go test -count=1 -timeout 60m -tags memory -run TestNoisyNeighbours $(TESTFLAGS) ./verify/memory
 
 bench: ## Measure the daemon beside references (BENCHFLAGS=-h lists options)
 	@verify/need-tools.sh $(BENCH_TOOLS)

@@ -67,7 +67,7 @@ unpack() {
 
 	# The guest gets netfilter, the lab's devices and what it boots with. The modules
 	# are decompressed here, where that is quick.
-	local wanted=(virtio_pci virtio_blk 9pnet_virtio 9p overlay ext4 crc32c_generic veth bridge br_netfilter dummy tun) module
+	local wanted=(virtio_pci virtio_blk 9pnet_virtio 9p overlay ext4 crc32c_generic veth bridge br_netfilter dummy tun sch_ingress cls_bpf) module
 	for module in "$modules"/kernel/net/{,ipv4/,ipv6/,bridge/}netfilter/nf*; do
 		module=${module##*/}
 		wanted+=("${module%%.*}")

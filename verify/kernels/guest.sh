@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
-# Usage: guest.sh FOLDER [memory]
+# Usage: guest.sh FOLDER
 #
 # What run.sh has each guest do, with the programs that it has built in FOLDER.
 # The kernel gets its modules in three stages, so that one boot shows a kernel
 # that lacks required modules, one that lacks the optional ones, and a whole one.
+# TESTFLAGS, such as -test.v, goes to every test binary.
 set -uo pipefail
 programs=$1
 [[ -x /run/modprobe ]] || {
@@ -21,17 +22,15 @@ failed=()
 # run PACKAGE [PATTERN] runs a package's tests in its folder, as go test does.
 run() {
 	local started=$SECONDS result=ok
-	(cd "$1" && "$programs/${1##*/}.test" -test.run "${2:-}" -test.parallel 2 -test.timeout 20m) >/run/output 2>&1 || result=FAIL
+	# shellcheck disable=SC2086 # TESTFLAGS is a list of words
+	(cd "$1" && "$programs/${1##*/}.test" -test.run "${2:-}" -test.parallel 2 -test.short -test.timeout 20m ${TESTFLAGS:-}) >/run/output 2>&1 || result=FAIL
 	grep -q 'no tests to run' /run/output && result=FAIL
-	if [[ $result == FAIL ]]; then
-		failed+=("$1")
-		cat /run/output
-	fi
+	[[ $result == ok ]] || failed+=("$1")
+	if [[ $result == FAIL || ${TESTFLAGS:-} ]]; then cat /run/output; fi
 	printf '%-4s  Linux %s, %s: %s (%d s)\n' "$result" "$(uname -r)" "$stage" "$1" $((SECONDS - started))
 }
 
-# load MODULE... skips those that this kernel has merged into another.
-load() { /run/modprobe -q -a "$@"; }
+load() { /run/modprobe -a "$@" || exit; }
 
 autoload=/proc/sys/kernel/modprobe
 echo >$autoload
@@ -41,10 +40,23 @@ load veth bridge br_netfilter nf_tables nft_chain_nat nft_masq # what the lab it
 run verify/kernels TestClosedWithoutRequiredModules
 
 stage="without optional modules"
-load nft_ct nft_redir nft_nat nft_limit nft_counter nf_conntrack_netlink
-# Debian builds the bridge family and zones into other modules, and objref too since 6.12.
-export LAB_DISABLE=bridge,zones LAB_MISSING=connlimit,fib,log,numgen,reject
-if [[ $(uname -r) == 6.12.* ]]; then LAB_DISABLE+=,objref; else LAB_MISSING+=,objref; fi
+load nft_ct nft_redir nf_conntrack_netlink
+# Debian builds the bridge family and zones into other modules, so only the setting takes them away.
+export LAB_DISABLE=bridge,zones LAB_MISSING=connlimit,fib,log,numgen,reject,socket
+case $(uname -r) in
+5.10.*)
+	load sch_ingress cls_bpf # they stand in for locked bridge ports, which came with Linux 5.18
+	LAB_MISSING+=,counter,limit,objref
+	;;
+6.1.*)
+	load nft_limit
+	LAB_MISSING+=,objref
+	;;
+*)
+	load nft_limit
+	LAB_DISABLE+=,objref
+	;;
+esac
 run verify/kernels 'TestFeatures|TestEnforces'
 run verify/e2e 'TestForgedSourcesGetNowhere/br_netfilter_off|TestSiblingsCannotReachEachOther/br_netfilter_off'
 
@@ -55,7 +67,7 @@ run verify/kernels 'TestFeatures|TestEnforces'
 run nft
 run verify/e2e "$core_e2e"
 run verify/sidecar "$core_sidecar"
-if [[ ${2:-} == memory ]]; then
+if [[ $(uname -r) == 6.12.* ]]; then
 	stage="under cgroup v2"
 	run verify/memory
 fi

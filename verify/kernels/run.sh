@@ -18,8 +18,6 @@ go build -ldflags '-s -w' -o "$programs/" ./cmd/egress
 go test -c -vet=off -ldflags '-s -w' -tags kernels,memory -o "$programs/" ./nft ./verify/{e2e,sidecar,memory,kernels}
 wait $fetching
 
-# One line for each guest: the arguments of boot.sh.
-for version in "${versions[@]}"; do
-	printf '%q ' "$version" "$here/guest.sh" "$programs"
-	if [[ $version == 6.12 ]]; then echo memory; else echo "''"; fi
-done | PRELOAD=$programs xargs -L 1 -P "$(nproc)" "$here/boot.sh"
+# Each guest has one processor, and as many run at once as the machine has cores.
+printf '%s\n' "${versions[@]}" |
+	PRELOAD=$programs xargs -P "$(nproc)" -I VERSION "$here/boot.sh" VERSION env "TESTFLAGS=${TESTFLAGS:-}" "$here/guest.sh" "$programs"

@@ -38,6 +38,10 @@ func runWithoutRace() error {
 	}
 	defer os.RemoveAll(dir)
 	path := filepath.Join(dir, filepath.Base(os.Args[0]))
+	// The other suites without the race detector are static too, so they share Go's build cache.
+	if err := os.Setenv("CGO_ENABLED", "0"); err != nil {
+		return err
+	}
 	if out, err := exec.Command("go", "test", "-c", "-race=false", "-vet=off", "-o", path, ".").CombinedOutput(); err != nil {
 		return fmt.Errorf("%w\n%s", err, out)
 	}
