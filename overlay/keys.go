@@ -16,6 +16,8 @@ const (
 	KeyPortCap         = "reachable.ports.cap"
 	KeyLeasable        = "leasable.cidrs"
 	KeyDropEstablished = "drop.established"
+	KeyKeepLeases      = "keep.leases"
+	KeyDenyAction      = "deny.action"
 	KeyLogSkip         = "log_skip.always"
 )
 
@@ -47,7 +49,7 @@ func kindOf(key string) keyKind {
 		return portCapKey
 	case KeyLeasable:
 		return leasableKey
-	case KeyDropEstablished:
+	case KeyDropEstablished, KeyKeepLeases, KeyDenyAction:
 		return switchKey
 	case KeyLogSkip:
 		return logSkipKey
@@ -110,4 +112,4 @@ func (f Files) ignoredKeys() []Problem {
 }
 
 const knownKeys = KeyDeny + ", " + KeyDeny + ".*, " + KeyAllow + ", " + KeyPortCap + ", " + KeyLeasable + ", " +
-	KeyDropEstablished + ", " + KeyLogSkip + ", config.<id>.json"
+	KeyDropEstablished + ", " + KeyKeepLeases + ", " + KeyDenyAction + ", " + KeyLogSkip + ", config.<id>.json"

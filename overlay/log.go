@@ -36,7 +36,7 @@ func (r *Reloader) announce(revision Revision, report Report) {
 	r.logWarnings(slices.DeleteFunc(report.Warnings, func(p Problem) bool { return !IsKey(p.File) }))
 	r.log.Info("operator rules loaded", zap.String("digest", revision.Overlay.Digest),
 		zap.Int("leasable", revision.Overlay.Leasable.Len()), zap.Bool("dropEstablished", revision.Overlay.DropEstablished),
-		zap.Int("configs", len(revision.Configs)))
+		zap.Bool("keepLeases", revision.Overlay.KeepLeases), zap.Bool("reject", revision.Overlay.Reject), zap.Int("configs", len(revision.Configs)))
 	r.metrics.describe(revision, report)
 }
 

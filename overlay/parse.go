@@ -24,6 +24,7 @@ func Parse(files Files) (Revision, Report) {
 	p := parser{
 		bytesLeft: MaxTotalSize, linesLeft: MaxLines, entriesLeft: MaxEntries,
 		configs: map[string][]byte{}, rulesHash: sha256.New(), othersHash: sha256.New(),
+		leaseHash: sha256.New(), switches: map[string]bool{},
 	}
 	if p.checkSizes(files); len(p.report.Errors) > 0 {
 		return Revision{}, p.report
@@ -55,11 +56,11 @@ func Parse(files Files) (Revision, Report) {
 type parser struct {
 	deny, allow, leasable, logSkip policy.ListBuilder
 	ports                          []policy.PortRange
-	dropEstablished                bool
+	switches                       map[string]bool
 	configs                        map[string][]byte
 
 	report                            Report
-	rulesHash, othersHash             hash.Hash
+	rulesHash, leaseHash, othersHash  hash.Hash
 	bytesLeft, linesLeft, entriesLeft int
 	buffer                            []byte
 }
@@ -100,7 +101,10 @@ func (p *parser) revision() Revision {
 			Allow:           p.allow.List(),
 			Leasable:        p.leasable.List(),
 			PortCap:         policy.MergePorts(p.ports...),
-			DropEstablished: p.dropEstablished,
+			DropEstablished: p.switches[KeyDropEstablished],
+			KeepLeases:      p.switches[KeyKeepLeases],
+			Reject:          p.switches[KeyDenyAction],
+			LeaseDigest:     hex.EncodeToString(p.leaseHash.Sum(nil)),
 			Digest:          hex.EncodeToString(digest),
 		},
 		LogSkip:  p.logSkip.List(),
@@ -127,5 +131,8 @@ func (p *parser) parseFile(key string, data []byte) {
 			into = p.othersHash
 		}
 		fmt.Fprintf(into, "%s %x\n", key, content.Sum(nil))
+		if kind == denyKey || kind == allowKey || kind == portCapKey {
+			fmt.Fprintf(p.leaseHash, "%s %x\n", key, content.Sum(nil))
+		}
 	}
 }

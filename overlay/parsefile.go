@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"strings"
 
 	"fastlet-egress/internal/policy"
 )
@@ -72,18 +71,6 @@ func (f *fileParser) parsePorts(entry string) error {
 	f.ports = append(f.ports, ports)
 	f.counts.Ports++
 	f.entriesLeft--
-	return nil
-}
-
-func (f *fileParser) parseSwitch(entry string) error {
-	on := strings.EqualFold(entry, "true")
-	if !on && !strings.EqualFold(entry, "false") {
-		return fmt.Errorf("%s: want true or false", policy.Quote(entry))
-	}
-	if f.good > 0 {
-		return errors.New("the file holds one value, and this is a second")
-	}
-	f.dropEstablished = on
 	return nil
 }
 

@@ -23,8 +23,11 @@ type Overlay struct {
 	Digest string
 
 	// LeaseDigest changes with the keys whose edit drops every lease: deny.always,
-	// allow.always and reachable.ports.cap. It is constant while keep.leases is true.
+	// allow.always and reachable.ports.cap. It equals Digest if there are no other keys.
 	LeaseDigest string
+
+	// KeepLeases keeps the leases that are still allowed even when LeaseDigest changes.
+	KeepLeases bool
 
 	// Reject answers what is denied with a reset, an ICMP error or a 403, in place of silence.
 	Reject bool
