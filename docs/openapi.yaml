@@ -494,7 +494,7 @@ components:
     UID: {type: string, minLength: 1, maxLength: 128, description: "At most 128 bytes with no slash, backslash or control character; not . or .."}
     ConfigID: {type: string, pattern: "^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"}
     Action: {type: string, description: "allow or deny, in any case. Missing or empty is deny."}
-    Warnings: {type: array, items: {type: string}, description: Rules that have no effect. Left out when there are none.}
+    Warnings: {type: array, items: {type: string}, description: Rules that have no effect or may match more than was meant. Left out when there are none.}
     Policy:
       description: In one dialect; see policies.md.
       anyOf:
@@ -513,8 +513,15 @@ components:
       additionalProperties: false
       properties:
         action: {$ref: "#/components/schemas/Action"}
-        target: {type: string, description: "An address, CIDR, name or *.name. Empty with ports is every address."}
-        ports: {type: array, maxItems: 256, uniqueItems: true, items: {type: integer, minimum: 1, maximum: 65535}}
+        target: {type: string, description: "An address, a CIDR, a name, *.name, or a name with one * inside its first label. Empty with ports is every address."}
+        ports:
+          type: array
+          maxItems: 256
+          uniqueItems: true
+          items:
+            oneOf:
+              - {type: integer, minimum: 1, maximum: 65535}
+              - {type: string, pattern: "^[0-9]+-[0-9]+$", example: 40000-50000}
     ListPolicy:
       type: object
       additionalProperties: false

@@ -57,7 +57,8 @@ func (l *targetLine) parseAdblock(entry string) error {
 		return errAdblockSyntax
 	}
 	target, err := policy.ParseTarget(host)
-	if err != nil {
+	// Adblock's star also matches dots, so it is not the star of our patterns.
+	if err != nil || target.Pattern.HasStar() {
 		return errAdblockSyntax
 	}
 	l.targets, l.subtree = append(l.targets, target), true

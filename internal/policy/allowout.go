@@ -26,7 +26,7 @@ func readAllowOut(fields object, p *Policy) error {
 	}
 	p.offline = doc.Internet != nil && !*doc.Internet
 	p.defaultAllow = !p.offline && len(doc.AllowOut) == 0
-	if len(doc.AllowOut) > 0 && p.deniesAllItAllows() {
+	if len(doc.AllowOut) > len(p.inert) && p.deniesAllItAllows() {
 		p.warnf("deny_out covers all of allow_out, and deny always wins here: nothing is reachable")
 	}
 	if doc.AllowOut == nil && doc.DenyOut == nil && doc.Internet == nil {
@@ -44,14 +44,18 @@ func readDestinations(fields object, name string, allow bool, p *Policy) ([]stri
 	}
 	for i, text := range list {
 		place := item(name, i)
+		if err := p.countRule(place); err != nil {
+			return nil, err
+		}
 		host, port, hasPort := cutPort(text)
-		target, err := ParseTarget(host)
-		if err == nil {
-			err = p.addRule(place, allow, target, nil)
-		}
+		target, err := parsePolicyTarget(host)
 		if err != nil {
-			return nil, fmt.Errorf("%s: %w", place, err)
+			if err := p.invalidTarget(allow, text, fmt.Errorf("%s: %w", place, err)); err != nil {
+				return nil, err
+			}
+			continue
 		}
+		p.addRule(place, allow, target, nil)
 		if hasPort {
 			p.warnf("%s: the port :%d is ignored; the rule covers every port of %s", place, port, target)
 		}
@@ -95,7 +99,7 @@ func (e Evaluator) Blocks(name Name) bool {
 func (e Evaluator) BlockedNames() []Name {
 	var names []Name
 	for name := range e.Policy.names.exact {
-		if e.Blocks(name) {
+		if !(Pattern{Name: name}).HasStar() && e.Blocks(name) {
 			names = append(names, name)
 		}
 	}

@@ -16,15 +16,18 @@ func (p *Policy) Prepend(rules []json.RawMessage) (*Policy, error) {
 		return nil, err
 	}
 	all := make([]Rule, len(rules))
-	var scratch Policy
+	added := Policy{lenient: true}
 	for i, raw := range rules {
-		if all[i], err = readRule(raw, item("rules", i), &scratch); err != nil {
+		if all[i], err = readRule(raw, item("rules", i), &added); err != nil {
 			return nil, err
 		}
 	}
+	if err := added.CheckReplaces(p); err != nil {
+		return nil, err
+	}
 	seen := map[[2]string]bool{}
 	doc.Egress = slices.DeleteFunc(append(all, doc.Egress...), func(r Rule) bool {
-		key := [2]string{canonicalTarget(r.Target), PortsOf(r.Ports...).String()}
+		key := [2]string{canonicalTarget(r.Target), MergePorts(r.Ports...).String()}
 		repeated := seen[key]
 		seen[key] = true
 		return repeated
@@ -76,5 +79,5 @@ func (doc Document) compile() (*Policy, error) {
 	if err != nil {
 		return nil, err
 	}
-	return Parse(data)
+	return ParseLenient(data)
 }

@@ -15,19 +15,26 @@ const MaxSize = 64 << 10
 
 // ParseField parses a policy that is a required field of another JSON document.
 func ParseField(raw json.RawMessage) (*Policy, error) {
+	if err := checkField(raw); err != nil {
+		return nil, err
+	}
+	return Parse(raw)
+}
+
+func checkField(raw json.RawMessage) error {
 	switch {
 	case len(raw) == 0 || string(raw) == "null":
-		return nil, errors.New("required")
+		return errors.New("required")
 	case raw[0] != '{':
-		return nil, errors.New("want an object")
+		return errors.New("want an object")
 	case len(raw) > MaxSize:
 		// The limit applies to the policy as it is stored, which is without indentation.
 		var compact bytes.Buffer
 		if err := json.Compact(&compact, raw); err != nil || compact.Len() > MaxSize {
-			return nil, fmt.Errorf("a policy has at most %d bytes, got %d", MaxSize, len(raw))
+			return fmt.Errorf("a policy has at most %d bytes, got %d", MaxSize, len(raw))
 		}
 	}
-	return Parse(raw)
+	return nil
 }
 
 // Fields says whether DecodeJSON accepts unknown fields.

@@ -31,9 +31,8 @@ func (e Evaluator) Name(name Name) Verdict {
 	if place, ok := e.Overlay.Allow.MatchName(name); ok {
 		return Verdict{Allowed: true, Reason: ReasonAllowAlways, Place: place}
 	}
-	if rank, ok := e.Policy.names.covering(Pattern{Name: name}); ok {
-		r := e.Policy.nameRules[rank]
-		return Verdict{Allowed: r.allow, Reason: ReasonRule, Place: r.place, Ports: r.ports}
+	if verdict, ok := e.Policy.matchName(name); ok {
+		return verdict
 	}
 	return Verdict{Allowed: e.Policy.defaultAllow, Reason: ReasonDefault}
 }

@@ -158,17 +158,19 @@ func (n Name) parents() iter.Seq[Name] {
 	}
 }
 
-// Pattern matches one name or, as a wildcard, every name below it.
+// Pattern matches one name or, as a wildcard, every name below it. Unless the pattern is
+// a wildcard, the first label of Name may hold one "*", which matches any number of
+// characters within that label.
 type Pattern struct {
 	Name     Name
 	Wildcard bool
 }
 
-// ParsePattern reads "a.test" or "*.a.test".
+// ParsePattern reads "a.test", "*.a.test" or "www*.a.test".
 func ParsePattern(text string) (Pattern, error) {
 	rest, wildcard := strings.CutPrefix(text, "*.")
 	if strings.Contains(rest, "*") {
-		return Pattern{}, errors.New(`a wildcard is written "*.name", and only at the start`)
+		return parseStarPattern(text)
 	}
 	name, err := ParseName(rest)
 	return Pattern{Name: name, Wildcard: wildcard}, err
@@ -185,11 +187,13 @@ func (p Pattern) String() string {
 // that depends on the name's depth alone.
 type nameIndex struct {
 	exact, wildcard map[Name]uint32
+	stars           starShapes // of the patterns in exact
 }
 
 // add records a pattern with its rank, which is its position in the list of rules.
 // Patterns must be added in the order of their ranks.
 func (x *nameIndex) add(p Pattern, rank uint32) {
+	x.stars.add(p)
 	table := &x.exact
 	if p.Wildcard {
 		table = &x.wildcard
@@ -208,6 +212,11 @@ func (x *nameIndex) covering(p Pattern) (rank uint32, found bool) {
 		rank, found = x.wildcard[p.Name]
 	} else {
 		rank, found = x.exact[p.Name]
+		for candidate := range x.stars.candidates(p.Name) {
+			if r, ok := x.exact[candidate]; ok && (!found || r < rank) {
+				rank, found = r, true
+			}
+		}
 	}
 	if len(x.wildcard) == 0 {
 		return rank, found
@@ -218,6 +227,19 @@ func (x *nameIndex) covering(p Pattern) (rank uint32, found bool) {
 		}
 	}
 	return rank, found
+}
+
+// all yields each distinct pattern with its rank, in no order.
+func (x *nameIndex) all() iter.Seq2[Pattern, uint32] {
+	return func(yield func(Pattern, uint32) bool) {
+		for wildcard, table := range map[bool]map[Name]uint32{false: x.exact, true: x.wildcard} {
+			for name, rank := range table {
+				if !yield(Pattern{name, wildcard}, rank) {
+					return
+				}
+			}
+		}
+	}
 }
 
 func (x *nameIndex) len() int { return len(x.exact) + len(x.wildcard) }

@@ -3,11 +3,11 @@ package policy
 import (
 	"encoding/json"
 	"fmt"
-	"math"
 	"slices"
 	"strings"
 )
 
+// maxPortsPerRule bounds the items of "ports". A range is one item.
 const maxPortsPerRule = 256
 
 // Document is a policy in OpenSandbox's dialect, in the form that the API returns.
@@ -18,9 +18,9 @@ type Document struct {
 
 // Rule is one item of a Document.
 type Rule struct {
-	Action Action   `json:"action"`
-	Target string   `json:"target"`
-	Ports  []uint16 `json:"ports,omitempty"`
+	Action Action      `json:"action"`
+	Target string      `json:"target"`
+	Ports  []PortRange `json:"ports,omitempty"`
 }
 
 // Action is what a rule does.
@@ -71,10 +71,15 @@ func readRule(raw json.RawMessage, place Place, p *Policy) (rule Rule, err error
 		return rule, err
 	}
 
+	if err := p.countRule(place); err != nil {
+		return rule, err
+	}
+
 	var target Target
-	if rule.Target = strings.TrimSpace(rule.Target); rule.Target != "" {
-		if target, err = ParseTarget(rule.Target); err != nil {
-			return rule, fields.errorf("target", "%w", err)
+	rule.Target = strings.TrimSpace(rule.Target)
+	if rule.Target != "" {
+		if target, err = parsePolicyTarget(rule.Target); err != nil {
+			return rule, p.invalidTarget(rule.Action == Allow, rule.Target, fields.errorf("target", "%w", err))
 		}
 		if target.IsName() && rule.Action == Deny && len(rule.Ports) > 0 {
 			return rule, fields.errorf("ports", "a name is denied as a whole; only an allow rule for a name may have ports")
@@ -82,9 +87,7 @@ func readRule(raw json.RawMessage, place Place, p *Policy) (rule Rule, err error
 	} else if len(rule.Ports) == 0 {
 		return rule, fields.errorf("target", "a rule needs a target, ports or both")
 	}
-	if err := p.addRule(place, rule.Action == Allow, target, PortsOf(rule.Ports...)); err != nil {
-		return rule, fields.errorf("target", "%w", err)
-	}
+	p.addRule(place, rule.Action == Allow, target, MergePorts(rule.Ports...))
 	return rule, nil
 }
 
@@ -102,23 +105,25 @@ func readAction(fields object, name string) (Action, error) {
 	return "", fields.errorf(name, `want "allow" or "deny", got %s`, Quote(text))
 }
 
-func readPorts(fields object) ([]uint16, error) {
-	numbers, err := field[[]int](fields, "ports", "a list of whole numbers")
+func readPorts(fields object) ([]PortRange, error) {
+	items, err := field[[]json.RawMessage](fields, "ports", "a list of ports and ranges")
 	if err != nil {
 		return nil, err
 	}
-	if len(numbers) > maxPortsPerRule {
-		return nil, fields.errorf("ports", "a rule has at most %d ports, got %d", maxPortsPerRule, len(numbers))
+	if len(items) > maxPortsPerRule {
+		return nil, fields.errorf("ports", "a rule has at most %d ports or ranges, got %d", maxPortsPerRule, len(items))
 	}
-	var ports []uint16
-	for i, number := range numbers {
-		switch at := fmt.Sprintf("ports[%d]", i); {
-		case number < 1 || number > math.MaxUint16:
-			return nil, fields.errorf(at, "%d is outside 1 to 65535", number)
-		case slices.Contains(ports, uint16(number)):
-			return nil, fields.errorf(at, "%d is given twice", number)
+	var ports []PortRange
+	for i, raw := range items {
+		var r PortRange
+		err := r.UnmarshalJSON(raw)
+		if err == nil && slices.Contains(ports, r) {
+			err = fmt.Errorf("%s is given twice", r)
 		}
-		ports = append(ports, uint16(number))
+		if err != nil {
+			return nil, fields.errorf(fmt.Sprintf("ports[%d]", i), "%w", err)
+		}
+		ports = append(ports, r)
 	}
 	return ports, nil
 }

@@ -27,6 +27,7 @@ var goodPolicies = []struct {
 		`{"egress":[{"action":"deny","target":"B.Test."},{"action":"allow","target":"","ports":[443,80]},{"action":"allow","target":"10.1.2.3/8"}],"defaultAction":"deny"}`,
 		policy.OpenSandbox, false,
 	},
+	{`{"egress":[{"action":"allow","target":"f*.a.test","ports":[21,"40000-50000","20-22"]}],"defaultAction":"deny"}`, "", policy.OpenSandbox, false},
 	{`{"allow_out":[]}`, "", policy.AllowOut, true},
 	{`{"allow_out":null}`, `{"allow_internet_access":true}`, policy.AllowOut, true},
 	{`{"deny_out":["a.test"]}`, "", policy.AllowOut, true},
@@ -70,7 +71,12 @@ var badPolicies = map[string]string{
 	`{"egress":[{"ports":[80,0]}]}`:                       "egress[0].ports[1]: 0 is outside",
 	`{"egress":[{"ports":[65536]}]}`:                      "egress[0].ports[0]: 65536 is outside",
 	`{"egress":[{"ports":[80,80]}]}`:                      "egress[0].ports[1]: 80 is given twice",
-	`{"egress":[{"ports":["80"]}]}`:                       "egress[0].ports: want a list of whole numbers",
+	`{"egress":[{"ports":["80"]}]}`:                       "egress[0].ports[0]: want a whole number without quotes",
+	`{"egress":[{"ports":[null]}]}`:                       "egress[0].ports[0]: want a whole number",
+	`{"egress":[{"ports":"1-2"}]}`:                        "egress[0].ports: want a list",
+	`{"egress":[{"ports":["9-1"]}]}`:                      `egress[0].ports[0]: "9-1": the low end`,
+	`{"egress":[{"ports":["0-9"]}]}`:                      `egress[0].ports[0]: "0-9": want a port`,
+	`{"egress":[{"ports":["1-65536"]}]}`:                  `egress[0].ports[0]: "1-65536": want a port`,
 	`{"egress":[],"deny_out":[]}`:                         "egress and deny_out: these fields belong to different dialects",
 	`{"dns":[],"sandbox_config_id":"a"}`:                  "dns and sandbox_config_id: these fields",
 	`{"allow_out":"a.test"}`:                              "allow_out: want a list of strings",
@@ -151,14 +157,22 @@ func TestWarnings(t *testing.T) {
 		"deny; deny 10.0.0.0/8 80; allow 10.1.0.0/16 80,443":         nil,
 		`{"allow_out":["*.a.test"],"deny_out":["a.test"]}`:           nil,
 
-		"deny; allow *.a.test; deny x.a.test":               {"egress[1]: x.a.test can never match, because egress[0] matches first"},
-		"deny; deny *.test; allow *.a.test":                 {"egress[1]: *.a.test can never match"},
-		"deny; deny 10.0.0.0/8; allow 10.1.0.0/16":          {"egress[1]: 10.1.0.0/16 can never match, because egress[0] overrules it"},
-		"deny; allow 10.0.0.0/8; deny 10.0.0.0/8":           {"egress[1]: 10.0.0.0/8 can never match"},
-		"deny; allow 10.0.0.1 80; deny - 80,443":            {"egress[0]: 10.0.0.1/32 can never match, because egress[1] overrules it"},
-		"deny; allow - 5432; allow a.test 22":               {"egress[1]: can never match, because its ports lie outside", "egress[0]: can never match"},
-		`{"allow_out":["a.test:443"]}`:                      {"allow_out[0]: the port :443 is ignored"},
-		`{"allow_out":["a.test"],"deny_out":["0.0.0.0/0"]}`: {"deny_out covers all of allow_out"},
+		"deny; allow *.a.test; deny x.a.test":                                              {"egress[1]: x.a.test can never match, because egress[0] matches first"},
+		"deny; deny *.test; allow *.a.test":                                                {"egress[1]: *.a.test can never match"},
+		"deny; deny 10.0.0.0/8; allow 10.1.0.0/16":                                         {"egress[1]: 10.1.0.0/16 can never match, because egress[0] overrules it"},
+		"deny; allow 10.0.0.0/8; deny 10.0.0.0/8":                                          {"egress[1]: 10.0.0.0/8 can never match"},
+		"deny; allow 10.0.0.1 80; deny - 80,443":                                           {"egress[0]: 10.0.0.1/32 can never match, because egress[1] overrules it"},
+		"deny; allow - 5432; allow a.test 22":                                              {"egress[1]: can never match, because its ports lie outside", "egress[0]: can never match"},
+		"deny; allow a.test 80; allow a.test 443; allow b*.a.test":                         nil,
+		"deny; allow a.test 80-443; allow a.test 443":                                      {"egress[1]: a.test can never match"},
+		"deny; allow a.test 80; allow a.test":                                              {"egress[1]: a.test can never match"},
+		"deny; allow a.test 80; deny *.test; allow a.test 443":                             {"egress[2]: a.test can never match"},
+		"deny; allow r*.a.test; allow res*.a.test; allow *s.a.test":                        {"egress[1]: res*.a.test can never match"},
+		"deny; deny a*.github.io; allow b*.github.io":                                      {"egress[1]: b*.github.io can match a stranger's host"},
+		`{"allow_out":["always.test","a.test","192.0.2.1"],"allow_internet_access":false}`: {"allow_out[1]: names can never resolve"},
+		`{"allow_out":["a.test","192.0.2.53"],"allow_internet_access":false}`:              nil,
+		`{"allow_out":["a.test:443"]}`:                                                     {"allow_out[0]: the port :443 is ignored"},
+		`{"allow_out":["a.test"],"deny_out":["0.0.0.0/0"]}`:                                {"deny_out covers all of allow_out"},
 	} {
 		rules := evaluatorOf(text)
 		rules.Overlay.PortCap = policy.PortsOf(80, 443)
@@ -192,7 +206,10 @@ func FuzzParse(f *testing.F) {
 	}
 	f.Add(document("allow; allow 10.1.0.0/16 80; deny 10.0.0.0/8; allow ::/80; deny ::/64 22; deny *.a.test"))
 	f.Fuzz(func(t *testing.T, text string) {
-		p, err := policy.Parse([]byte(text))
+		p, err := policy.ParseLenient([]byte(text))
+		if _, strict := policy.Parse([]byte(text)); (strict == nil) != (err == nil && p.CheckReplaces(nil) == nil) {
+			t.Fatalf("the strict parser says %v, and the lenient one %v", strict, err)
+		}
 		if err != nil {
 			if !printable(err.Error()) {
 				t.Fatalf("the error is not safe to print: %q", err)
@@ -200,7 +217,7 @@ func FuzzParse(f *testing.F) {
 			return
 		}
 		// A restart reads the policy from what it reads back as.
-		again, err := policy.Parse([]byte(p.String()))
+		again, err := policy.ParseLenient([]byte(p.String()))
 		if err != nil {
 			t.Fatalf("%s does not read back: %v", p, err)
 		}

@@ -46,20 +46,17 @@ type Policy struct {
 	defaultAllow bool
 	nameRules    []nameRule
 	names        nameIndex // a rank is an index into nameRules
+	deniedNames  nameIndex // the same for the deny rules alone
 	addrRules    []addrRule
 	plan         AddressPlan
 	warnings     []string
 
+	lenient bool // it may have inert rules
+	inert   []inertRule
+
 	offline    bool         // allow_internet_access is false
 	dnsServers []netip.Addr // the "dns" field of the tenant dialect
 	configID   string
-}
-
-type nameRule struct {
-	pattern Pattern
-	allow   bool
-	ports   Ports
-	place   Place
 }
 
 // DenyAll is default deny with no rules.
@@ -76,7 +73,9 @@ func MustParse(text string) *Policy {
 
 // Parse reads a policy in any dialect. Empty text, null and {} are default
 // deny. An error names the field at fault.
-func Parse(data []byte) (*Policy, error) {
+func Parse(data []byte) (*Policy, error) { return parse(data, false) }
+
+func parse(data []byte, lenient bool) (*Policy, error) {
 	data = bytes.TrimSpace(bytes.TrimPrefix(data, []byte("\ufeff")))
 	if len(data) == 0 || string(data) == "null" {
 		data = []byte("{}")
@@ -92,7 +91,7 @@ func Parse(data []byte) (*Policy, error) {
 	if err != nil {
 		return nil, err
 	}
-	p := &Policy{}
+	p := &Policy{lenient: lenient}
 	if p.dialect, err = dialectOf(fields); err != nil {
 		return nil, err
 	}
@@ -120,30 +119,37 @@ func dialectOf(fields object) (Dialect, error) {
 	return dialect, nil
 }
 
-// addRule appends one rule. A zero target stands for every address.
-func (p *Policy) addRule(place Place, allow bool, target Target, ports Ports) error {
-	if p.size++; p.size > MaxRules {
-		return ErrTooManyRules
+// countRule counts one more rule, valid or not, against MaxRules.
+func (p *Policy) countRule(place Place) error {
+	p.size++
+	if p.size > MaxRules {
+		return fmt.Errorf("%s: %w", place, ErrTooManyRules)
 	}
+	return nil
+}
+
+// parsePolicyTarget is ParseTarget without the ranges that only rule files may have.
+func parsePolicyTarget(text string) (Target, error) {
+	target, err := ParseTarget(text)
+	if _, isPrefix := target.Addrs.Prefix(); err == nil && !target.IsName() && !isPrefix {
+		return Target{}, errors.New("a policy takes addresses and CIDRs, not ranges")
+	}
+	return target, err
+}
+
+// addRule appends one rule. A zero target stands for every address.
+func (p *Policy) addRule(place Place, allow bool, target Target, ports Ports) {
 	switch {
 	case target == Target{}:
 		for _, everywhere := range prefixes("0.0.0.0/0", "::/0") {
 			p.addrRules = append(p.addrRules, addrRule{everywhere, allow, ports, place})
 		}
 	case target.IsName():
-		if rank, hidden := p.names.covering(target.Pattern); hidden {
-			p.warnf("%s: %s can never match, because %s matches first", place, target, p.nameRules[rank].place)
-		}
-		p.names.add(target.Pattern, uint32(len(p.nameRules)))
-		p.nameRules = append(p.nameRules, nameRule{target.Pattern, allow, ports, place})
+		p.addNameRule(nameRule{pattern: target.Pattern, allow: allow, ports: ports, place: place})
 	default:
-		prefix, ok := target.Addrs.Prefix()
-		if !ok {
-			return errors.New("a policy takes addresses and CIDRs, not ranges")
-		}
+		prefix, _ := target.Addrs.Prefix()
 		p.addrRules = append(p.addrRules, addrRule{prefix, allow, ports, place})
 	}
-	return nil
 }
 
 // MarshalJSON writes the policy back in its own dialect and order.

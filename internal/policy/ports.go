@@ -2,6 +2,7 @@ package policy
 
 import (
 	"cmp"
+	"encoding/json"
 	"fmt"
 	"math"
 	"slices"
@@ -34,6 +35,32 @@ func (r PortRange) String() string {
 		return strconv.Itoa(int(r.Low))
 	}
 	return fmt.Sprintf("%d-%d", r.Low, r.High)
+}
+
+// MarshalJSON writes a single port as a number, and a range as "low-high".
+func (r PortRange) MarshalJSON() ([]byte, error) {
+	if r.Low == r.High {
+		return json.Marshal(r.Low)
+	}
+	return json.Marshal(r.String())
+}
+
+// UnmarshalJSON reads a port as a number, or a range as "low-high".
+func (r *PortRange) UnmarshalJSON(data []byte) (err error) {
+	var text string
+	if json.Unmarshal(data, &text) == nil && strings.Contains(text, "-") {
+		*r, err = ParsePortRange(text)
+		return err
+	}
+	number, err := strconv.Atoi(string(data))
+	switch {
+	case err != nil:
+		return fmt.Errorf(`want a whole number without quotes, or a range such as "8000-9000", got %s`, Quote(string(data)))
+	case number < 1 || number > math.MaxUint16:
+		return fmt.Errorf("%d is outside 1 to 65535", number)
+	}
+	*r = PortRange{uint16(number), uint16(number)}
+	return nil
 }
 
 // Ports is a set of ports: sorted ranges that neither overlap nor touch.
@@ -77,6 +104,34 @@ func (p Ports) Each(yield func(uint16) bool) {
 		}
 	}
 }
+
+// Count is the number of ports in the set.
+func (p Ports) Count() int {
+	count := 0
+	for _, r := range p {
+		count += int(r.High-r.Low) + 1
+	}
+	return count
+}
+
+// Intersect returns the ports that are in both sets.
+func (p Ports) Intersect(other Ports) Ports {
+	var both Ports
+	for len(p) > 0 && len(other) > 0 {
+		if low, high := max(p[0].Low, other[0].Low), min(p[0].High, other[0].High); low <= high {
+			both = append(both, PortRange{low, high})
+		}
+		if p[0].High < other[0].High {
+			p = p[1:]
+		} else {
+			other = other[1:]
+		}
+	}
+	return both
+}
+
+// Without returns the ports of p that are not in other.
+func (p Ports) Without(other Ports) Ports { return p.Intersect(other.Complement()) }
 
 // Complement returns the ports from 1 to 65535 that are not in the set.
 func (p Ports) Complement() Ports {

@@ -3,6 +3,7 @@ package policy_test
 import (
 	"fmt"
 	"net/netip"
+	"path"
 	"slices"
 	"strings"
 	"testing"
@@ -32,7 +33,19 @@ var anyName = rapid.Map(rapid.SliceOfN(rapid.SampledFrom([]string{"a", "b", "ab"
 	return strings.Join(labels, ".")
 })
 
-var anyPattern = rapid.OneOf(anyName, rapid.Map(anyName, func(name string) string { return "*." + name }))
+var anyPattern = rapid.OneOf(anyName, rapid.Map(anyName, func(name string) string { return "*." + name }), anyStarPattern)
+
+var anyStarPattern = rapid.Custom(func(t *rapid.T) string {
+	return rapid.SampledFrom([]string{"a*", "*b", "a*b", "a*a", "ab*"}).Draw(t, "label") + "." + anyName.Draw(t, "parent")
+})
+
+// matches is the manual's table of targets, word for word.
+func matches(pattern, name string) bool {
+	if below, isWildcard := strings.CutPrefix(pattern, "*."); isWildcard {
+		return strings.HasSuffix(name, "."+below)
+	}
+	return must(path.Match(strings.ReplaceAll(pattern, ".", "/"), strings.ReplaceAll(name, ".", "/")))
+}
 
 func checkPlanShape(t rapid.TB, plan policy.AddressPlan) {
 	t.Helper()
@@ -111,7 +124,7 @@ func TestTheFirstMatchingPatternDecides(t *testing.T) {
 		patterns := rapid.SliceOfN(anyPattern, 1, 12).Draw(t, "patterns")
 		list, rules := listOf("list", patterns...), evaluatorOf("deny; allow "+strings.Join(patterns, "; allow "))
 		for _, name := range rapid.SliceOfN(anyName, 16, 16).Draw(t, "names") {
-			want := slices.IndexFunc(patterns, func(p string) bool { return p == name || p[0] == '*' && strings.HasSuffix(name, p[1:]) })
+			want := slices.IndexFunc(patterns, func(p string) bool { return matches(p, name) })
 			if place, found := list.MatchName(policy.Name(name)); found != (want >= 0) || place.Number != want+1 {
 				t.Fatalf("%s: the list says %v, want line %d", name, place, want+1)
 			}
@@ -161,6 +174,16 @@ func TestPortsAndTheirComplement(t *testing.T) {
 			if set.Contains(port) != want || set.Complement().Contains(port) == want {
 				t.Fatalf("%d in %v, and its complement %v", port, set, set.Complement())
 			}
+		}
+		other := policy.MergePorts(rapid.SliceOfN(anyRange, 0, 4).Draw(t, "other")...)
+		both, rest := set.Intersect(other), set.Without(other)
+		for _, port := range edges {
+			if both.Contains(port) != (set.Contains(port) && other.Contains(port)) || rest.Contains(port) != (set.Contains(port) && !other.Contains(port)) {
+				t.Fatalf("%v and %v have %v in common, which leaves %v", set, other, both, rest)
+			}
+		}
+		if both.Count()+rest.Count() != set.Count() {
+			t.Fatalf("%v and %v do not add up to %v", both, rest, set)
 		}
 		if again := set.Complement().Complement(); !slices.Equal(again, set) {
 			t.Fatalf("%v is not in its shortest form, %v", set, again)

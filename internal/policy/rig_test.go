@@ -4,7 +4,6 @@ import (
 	"encoding/json"
 	"flag"
 	"net/netip"
-	"strconv"
 	"strings"
 
 	"fastlet-egress/internal/policy"
@@ -32,7 +31,7 @@ func document(text string) string {
 		words := strings.Fields(strings.ReplaceAll(part, ",", " "))
 		rule := policy.Rule{Action: policy.Action(words[0]), Target: strings.TrimPrefix(words[1], "-")}
 		for _, word := range words[2:] {
-			rule.Ports = append(rule.Ports, uint16(must(strconv.Atoi(word))))
+			rule.Ports = append(rule.Ports, must(policy.ParsePortRange(word)))
 		}
 		doc.Egress = append(doc.Egress, rule)
 	}

@@ -23,6 +23,10 @@ var goodTargets = map[string]string{
 	"192.0.2.0-192.0.2.255": "192.0.2.0/24",
 	"A.Test.":               "a.test",
 	"*.A.test":              "*.a.test",
+	"Results*.Blob.test.":   "results*.blob.test",
+	"*-a.bücher.test":       "*-a.xn--bcher-kva.test",
+	"db*.internal":          "db*.internal",
+	"a*b.example.co.uk":     "a*b.example.co.uk",
 	"localhost":             "localhost",
 	"_srv.r3---sn.test":     "_srv.r3---sn.test",
 	"1.2.3.4.test":          "1.2.3.4.test",
@@ -37,7 +41,17 @@ var badTargets = map[string]string{
 	".a.test":                     "empty label",
 	"a.test..":                    "empty label",
 	"*":                           "wildcard",
-	"*a.test":                     "wildcard",
+	"*github.com":                 "other people's domains under com",
+	"shop*.co.uk":                 "under co.uk",
+	"a*.ck":                       "under ck",
+	"a*":                          "wildcard",
+	"a*.":                         "wildcard",
+	"a*b*.c.test":                 "wildcard",
+	"*.a*.test":                   "wildcard",
+	"a.b*.test":                   "wildcard",
+	"10.0.0.*":                    "wildcard",
+	"1*.0.0.1":                    "neither",
+	"bü*.a.test":                  "only ASCII",
 	"a.*.test":                    "wildcard",
 	"*.*.test":                    "wildcard",
 	"10.0.0.0/33":                 "0 to 32",
@@ -123,7 +137,7 @@ func FuzzParseTarget(f *testing.F) {
 			t.Fatalf("%v reads back as %v, %v", target, again, err)
 		}
 		// A rule must match the name as a query spells it.
-		if name := target.Pattern.Name; target.IsName() && policy.NameFromDNS(strings.ToUpper(name.FQDN())) != name {
+		if name := target.Pattern.Name; target.IsName() && !target.Pattern.HasStar() && policy.NameFromDNS(strings.ToUpper(name.FQDN())) != name {
 			t.Fatalf("no query matches %q", name)
 		}
 	})

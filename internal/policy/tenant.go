@@ -35,15 +35,17 @@ func readTenant(fields object, p *Policy) error {
 	}
 	for i, text := range doc.EgressIP {
 		place := item("egress_ip", i)
-		target, err := ParseTarget(text)
+		if err := p.countRule(place); err != nil {
+			return err
+		}
+		target, err := parsePolicyTarget(text)
 		if err == nil && target.IsName() {
 			err = fmt.Errorf("%s: want an address or a CIDR", Quote(text))
 		}
 		if err == nil {
-			err = p.addRule(place, true, target, nil)
-		}
-		if err != nil {
-			return fmt.Errorf("%s: %w", place, err)
+			p.addRule(place, true, target, nil)
+		} else if err := p.invalidTarget(true, text, fmt.Errorf("%s: %w", place, err)); err != nil {
+			return err
 		}
 	}
 	if doc.DNS == nil && doc.EgressIP == nil {

@@ -70,25 +70,42 @@ func (r addrRule) overrules(other addrRule, ahead bool) bool {
 	case r.allow:
 		return ahead && r.prefix == other.prefix && len(r.ports) == 0 && len(other.ports) == 0
 	case len(r.ports) > 0:
-		return len(other.ports) > 0 && !anyPort(other.ports, func(port uint16) bool { return !r.ports.Contains(port) })
+		return len(other.ports) > 0 && len(other.ports.Without(r.ports)) == 0
 	}
 	return ahead
 }
 
-func anyPort(ports Ports, test func(uint16) bool) bool {
-	for port := range ports.Each {
-		if test(port) {
-			return true
+// unresolvableName finds an allow rule for a name in a policy that turns DNS off.
+func (e Evaluator) unresolvableName() (Place, bool) {
+	// Without a running pod the resolvers are unknown, and any allowed address may be one.
+	allowsAddresses := slices.ContainsFunc(e.Policy.addrRules, func(r addrRule) bool { return r.allow })
+	if e.Policy.dialect != AllowOut || len(e.Pod.Resolvers) == 0 && allowsAddresses {
+		return Place{}, false
+	}
+	for _, r := range e.Policy.nameRules {
+		if !r.allow {
+			continue
+		}
+		// The operator's rules decide their names whether DNS is on or off.
+		if reason := e.Lookup(r.pattern.Name).Reason; reason != ReasonAllowAlways && reason != ReasonDenyAlways {
+			return r.place, reason == ReasonNoDNS
 		}
 	}
-	return false
+	return Place{}, false
 }
 
 // Warnings lists the rules that have no effect, alone or under this overlay.
 func (e Evaluator) Warnings() []string {
-	warnings := slices.Clone(e.Policy.warnings)
+	var warnings []string
+	for _, r := range e.Policy.inert {
+		warnings = append(warnings, fmt.Sprintf("%v; this rule allows nothing", r.err))
+	}
+	if place, found := e.unresolvableName(); found {
+		warnings = append(warnings, fmt.Sprintf("%s: names can never resolve, because allow_internet_access is false and allow_out has no resolver's address", place))
+	}
+	warnings = append(warnings, e.Policy.warnings...)
 	outsideCap := func(place Place, ports Ports) {
-		if limit := e.Overlay.PortCap; len(limit) > 0 && len(ports) > 0 && !anyPort(ports, limit.Contains) {
+		if limit := e.Overlay.PortCap; len(limit) > 0 && len(ports) > 0 && len(ports.Intersect(limit)) == 0 {
 			warnings = append(warnings, fmt.Sprintf("%s: can never match, because its ports lie outside reachable.ports.cap", place))
 		}
 	}

@@ -47,9 +47,12 @@ func Suggest(pod *policy.Pod, overlay *policy.Overlay, used events.Usage) Sugges
 		}
 	}
 	for _, addr := range slices.SortedFunc(maps.Keys(ports), netip.Addr.Compare) {
-		rule := policy.Rule{Action: policy.Allow, Target: addr.String(), Ports: slices.Sorted(slices.Values(ports[addr]))}
-		if rule.Ports[0] == 0 || len(rule.Ports) > maxSuggestedPorts {
-			rule.Ports = nil
+		rule := policy.Rule{Action: policy.Allow, Target: addr.String()}
+		if !slices.Contains(ports[addr], 0) && len(ports[addr]) <= maxSuggestedPorts {
+			// Single ports, not ranges, because OpenSandbox's server takes only those.
+			for port := range policy.PortsOf(ports[addr]...).Each {
+				rule.Ports = append(rule.Ports, policy.PortRange{Low: port, High: port})
+			}
 		}
 		rules = append(rules, rule)
 	}

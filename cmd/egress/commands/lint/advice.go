@@ -148,10 +148,9 @@ func adviseOnPolicy(rules policy.Evaluator, aboutMetadata bool) []string {
 			add(w.Place, lacksApex(w.Target))
 		}
 		if limit := rules.Overlay.PortCap; w.Allow && len(limit) > 0 {
-			all := slices.Collect(w.Ports.Each)
 			// If the cap closes all of the ports, Warnings has said so already.
-			if outside := slices.DeleteFunc(slices.Clone(all), limit.Contains); len(outside) > 0 && len(outside) < len(all) {
-				add(w.Place, fmt.Sprintf("reachable.ports.cap keeps these of its ports closed: %s", policy.PortsOf(outside...)))
+			if outside := w.Ports.Without(limit); len(outside) > 0 && outside.Count() < w.Ports.Count() {
+				add(w.Place, fmt.Sprintf("reachable.ports.cap keeps these of its ports closed: %s", outside))
 			}
 		}
 	}
