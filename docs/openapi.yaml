@@ -375,6 +375,7 @@ paths:
       security: [{token: []}, {}]
       parameters:
         - $ref: "#/components/parameters/Subject"
+        - {name: dialect, in: query, description: The dialect of the policy., schema: {type: string, enum: [egress, allow_out], default: egress}}
       responses:
         "200":
           description: The suggestion.
@@ -793,6 +794,6 @@ components:
       required: [subject, policy, overflowed]
       properties:
         subject: {type: string}
-        policy: {$ref: "#/components/schemas/OpenSandboxPolicy"}
+        policy: {$ref: "#/components/schemas/Policy"}
         overflowed: {type: boolean, description: It used more than could be remembered.}
         notes: {type: array, items: {type: string}}

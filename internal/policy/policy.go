@@ -28,14 +28,18 @@ const (
 )
 
 var dialects = [...]struct {
+	name   string
 	fields []string
 	read   func(object, *Policy) error
 }{
-	OpenSandbox: {[]string{"defaultAction", "egress"}, readOpenSandbox},
-	AllowOut:    {[]string{"allow_out", "deny_out", "allow_internet_access"}, readAllowOut},
-	Tenant:      {[]string{"dns", "egress_ip"}, readTenant},
-	ConfigRef:   {[]string{"sandbox_config_id"}, readConfigRef},
+	OpenSandbox: {"egress", []string{"defaultAction", "egress"}, readOpenSandbox},
+	AllowOut:    {"allow_out", []string{"allow_out", "deny_out", "allow_internet_access"}, readAllowOut},
+	Tenant:      {"egress_ip", []string{"dns", "egress_ip"}, readTenant},
+	ConfigRef:   {"sandbox_config_id", []string{"sandbox_config_id"}, readConfigRef},
 }
+
+// String names the dialect after its main field.
+func (d Dialect) String() string { return dialects[d].name }
 
 // Policy is a subject's own rules, compiled. It is immutable.
 type Policy struct {

@@ -39,7 +39,7 @@ func Routes(mux *http.ServeMux, p Parts) {
 	mux.Handle("DELETE "+Prefix+"subjects/{who}/quarantine", route(p.quarantine))
 	mux.Handle("GET "+Prefix+"explain", route(p.explain, "subject", "target", "protocol"))
 	mux.Handle("GET "+Prefix+"events", route(p.events, "subject", "denied", "after", "tail"))
-	mux.Handle("GET "+Prefix+"suggest", route(p.suggest, "subject"))
+	mux.Handle("GET "+Prefix+"suggest", route(p.suggest, "subject", "dialect"))
 }
 
 // route refuses parameters that it does not know, so that a misspelt filter is not ignored.
@@ -197,6 +197,10 @@ func number(r *http.Request, name string, bits int) (uint64, error) {
 }
 
 func (p Parts) suggest(r *http.Request) (Suggestion, error) {
+	dialect, err := parseDialect(r.FormValue("dialect"))
+	if err != nil {
+		return Suggestion{}, api.Invalid("dialect: %w", err)
+	}
 	d, err := p.subjectOf(r)
 	if err != nil {
 		return Suggestion{}, err
@@ -204,7 +208,7 @@ func (p Parts) suggest(r *http.Request) (Suggestion, error) {
 	if err := p.NoteDials(); err != nil {
 		return Suggestion{}, err
 	}
-	suggestion := Suggest(d.Rules.Pod, d.Rules.Overlay, p.Events.Usage(d.UID))
+	suggestion := Suggest(d.Rules.Pod, d.Rules.Overlay, p.Events.Usage(d.UID), dialect)
 	suggestion.Subject = d.UID
 	return suggestion, nil
 }

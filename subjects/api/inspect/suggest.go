@@ -6,6 +6,7 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"fastlet-egress/internal/events"
 	"fastlet-egress/internal/policy"
@@ -14,9 +15,20 @@ import (
 // maxSuggestedPorts is what one rule may have.
 const maxSuggestedPorts = 256
 
+// parseDialect reads the name of a dialect in which a policy can be suggested.
+func parseDialect(text string) (policy.Dialect, error) {
+	switch strings.ReplaceAll(strings.ToLower(text), "-", "_") {
+	case "", policy.OpenSandbox.String(), "opensandbox":
+		return policy.OpenSandbox, nil
+	case policy.AllowOut.String(), "tensorlake":
+		return policy.AllowOut, nil
+	}
+	return 0, fmt.Errorf("%s: want %s or %s", policy.Quote(text), policy.OpenSandbox, policy.AllowOut)
+}
+
 // Suggest returns the tightest default-deny policy that covers a usage. What the
 // operator's rules decide needs no rule, and gets none.
-func Suggest(pod *policy.Pod, overlay *policy.Overlay, used events.Usage) Suggestion {
+func Suggest(pod *policy.Pod, overlay *policy.Overlay, used events.Usage, dialect policy.Dialect) Suggestion {
 	closed := policy.Evaluator{Pod: pod, Overlay: overlay, Policy: policy.DenyAll}
 	rules := []policy.Rule{}
 	var unwritable, always, never []string
@@ -30,7 +42,7 @@ func Suggest(pod *policy.Pod, overlay *policy.Overlay, used events.Usage) Sugges
 		return verdict.Reason == policy.ReasonDefault
 	}
 
-	for _, name := range slices.Sorted(slices.Values(used.Names)) {
+	for _, name := range withServiceDomains(used.Names) {
 		// The sandbox chose these names. One that would be read as a wildcard or as an
 		// address must not become a rule.
 		if parsed, err := policy.ParseName(string(name)); err != nil || parsed != name {
@@ -57,7 +69,8 @@ func Suggest(pod *policy.Pod, overlay *policy.Overlay, used events.Usage) Sugges
 		rules = append(rules, rule)
 	}
 
-	s := Suggestion{Policy: policy.Document{DefaultAction: policy.Deny, Egress: rules}, Overflowed: used.Overflowed}
+	s := Suggestion{Overflowed: used.Overflowed}
+	s.setPolicy(rules, dialect)
 	if used.Overflowed {
 		s.Notes = append(s.Notes, fmt.Sprintf("the history overflowed after %d entries: the sandbox used more than this policy allows", len(used.Names)+len(used.Dials)))
 	} else if len(used.Names)+len(used.Dials) == 0 {
@@ -66,10 +79,49 @@ func Suggest(pod *policy.Pod, overlay *policy.Overlay, used events.Usage) Sugges
 	s.leftOut("allow.always has them", always)
 	s.leftOut("no policy can allow them now", never)
 	s.leftOut("no rule can spell them", unwritable)
-	if text, err := json.Marshal(s.Policy); err == nil && len(text) > policy.MaxSize && !pod.Sidecar {
-		s.Notes = append(s.Notes, fmt.Sprintf("the policy has %d bytes and a sandbox's may have %d; replace some names with wildcards", len(text), policy.MaxSize))
+	if len(s.Policy) > policy.MaxSize && !pod.Sidecar {
+		s.Notes = append(s.Notes, fmt.Sprintf("the policy has %d bytes and a sandbox's may have %d; replace some names with wildcards", len(s.Policy), policy.MaxSize))
 	}
 	return s
+}
+
+// withServiceDomains sorts names, and adds a.test for the SRV name _http._tcp.a.test. A client
+// such as apt connects to the record's target but sends a.test as its Host or SNI. It never
+// looks a.test up, so only a run through the proxy would show that name.
+func withServiceDomains(names []policy.Name) []policy.Name {
+	all := slices.Clone(names)
+	for _, name := range names {
+		service, rest, _ := strings.Cut(string(name), ".")
+		if domain, isTCP := strings.CutPrefix(rest, "_tcp."); isTCP && strings.HasPrefix(service, "_") {
+			all = append(all, policy.Name(domain))
+		}
+	}
+	slices.Sort(all)
+	return slices.Compact(all)
+}
+
+// setPolicy writes allow rules as a default-deny policy.
+func (s *Suggestion) setPolicy(rules []policy.Rule, dialect policy.Dialect) {
+	if dialect == policy.OpenSandbox {
+		s.Policy, _ = json.Marshal(policy.Document{DefaultAction: policy.Deny, Egress: rules}) // plain data cannot fail
+		return
+	}
+	if len(rules) == 0 {
+		// An empty allow_out alone would allow everything.
+		s.Policy = json.RawMessage(`{"allow_out":[],"allow_internet_access":false}`)
+		return
+	}
+	var targets, widened []string
+	for _, rule := range rules {
+		targets = append(targets, rule.Target)
+		if len(rule.Ports) > 0 {
+			widened = append(widened, rule.Target)
+		}
+	}
+	s.Policy, _ = json.Marshal(map[string][]string{"allow_out": targets}) // plain data cannot fail
+	if len(widened) > 0 {
+		s.Notes = append(s.Notes, "allow_out has no ports, so every port is open on "+joinFirstFew(widened))
+	}
 }
 
 func (s *Suggestion) leftOut(why string, targets []string) {

@@ -21,7 +21,7 @@ func TestSuggest(t *testing.T) {
 			dial("2001:db8::1", 443), dial("203.0.113.2", 443), dial("203.0.113.2", 22), dial("203.0.113.3", 80), dial("203.0.113.3", 0),
 			dial("198.51.100.99", 443), dial("10.96.0.10", 443),
 		},
-	})
+	}, policy.OpenSandbox)
 	const want = `{"egress":[{"action":"allow","target":"a.test"},{"action":"allow","target":"web.test"},` +
 		`{"action":"allow","target":"203.0.113.2","ports":[22,443]},{"action":"allow","target":"203.0.113.3"},` +
 		`{"action":"allow","target":"2001:db8::1","ports":[443]}],"defaultAction":"deny"}`
@@ -32,19 +32,42 @@ func TestSuggest(t *testing.T) {
 }
 
 func TestSuggestAtItsLimits(t *testing.T) {
-	hasNotes(t, Suggest(&policy.Pod{}, &policy.Overlay{}, events.Usage{}), "used nothing")
+	hasNotes(t, Suggest(&policy.Pod{}, &policy.Overlay{}, events.Usage{}, policy.OpenSandbox), "used nothing")
 
 	used := events.Usage{Overflowed: true}
 	for i := range uint16(maxSuggestedPorts + 1) {
 		used.Dials = append(used.Dials, events.Dial{Addr: netip.MustParseAddr("203.0.113.2"), Port: 1000 + i})
 		used.Names = append(used.Names, policy.Name(fmt.Sprint(strings.Repeat("label.", 40), "n", i)))
 	}
-	s := Suggest(&policy.Pod{}, &policy.Overlay{}, used)
+	s := Suggest(&policy.Pod{}, &policy.Overlay{}, used, policy.OpenSandbox)
 	hasNotes(t, s, "overflowed", "replace some names with wildcards")
 	text, _ := json.Marshal(s.Policy)
 	if _, err := policy.Parse(text); err != nil {
 		t.Error(err)
 	}
+}
+
+func TestSuggestInBothDialects(t *testing.T) {
+	apt := events.Usage{
+		Names: []policy.Name{"_http._tcp.deb.test", "mirror.test"},
+		Dials: []events.Dial{{Addr: netip.MustParseAddr("203.0.113.2"), Port: 22}},
+	}
+	for _, dialect := range []policy.Dialect{policy.OpenSandbox, policy.AllowOut} {
+		suggested := func(used events.Usage) policy.Evaluator {
+			s := Suggest(&policy.Pod{}, &policy.Overlay{}, used, dialect)
+			return policy.Evaluator{Pod: &policy.Pod{}, Overlay: &policy.Overlay{}, Policy: policy.MustParse(string(s.Policy))}
+		}
+		rules := suggested(apt)
+		for name, want := range map[policy.Name]bool{"_http._tcp.deb.test": true, "deb.test": true, "mirror.test": true, "other.test": false} {
+			if got := rules.Lookup(name); got.Allowed != want || rules.Policy.Dialect() != dialect {
+				t.Errorf("%s is %s under %s", name, got.Verdict, rules.Policy)
+			}
+		}
+		if idle := suggested(events.Usage{}).Policy; idle.DefaultAllow() {
+			t.Errorf("an idle sandbox gets %s, which allows everything", idle)
+		}
+	}
+	hasNotes(t, Suggest(&policy.Pod{}, &policy.Overlay{}, apt, policy.AllowOut), "every port is open on 203.0.113.2")
 }
 
 func hasNotes(t *testing.T, s Suggestion, texts ...string) {

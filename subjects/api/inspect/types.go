@@ -19,7 +19,7 @@ import (
 //	DELETE subjects/{who}/quarantine             Quarantine
 //	GET    explain?subject&target[&protocol]     Explanation
 //	GET    events[?subject&denied&after&tail]    EventPage
-//	GET    suggest?subject                       Suggestion
+//	GET    suggest?subject[&dialect]             Suggestion
 //
 // An error is one line of plain text: 400 for a bad parameter, 404 for no such
 // subject, 409 for a name that several have, 503 while stopping, else 500.
@@ -173,7 +173,7 @@ type EventPage struct {
 // Suggestion is the tightest policy that covers what a subject has used.
 type Suggestion struct {
 	Subject    string          `json:"subject"`
-	Policy     policy.Document `json:"policy"`
+	Policy     json.RawMessage `json:"policy"`
 	Overflowed bool            `json:"overflowed"` // it used more than could be remembered
 	Notes      []string        `json:"notes,omitempty"`
 }

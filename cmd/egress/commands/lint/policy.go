@@ -187,12 +187,8 @@ func (r *Result) checkConfig(key, id string, data []byte) *policy.Policy {
 	return nil
 }
 
-var dialectNames = map[policy.Dialect]string{
-	policy.OpenSandbox: "egress", policy.AllowOut: "allow_out", policy.Tenant: "egress_ip", policy.ConfigRef: "sandbox_config_id",
-}
-
 func (r *Result) describePolicy(file string, p *policy.Policy, operator *Result, parts []part) {
-	count := PolicyCount{file, dialectNames[p.Dialect()], policy.Deny, p.Len()}
+	count := PolicyCount{file, p.Dialect().String(), policy.Deny, p.Len()}
 	if p.DefaultAllow() {
 		count.Default = policy.Allow
 	}
