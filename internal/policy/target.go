@@ -112,12 +112,3 @@ func cutPort(text string) (host string, port uint16, found bool) {
 	}
 	return host, uint16(number), true
 }
-
-// Quote makes untrusted text safe for a message: escaped, and truncated if it is long.
-func Quote(text string) string {
-	const longest = 80
-	if len(text) > longest {
-		return strconv.Quote(text[:longest]) + "..."
-	}
-	return strconv.Quote(text)
-}

@@ -95,7 +95,7 @@ func call[T any](ctx context.Context, d *daemon, method, path string, query url.
 
 func replyError(host string, reply *http.Response) error {
 	text, _ := io.ReadAll(io.LimitReader(reply.Body, maxErrorSize)) // the status alone will do
-	message := printable(cmp.Or(strings.TrimSpace(string(text)), reply.Status))
+	message := Printable(cmp.Or(strings.TrimSpace(string(text)), reply.Status))
 	switch {
 	case reply.StatusCode == http.StatusUnauthorized:
 		return fmt.Errorf("egress at %s wants its token: set %s or --token", host, envToken)

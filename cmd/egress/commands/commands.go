@@ -1,6 +1,6 @@
 // Package commands holds the operator's commands. They print to the cobra
 // command's streams. A command whose answer is negative returns an ExitError. The
-// caller prints any other error, and exits with status 2.
+// caller prints any other error through Printable, and exits with status 2.
 package commands
 
 import (

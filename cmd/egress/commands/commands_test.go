@@ -3,6 +3,7 @@ package commands
 import (
 	"bytes"
 	"context"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"net/http"
@@ -12,6 +13,7 @@ import (
 	"strings"
 	"testing"
 	"time"
+	"unicode"
 
 	"github.com/spf13/cobra"
 
@@ -104,6 +106,24 @@ func TestASandboxsTextStaysText(t *testing.T) {
 		fmt.Fprint(w, `{"subjects":[{"uid":"a","name":"x\u001b[2J\ny\u202e","state":"active"}]}`)
 	})
 	egress(t, "subjects").want(0, `a x\x1b[2J\ny\u202e active`, "!\x1b")
+}
+
+func TestJSONHasNoRawControlCharacters(t *testing.T) {
+	const hostile = "x\u009b2J\x7f\u202e\U000e0041\x1b\\é"
+	quoted, _ := json.Marshal(hostile)
+	fakeDaemon(t, func(w http.ResponseWriter, _ *http.Request) {
+		fmt.Fprintf(w, `{"subjects":[{"name":%[1]s}],"events":[{"error":%[1]s}],"policy":{"allow_out":[%[1]s]}}`, quoted)
+	})
+	for _, args := range [][]string{{"subjects"}, {"subjects", "a"}, {"events"}, {"suggest", "a"}, {"check", file(t, hostile, "a.test")}} {
+		printed := egress(t, append(args, "--json")...).want(0).stdout
+		if strings.ContainsFunc(printed, func(r rune) bool { return r != '\n' && !unicode.IsPrint(r) }) {
+			t.Errorf("%s printed %q", args[0], printed)
+		}
+		var decoded any
+		if err := json.Unmarshal([]byte(printed), &decoded); err != nil || !strings.Contains(fmt.Sprint(decoded), hostile) {
+			t.Errorf("%s changed the text: %q, %v", args[0], printed, err)
+		}
+	}
 }
 
 func TestFollowOutlastsARestart(t *testing.T) {

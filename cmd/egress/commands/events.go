@@ -2,7 +2,6 @@ package commands
 
 import (
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"net/http"
@@ -104,7 +103,7 @@ func (r *eventReader) print(out *output, page []events.Event) error {
 	for _, e := range page {
 		if !out.json {
 			r.rows.add(eventRow(e)...)
-		} else if err := json.NewEncoder(out.to).Encode(e); err != nil {
+		} else if err := out.encodeLine(e); err != nil {
 			return err
 		}
 	}

@@ -67,7 +67,7 @@ func reportExplanation(out *output, e inspect.Explanation) error {
 	}
 	switch {
 	case e.Error != "":
-		return errors.New(printable(e.Error))
+		return errors.New(Printable(e.Error))
 	case !e.Allowed:
 		return errNegativeAnswer
 	}

@@ -2,6 +2,7 @@ package commands
 
 import (
 	"bufio"
+	"bytes"
 	"cmp"
 	"encoding/json"
 	"fmt"
@@ -13,12 +14,14 @@ import (
 
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
+
+	"fastlet-egress/internal/policy"
 )
 
 const jsonFlag = "json"
 
 // output is a command's standard output. Sandboxes choose some of what it
-// shows, so all text goes through printable.
+// shows, so all text goes through Printable, and all JSON through policy.EscapeJSON.
 type output struct {
 	to           *bufio.Writer
 	cmd          *cobra.Command
@@ -37,8 +40,8 @@ func withOutput(run func(out *output, args []string) error) func(*cobra.Command,
 	}
 }
 
-// printable escapes what a terminal would act on, or not show.
-func printable(text string) string {
+// Printable escapes what a terminal would act on, or not show.
+func Printable(text string) string {
 	var shown strings.Builder
 	for _, r := range text {
 		if unicode.IsPrint(r) {
@@ -61,14 +64,14 @@ func (o *output) paint(word string) string {
 	if code := colours[word]; code != "" && o.colour {
 		return "\x1b[" + code + "m" + word + "\x1b[0m"
 	}
-	return printable(word)
+	return Printable(word)
 }
 
 // A failed write shows when the output is flushed.
 func (o *output) write(text string) { _, _ = o.to.WriteString(text) }
 
 func (o *output) linef(format string, args ...any) {
-	o.write(printable(fmt.Sprintf(format, args...)) + "\n")
+	o.write(Printable(fmt.Sprintf(format, args...)) + "\n")
 }
 
 // labelled prints "label: text".
@@ -80,14 +83,25 @@ func (o *output) labelled(label, format string, args ...any) {
 // notef writes to standard error, which keeps it out of a redirected result.
 func (o *output) notef(format string, args ...any) {
 	_ = o.to.Flush() // keeps the two streams in order; the last flush reports any error
-	fmt.Fprintln(o.cmd.ErrOrStderr(), printable(fmt.Sprintf(format, args...)))
+	fmt.Fprintln(o.cmd.ErrOrStderr(), Printable(fmt.Sprintf(format, args...)))
 }
 
-func (o *output) encode(value any) error {
-	encoder := json.NewEncoder(o.to)
+// encode prints a value as indented JSON.
+func (o *output) encode(value any) error { return o.encodeIndented(value, "  ") }
+
+// encodeLine prints a value as one line of JSON.
+func (o *output) encodeLine(value any) error { return o.encodeIndented(value, "") }
+
+func (o *output) encodeIndented(value any, indent string) error {
+	var encoded bytes.Buffer
+	encoder := json.NewEncoder(&encoded)
 	encoder.SetEscapeHTML(false)
-	encoder.SetIndent("", "  ")
-	return encoder.Encode(value)
+	encoder.SetIndent("", indent)
+	if err := encoder.Encode(value); err != nil {
+		return err
+	}
+	_, err := o.to.Write(policy.EscapeJSON(encoded.Bytes()))
+	return err
 }
 
 // table is rows of cells. Its columns only ever widen, so that more rows can follow.
@@ -106,7 +120,7 @@ func (t *table) add(cells ...string) {
 	// One long name must not push every other row's last columns off the screen.
 	const widest = 48
 	for i, cell := range cells {
-		cells[i] = printable(cmp.Or(cell, "-"))
+		cells[i] = Printable(cmp.Or(cell, "-"))
 		t.widths[i] = max(t.widths[i], min(widest, utf8.RuneCountInString(cells[i])))
 	}
 	t.rows = append(t.rows, cells)

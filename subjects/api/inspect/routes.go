@@ -54,8 +54,13 @@ func route[T any](answer func(*http.Request) (T, error), parameters ...string) h
 			api.WriteError(w, err)
 			return
 		}
+		encoded, err := json.Marshal(body)
+		if err != nil {
+			api.WriteError(w, err)
+			return
+		}
 		w.Header().Set("Content-Type", "application/json")
-		_ = json.NewEncoder(w).Encode(body) // a client that has gone needs no answer
+		_, _ = w.Write(append(policy.EscapeJSON(encoded), '\n')) // a client that has gone needs no answer
 	}
 }
 
