@@ -1,7 +1,6 @@
 package overlay
 
 import (
-	"errors"
 	"fmt"
 	"net/netip"
 	"strings"
@@ -10,20 +9,16 @@ import (
 	"fastlet-egress/internal/policy"
 )
 
-// errAdblockSyntax marks a filter about URLs or page elements, which a firewall cannot see.
-var errAdblockSyntax = errors.New("adblock syntax that names no whole domain")
-
 // targetLine is the meaning of one entry in a list of targets.
 type targetLine struct {
 	targets []policy.Target
 	subtree bool // each name stands for everything below it too
-	mapping bool // a hosts line that maps names to a real address, not to a sinkhole
+	mapping bool // the line maps names to a real address or host, not to a sinkhole
 }
 
-// parse reads an entry, reusing the line's memory. A hosts line with a bad name
-// yields both its good names and an error.
+// parse reads an entry in our own grammar into an empty targetLine. A hosts line with
+// a bad name yields both its good names and an error.
 func (l *targetLine) parse(entry string) error {
-	*l = targetLine{targets: l.targets[:0]}
 	if isAdblock(entry) {
 		return l.parseAdblock(entry)
 	}
@@ -32,6 +27,10 @@ func (l *targetLine) parse(entry string) error {
 		if spacedRange := strings.HasSuffix(first, "-") || strings.HasPrefix(rest, "-"); !spacedRange {
 			return l.parseHosts(entry, first, rest)
 		}
+	}
+	if domain, dotted := strings.CutPrefix(entry, "."); dotted {
+		l.subtree = true
+		return l.addName(domain, false)
 	}
 	target, err := policy.ParseTarget(entry)
 	if err != nil {
@@ -50,27 +49,42 @@ func isAdblock(entry string) bool {
 		strings.ContainsAny(entry, "^$") || strings.Contains(entry, "##")
 }
 
+// parseAdblock reads "||a.test^". Other filters are about URLs or page elements, which a
+// firewall cannot see.
 func (l *targetLine) parseAdblock(entry string) error {
-	rest, anchored := strings.CutPrefix(entry, "||")
+	filter, options, hasOptions := strings.Cut(entry, "$")
+	rest, anchored := strings.CutPrefix(filter, "||")
 	host, closed := strings.CutSuffix(rest, "^")
 	if !anchored || !closed {
-		return errAdblockSyntax
+		return whyNotAdblock(entry)
+	}
+	// Any other option narrows the filter to some requests, or cancels it.
+	for option := range strings.SplitSeq(options, ",") {
+		if hasOptions && option != "all" && option != "important" {
+			return skipAdblock
+		}
 	}
 	target, err := policy.ParseTarget(host)
 	// Adblock's star also matches dots, so it is not the star of our patterns.
 	if err != nil || target.Pattern.HasStar() {
-		return errAdblockSyntax
+		return skipAdblock
 	}
 	l.targets, l.subtree = append(l.targets, target), true
 	return nil
 }
 
-func (l *targetLine) parseHosts(entry, first, names string) (firstErr error) {
-	if first == "0" { // inet_aton's spelling of 0.0.0.0, which compact hosts files use
-		first = "0.0.0.0"
+// hostsAddress reads the first word of a hosts line.
+func hostsAddress(word string) (netip.Addr, bool) {
+	if word == "0" { // inet_aton's spelling of 0.0.0.0, which compact hosts files use
+		return netip.IPv4Unspecified(), true
 	}
-	address, err := netip.ParseAddr(first)
-	if err != nil {
+	address, err := netip.ParseAddr(word)
+	return address, err == nil
+}
+
+func (l *targetLine) parseHosts(entry, first, names string) (firstErr error) {
+	address, ok := hostsAddress(first)
+	if !ok {
 		return errSeveralWords(entry)
 	}
 	l.mapping = !isSinkhole(address)
@@ -80,13 +94,17 @@ func (l *targetLine) parseHosts(entry, first, names string) (firstErr error) {
 		}
 		pattern, err := policy.ParsePattern(name)
 		switch {
+		case err != nil && l.mapping:
+			// This is a row of a table, in which a name may be the address's owner.
+			l.targets = l.targets[:0]
+			return errSeveralWords(entry)
 		case err == nil && (!l.mapping || strings.Contains(string(pattern.Name), ".")):
 			l.targets = append(l.targets, policy.Target{Pattern: pattern})
 		case firstErr != nil:
 		case l.mapping:
 			firstErr = errSeveralWords(entry)
 		default:
-			firstErr = fmt.Errorf("%s: a hosts line lists names: %w", policy.Quote(name), err)
+			firstErr = preciseError{fmt.Errorf("%s: a hosts line lists names: %w", policy.Quote(name), err)}
 		}
 	}
 	return firstErr

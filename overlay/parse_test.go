@@ -113,6 +113,11 @@ var goodLines = map[string]string{
 	"fe80::1%lo0 localhost":              "",
 	"ff02::1 ip6-allnodes":               "",
 	"||a.test^":                          "*.a.test a.test",
+	"||a.test^$all":                      "*.a.test a.test",
+	"||a.test^$important,all":            "*.a.test a.test",
+	"||192.0.2.1^$all":                   "192.0.2.1",
+	".A.test":                            "*.a.test a.test",
+	"ads*.a.test":                        "ads*.a.test",
 	"||*.a.test^":                        "*.a.test",
 	"||192.0.2.1^":                       "192.0.2.1",
 	"a.test # \xe9 is Latin-1, and idle": "a.test",
@@ -143,6 +148,12 @@ func TestBadLinesAreNamed(t *testing.T) {
 		{KeyDeny, "10.1.2.3 db.test", "is the address meant"},
 		{KeyAllow, "10.1.2.3 db.test", "is the address meant"},
 		{KeyDeny, "0.0.0.0 a.test 10.0.0.2", "lists names"},
+		{KeyDeny, "*github.com", "other people's domains"},
+		{KeyDeny, ".ads*.a.test", "'*'"},
+		{KeyDeny, "..a.test", "empty label"},
+		{KeyDeny, "// a.test", "one target a line"},
+		{KeyAllow, "address=/a.test/", "line of a block list"},
+		{KeyAllow, "a.test CNAME rpz-passthru.", "line of a block list"},
 		{KeyDeny, "a.test#note", "'#'"},
 		{KeyDeny, "a.test\x1b[2J", `\x1b`},
 		{KeyDeny, strings.Repeat("a", 3*MaxLineLength), "a line has at most"},
@@ -263,7 +274,7 @@ func TestSizeLimits(t *testing.T) {
 	}
 	longest := "a.test #" + strings.Repeat("-", MaxLineLength-8)
 	_, report := Parse(filesOf(KeyDeny, "\r\n"+longest+"\r\n"+longest+"-\r\n"+longest))
-	same(t, "errors", report.Errors, []Problem{{KeyDeny, 3, errLineLength.Error()}})
+	same(t, "errors", report.Errors, []Problem{{File: KeyDeny, Line: 3, Cause: errLineLength.Error()}})
 
 	_, report = Parse(filesOf(KeyDeny, strings.Repeat("?\n", MaxProblems+5)))
 	same(t, "listed and counted", []int{len(report.Errors), report.MoreErrors}, []int{MaxProblems, 5})

@@ -26,7 +26,7 @@ type FileReport struct {
 	Addresses int // addresses, CIDRs and ranges
 	Names     int // names and wildcards; "||a.test^" counts once
 	Ports     int // ports and port ranges
-	Skipped   int // lines of unsupported adblock syntax, and a feed's bad lines
+	Skipped   int // lines in a form that is skipped with a warning, and a feed's bad lines
 }
 
 // Entries is the number of rules in the file, repeats included.
@@ -37,6 +37,10 @@ type Problem struct {
 	File  string // empty if it concerns the whole revision
 	Line  int    // from 1; 0 if it concerns the whole file
 	Cause string
+
+	// FailsCheck marks a warning that "egress check" reports as an error. The daemon goes
+	// on accepting the line, so that rules which are already in use still load.
+	FailsCheck bool
 }
 
 func (p Problem) String() string {

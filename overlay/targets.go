@@ -1,19 +1,21 @@
 package overlay
 
 import (
+	"errors"
 	"fmt"
+	"strings"
 
 	"fastlet-egress/internal/policy"
 )
 
 // parseTargets reads one entry of a list of targets, and adds its targets to list.
 func (f *fileParser) parseTargets(entry string, list *policy.ListBuilder) error {
-	err := f.line.parse(entry)
+	err := f.readTargetLine(entry)
 	if f.line.mapping && len(f.line.targets) > 0 {
 		// A published hosts file may point its names at a sinkhole server. But an
 		// operator who writes "10.1.2.3 db.test" may just as well mean the address.
 		if f.kind != feedKey {
-			return fmt.Errorf(`%s: is the address meant, or the name? Write one target a line, and "#" before a comment`, policy.Quote(entry))
+			return preciseError{fmt.Errorf(`%s: is the address meant, or the name? Write one target a line, and "#" before a comment`, policy.Quote(entry))}
 		}
 		f.mappings.add(f.number)
 	}
@@ -26,30 +28,58 @@ func (f *fileParser) parseTargets(entry string, list *policy.ListBuilder) error 
 			target.Pattern.Wildcard = true
 			list.Add(target, f.counts.Key, f.number)
 		}
+		f.noteReach(target)
 	}
 	return err
 }
 
-// summarize reports what was left out of a file that has been read to its end.
-func (f *fileParser) summarize() {
-	f.counts.Skipped = f.bad.count + f.adblock.count
-	about := func(format string, args ...any) Problem {
-		return Problem{File: f.counts.Key, Cause: fmt.Sprintf(format, args...)}
+// readTargetLine sets f.line to the meaning of an entry.
+func (f *fileParser) readTargetLine(entry string) error {
+	f.line = targetLine{targets: f.line.targets[:0]}
+	if f.kind == feedKey && isSlashComment(entry) {
+		return nil
 	}
-	note := f.report.warn
-	if f.bad.count > f.good {
-		note = f.report.fail
-		note(about("more bad lines (%d) than good (%d); is it a block list?", f.bad.count, f.good))
-	} else if f.bad.count > 0 {
-		note(about("skipped %s that are not rules", f.bad))
+	// In an adblock list, ".a.test." matches a part of a name, as in "www.a.test.example".
+	f.sawAdblock = f.sawAdblock || strings.HasPrefix(entry, "||")
+	if f.kind == feedKey && f.sawAdblock && strings.HasPrefix(entry, ".") && strings.HasSuffix(entry, ".") {
+		return skipAdblock
 	}
-	for _, problem := range f.firstBad {
-		note(problem)
+	recognised, err := f.blockLists.read(&f.line, entry, f.raw)
+	if !recognised {
+		return f.line.parse(entry)
 	}
-	if f.adblock.count > 0 {
-		f.report.warn(about("skipped %s of %v", f.adblock, errAdblockSyntax))
+	if f.kind != feedKey && f.kind != denyKey {
+		f.line.targets = nil
+		if strings.HasPrefix(entry, "$") {
+			return skipAdblock
+		}
+		return preciseError{fmt.Errorf("%s: this is a line of a block list, which only %s and its feeds can hold", policy.Quote(entry), KeyDeny)}
 	}
-	if f.mappings.count > 0 {
-		f.report.warn(about("%s give names a real address: the names are denied, the address is not", f.mappings))
+	if _, isSkipped := errors.AsType[skipReason](err); err != nil && !isSkipped {
+		return preciseError{err}
+	}
+	return err
+}
+
+// isSlashComment recognises the comments of BIND's lists, but not a URL such as "//a.test/".
+func isSlashComment(entry string) bool {
+	rest := strings.TrimLeft(entry, "/")
+	return strings.HasPrefix(entry, "//") && (rest == "" || isPadding(rune(rest[0])))
+}
+
+// noteReach warns of a target that matches much more than such a file usually means.
+func (f *fileParser) noteReach(target policy.Target) {
+	switch {
+	case f.kind == allowKey:
+		if warning := target.Pattern.Warning(); warning != "" {
+			f.report.warn(Problem{File: f.counts.Key, Line: f.number, Cause: warning})
+		}
+	case f.kind != feedKey:
+	case target.IsName():
+		if target.Pattern.Wildcard && !strings.Contains(string(target.Pattern.Name), ".") {
+			f.topLevelDomains.add(f.number)
+		}
+	case target.Addrs.From().IsUnspecified() && !target.Addrs.To().Next().IsValid():
+		f.wholeFamilies.add(f.number)
 	}
 }

@@ -36,8 +36,8 @@ func decode(raw io.Reader) (io.Reader, error) {
 		return nil, err
 	}
 	// UTF-32, UTF-16 without a byte order mark and most archives have a zero or a
-	// control byte among their first four.
-	if bytes.ContainsFunc(head, func(r rune) bool { return r < ' ' && !unicode.IsSpace(r) }) {
+	// control byte among their first four. An escape starts a colour code, which is a bad line.
+	if bytes.ContainsFunc(head, func(r rune) bool { return r < ' ' && r != '\x1b' && !unicode.IsSpace(r) }) {
 		return nil, errNotText
 	}
 	return text, nil
@@ -46,6 +46,9 @@ func decode(raw io.Reader) (io.Reader, error) {
 // expand decompresses data if it starts like gzip. Every byte that is read from the
 // result is subtracted from bytesLeft, and reading fails once that is negative.
 func expand(data []byte, bytesLeft *int) (io.Reader, error) {
+	if err := checkNotArchive(data); err != nil {
+		return nil, err
+	}
 	var content io.Reader = bytes.NewReader(data)
 	if bytes.HasPrefix(data, []byte{0x1f, 0x8b}) {
 		unzipped, err := gzip.NewReader(content)

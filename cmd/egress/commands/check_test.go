@@ -36,7 +36,7 @@ func TestCheckListsEveryError(t *testing.T) {
 
 func TestCheckWarnsOfWhatIsNotMeant(t *testing.T) {
 	dir := folder(t,
-		"deny.always", "10.0.0.0/8\n*.evil.test\n||ads.test^\n192.0.2.0/25\n192.0.2.128/25\n*.ru\n", "deny.always.feed", "*.feed.test\n",
+		"deny.always", "10.0.0.0/8\n*.evil.test\n||ads.test^\n192.0.2.0/25\n192.0.2.128/25\n*.ru\n", "deny.always.feed", ".feed.test\n",
 		"allow.always", "10.128.0.0/10\nx.evil.test\n192.0.2.0/24\n8.0.0.0/6\n*.pypi.test\n*.both.test\nboth.test\n", "reachable.ports.cap", "443\n853\n",
 		"leasable.cidrs", "10.0.0.0/9\n")
 	egress(t, "check", dir).want(0, "deny.always 3 3 0 0", "reachable.ports.cap 0 0 2 0",
@@ -48,6 +48,28 @@ func TestCheckWarnsOfWhatIsNotMeant(t *testing.T) {
 	egress(t, "check", "--strict", dir).want(1)
 	egress(t, "check", "--strict", folder(t, "deny.always", metadataRule)).want(0, "ok: 0 warnings; digest")
 	egress(t, "check", folder(t, "allow.always", metadataRule)).want(0, "allow.always:1: opens the metadata address")
+}
+
+func TestCheckWarnsOfFeeds(t *testing.T) {
+	dir := folder(t, "deny.always", metadataRule+"b.test\n", "deny.always.empty", "# 404\n", "deny.always.ads.Disabled", "a.test\n",
+		"deny.always.wild", "*.b.test\n*.c.test\n*.d.test\n", "deny.always.wide", "0.0.0.0/0\n.zip\n", "deny.always.kickoff", "e.test\n")
+	egress(t, "check", "--strict", dir).want(1, "deny.always.empty: the feed holds no rule", "deny.always.ads.Disabled: is in force",
+		"deny.always.wild:2: *.c.test does not match c.test itself, and the feed has 2 such", "(1) block a whole address family",
+		"(2) block a whole top-level domain", "ok: 5 warnings")
+}
+
+func TestCheckRefusesARegularExpressionOutsideAFeed(t *testing.T) {
+	const lines = metadataRule + `^paste\.test$`
+	egress(t, "check", folder(t, "deny.always", lines)).want(1, "error: deny.always:2: this is a regular expression")
+	egress(t, "check", folder(t, "deny.always.feed", lines)).want(0, "1 line(s) (2) of regular expressions")
+}
+
+func TestFlattenCarriesFeedsOverAndNamesTheStars(t *testing.T) {
+	dir := folder(t, "deny.always", ".a.test\nads*.b.test\n", "deny.always.feed", "local=/c.test/\nd.test CNAME .\nadd set 192.0.2.1\n")
+	r := egress(t, "check", "--flatten", "--key", "deny.always", dir).want(0, "not carried over: 1 rule(s)", "stay open", "ads*.b.test at deny.always:2")
+	if want := "192.0.2.1/32\n*.a.test\n*.c.test\na.test\nc.test\nd.test\n"; r.stdout != want {
+		t.Errorf("got %q, want %q", r.stdout, want)
+	}
 }
 
 func TestFollowingTheCarvingAdviceFreesOnlyTheAllow(t *testing.T) {

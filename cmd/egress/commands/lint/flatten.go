@@ -49,6 +49,18 @@ func (r *Result) Flatten() Flat {
 		}
 		lose("there, an allowed name opens internal addresses too; to keep those closed, add to deny.always the ones that no policy allows by address: %s", strings.Join(open, " "))
 	}
+	for _, stars := range []struct {
+		list   *policy.List
+		effect string
+	}{{&o.Deny, "stay open"}, {&o.Allow, "are not allowed"}, {&r.logSkip, "are logged"}} {
+		if rules := patternsOf(stars.list, func(p policy.Pattern, _ policy.Place) bool { return p.HasStar() }); len(rules) > 0 {
+			lose(`%d rule(s) with "*" inside a label are left out, so their names %s unless you list them; the first is %s at %s`,
+				len(rules), stars.effect, rules[0].Target, rules[0].Place)
+		}
+	}
+	if o.Reject {
+		lose("deny.action has no counterpart: denied connections will time out instead of being refused")
+	}
 	if o.Leasable.Len() > 0 {
 		lose("%s has no counterpart, as names open any address that is not denied", overlay.KeyLeasable)
 	}
@@ -80,7 +92,9 @@ func plainLines(list *policy.List) string {
 	}
 	var names []string
 	for pattern := range list.Patterns() {
-		names = append(names, pattern.String()+"\n")
+		if !pattern.HasStar() {
+			names = append(names, pattern.String()+"\n")
+		}
 	}
 	slices.Sort(names)
 	return text.String() + strings.Join(names, "")

@@ -219,7 +219,11 @@ func (r *Result) checkRules(files overlay.Files) {
 		r.fail(p.File, p.Line, "%s", p.Cause)
 	}
 	for _, p := range report.Warnings {
-		r.warn(p.File, p.Line, "%s", p.Cause)
+		if p.FailsCheck {
+			r.fail(p.File, p.Line, "%s", p.Cause)
+		} else {
+			r.warn(p.File, p.Line, "%s", p.Cause)
+		}
 	}
 	r.MoreErrors, r.MoreWarnings = r.MoreErrors+report.MoreErrors, r.MoreWarnings+report.MoreWarnings
 
@@ -240,6 +244,7 @@ func (r *Result) checkRules(files overlay.Files) {
 		r.Files = append(r.Files, FileCount{cmp.Or(r.shownAs[f.Key], f.Key), f.Addresses, f.Names, f.Ports, f.Skipped})
 	}
 	r.adviseOnRules()
+	r.adviseOnFeeds(report.Files)
 	for _, id := range slices.Sorted(maps.Keys(configs)) {
 		r.describePolicy("config."+id+".json", configs[id], r, nil)
 	}
