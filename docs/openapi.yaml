@@ -734,6 +734,7 @@ components:
         allowed: {type: boolean}
         rule: {type: string, description: "A place such as deny.always:12 or egress[3], or a reason."}
         change: {type: string, description: What would give the opposite verdict.}
+        fullName: {type: string, description: "The name that was judged, if the pod's search list has completed the host."}
         layers: {type: array, items: {$ref: "#/components/schemas/Layer"}}
         paths: {type: array, items: {$ref: "#/components/schemas/Path"}}
         notes: {type: array, items: {type: string}}
@@ -784,6 +785,7 @@ components:
         addresses: {type: array, items: {type: string}}
         moreAddresses: {type: integer}
         cached: {type: boolean}
+        incidental: {type: boolean, description: "A denied lookup that is a search-list try or a reverse lookup. It counts as no denial."}
         searchList: {type: boolean, description: The name lies under one of the pod's search domains.}
         protocol: {type: string}
         destination: {type: string, example: "203.0.113.10:443"}

@@ -41,6 +41,15 @@ func (p *Policy) CheckReplaces(current *Policy) error {
 	return nil
 }
 
+// InvalidTargets returns an error for each allow rule that was kept with an invalid target.
+func (p *Policy) InvalidTargets() []error {
+	errs := make([]error, len(p.inert))
+	for i, r := range p.inert {
+		errs[i] = r.err
+	}
+	return errs
+}
+
 // invalidTarget takes the error for a rule's target. It keeps the rule as an inert rule
 // if it may, and otherwise returns the error.
 func (p *Policy) invalidTarget(allow bool, target string, err error) error {

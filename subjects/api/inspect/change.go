@@ -1,6 +1,7 @@
 package inspect
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 
@@ -82,6 +83,9 @@ func (q *explainer) advise(addr netip.Addr, verdict policy.Verdict, lease leaseS
 	case policy.ReasonRule:
 		if verdict.Place.File == "" {
 			return "take the name that has this address out of deny_out"
+		}
+		if rule := q.byPlace[verdict.Place]; rule.Target.Pattern.Name != "" {
+			return q.toOverrule(verdict.Place, string(cmp.Or(q.shortName, q.Name)))
 		}
 		return q.toOverrule(verdict.Place, address)
 	}

@@ -37,6 +37,9 @@ type explainer struct {
 	now     time.Time
 	byPlace map[policy.Place]policy.RuleSummary
 
+	// shortName is the name that the client has, if the search list has made it into Target.Name.
+	shortName policy.Name
+
 	lookup     policy.Lookup // of the name, with its CNAME chain judged
 	via        []policy.Name
 	unresolved bool // the name has no known address, so a typical one is judged
@@ -54,10 +57,29 @@ func (c Case) Explain(ctx context.Context, target Target) Explanation {
 	for _, rule := range q.rules.Policy.Rules() {
 		q.byPlace[rule.Place] = rule
 	}
-	addrs := []netip.Addr{target.Addr}
-	if target.Name != "" {
-		if addrs = q.explainName(ctx, &e); !q.lookup.Allowed || e.Error != "" {
-			return e
+	q.explainActive(ctx, &e)
+	if !e.Allowed && e.Rule == policy.ReasonDefault.String() {
+		e.Notes = append(e.Notes, q.inertRules()...)
+	}
+	return e
+}
+
+// inertRules lists the invalid allow rules whose text has the host, as they were probably meant for it.
+func (q *explainer) inertRules() (notes []string) {
+	for _, err := range q.rules.Policy.InvalidTargets() {
+		if strings.Contains(strings.ToLower(err.Error()), q.host()) {
+			notes = append(notes, fmt.Sprintf("An invalid rule allows nothing: %v.", err))
+		}
+	}
+	return notes
+}
+
+func (q *explainer) explainActive(ctx context.Context, e *Explanation) {
+	addrs := []netip.Addr{q.Addr}
+	if q.Name != "" {
+		addrs = q.explainName(ctx, e)
+		if !q.lookup.Allowed || e.Error != "" {
+			return
 		}
 	}
 	if q.unresolved = len(addrs) == 0; q.unresolved {
@@ -68,7 +90,6 @@ func (c Case) Explain(ctx context.Context, target Target) Explanation {
 	if e.Decision = e.Paths[max(0, allowed)].Decision; e.Allowed && slices.ContainsFunc(e.Paths, func(p Path) bool { return !p.Allowed }) {
 		e.Notes = append(e.Notes, "Only some of the addresses are allowed. A client that picks another may wait before it tries the next.")
 	}
-	return e
 }
 
 func (q *explainer) explainClosed(e *Explanation) {
@@ -88,18 +109,13 @@ func (q *explainer) explainClosed(e *Explanation) {
 }
 
 // explainName adds the name's layer, and returns its addresses.
-func (q *explainer) explainName(ctx context.Context, e *Explanation) (addrs []netip.Addr) {
-	q.lookup = q.Subject.Book.Lookup(q.rules, q.Name, q.now)
-	err := q.lookup.Fault
-	if q.lookup.Allowed && err == nil && q.Resolve != nil {
-		var found policy.Resolution
-		found, err = q.Resolve(ctx, q.Name, q.lookup.Servers, q.rules.Pod.Sidecar)
-		for _, answer := range found.Addrs {
-			addrs = append(addrs, answer.Addr.Unmap())
-		}
-		q.via = found.Via()
-		q.lookup.Verdict = q.rules.Through(q.lookup.Verdict, q.via)
+func (q *explainer) explainName(ctx context.Context, e *Explanation) []netip.Addr {
+	found := q.search(ctx)
+	if found.name != q.Name {
+		q.shortName, q.Name, e.FullName = q.Name, found.name, found.name
+		e.Notes = append(e.Notes, q.searchNote(found))
 	}
+	q.lookup, q.via = found.lookup, found.via
 	verdict := q.lookup.Verdict
 	layer := q.layer(LayerHost, verdict, q.nameDetail())
 	if len(q.lookup.Servers) > 0 && verdict.Allowed && verdict.Reason == policy.ReasonDefault {
@@ -113,10 +129,10 @@ func (q *explainer) explainName(ctx context.Context, e *Explanation) (addrs []ne
 		if port := q.portLayer(q.typicalPublicAddr()); port.Verdict == Deny && !q.rules.Pod.NamesOnly {
 			e.Layers = append(e.Layers, port)
 		}
-	case err != nil:
-		e.Error = fmt.Sprintf("the name is allowed, but looking it up fails: %v", err)
+	case found.err != nil:
+		e.Error = fmt.Sprintf("the name is allowed, but looking it up fails: %v", found.err)
 	}
-	return addrs
+	return found.addrs
 }
 
 func (q *explainer) whyUnresolved() string {
@@ -144,6 +160,9 @@ func (q *explainer) nameDetail() string {
 		detail = "no rule matches the name"
 	default:
 		detail = "the first rule that matches the name"
+		if verdict.Ports.Count() > q.byPlace[verdict.Place].Ports.Count() {
+			detail = fmt.Sprintf("joined rules open TCP %s, and this is the first", verdict.Ports)
+		}
 	}
 	if len(q.via) > 0 {
 		detail += "; CNAME " + joinFirstFew(q.via)

@@ -25,6 +25,9 @@ var zone = map[policy.Name][]string{
 	"edge.test":  {"203.0.113.12"},
 	"sly.test":   {"evil.test", "203.0.113.13"},
 	"open.test":  {"198.51.100.7"},
+
+	"store.prod.svc.test": {"172.16.0.6"},
+	"db.prod.svc.test":    {"192.168.1.6"},
 }
 
 func answerFor(name policy.Name) policy.Resolution {
@@ -57,7 +60,11 @@ func newCase(t *testing.T, pod policy.Pod, text string, lookedUp ...policy.Name)
 	if !pod.Sidecar {
 		pod.SlotNets = []netip.Prefix{netip.MustParsePrefix("172.30.0.0/24")}
 	}
-	rules, book := policy.Evaluator{Pod: &pod, Overlay: testOverlay(t), Policy: policy.MustParse(text)}, leases.NewBook(time.Minute)
+	parsed, err := policy.ParseLenient([]byte(text))
+	if err != nil {
+		t.Fatal(err)
+	}
+	rules, book := policy.Evaluator{Pod: &pod, Overlay: testOverlay(t), Policy: parsed}, leases.NewBook(time.Minute)
 	for _, name := range lookedUp {
 		edit, _ := book.Admit(rules, []leases.Answer{{Resolution: answerFor(name)}}, time.Now())
 		edit.Apply()
@@ -162,6 +169,40 @@ func TestExplainThroughTheProxy(t *testing.T) {
 		[]string{"db.test", "<false internal>", "leasable.cidrs"},
 		[]string{"vault.test", "<false deny.always:2>", "the kernel drops it first"},
 	)
+}
+
+func TestExplainWalksTheSearchList(t *testing.T) {
+	for _, proxy := range []bool{false, true} {
+		pod := policy.Pod{Proxy: proxy, SearchDomains: []policy.Name{"prod.svc.test", "svc.test"}}
+		explains(t, newCase(t, pod, `{"egress":[{"action":"allow","target":"store.prod.svc.test"},{"action":"allow","target":"db"},
+			{"action":"allow","target":"web.test"},{"action":"allow","target":"gone.test"}]}`),
+			[]string{"store:80", "<true egress[0]>", "makes store into store.prod.svc.test"},
+			[]string{"store.prod:80", "<true egress[0]>"},
+			[]string{"store.:80", "<false default>"},
+			[]string{"db:80", "<false default>", `"target":"db.prod.svc.test"`, "one of: db.prod.svc.test, db.svc.test"},
+			[]string{"web.test", "<true egress[2]>", "FullName: "},
+			[]string{"gone.test", "<true egress[3]>", "no IPv4 address"},
+			[]string{"other.test", "<false default>", `"target":"other.test"`})
+		explains(t, newCase(t, pod, `{"defaultAction":"allow","egress":[{"target":"172.16.0.6"},{"target":"db.prod.svc.test"}]}`),
+			[]string{"store:80", "<false egress[0]>"}, []string{"db:80", "<false egress[1]>"}, []string{"db.prod:80", "<false egress[1]>"})
+		explains(t, newCase(t, pod, `{"egress":[{"target":"store"},{"action":"allow","target":"*.prod.svc.test"}]}`),
+			[]string{"store:80", map[bool]string{false: "<true egress[1]>", true: "<false egress[0]>"}[proxy]})
+	}
+}
+
+func TestExplainFollowsTheProxysOtherRoutes(t *testing.T) {
+	explains(t, newCase(t, policy.Pod{Proxy: true}, `{"egress":[{"action":"allow","target":"web.test"},
+		{"action":"allow","target":"db.test"},{"action":"allow","target":"192.168.1.5"}]}`, "web.test"),
+		[]string{"db.test", "<true egress[2]>", "the address that the client chose"},
+		[]string{"203.0.113.10:443", "<false default>", "except for SSH"},
+		[]string{"ssh://203.0.113.10:443", "<true egress[0]>"})
+}
+
+func TestExplainShowsJoinedAndInvalidRules(t *testing.T) {
+	explains(t, newCase(t, policy.Pod{}, `{"egress":[{"action":"allow","target":"web.test","ports":[22]},
+		{"action":"allow","target":"web.test","ports":["440-450"]},{"action":"allow","target":"https://cdn.test"}]}`),
+		[]string{"web.test", "<true egress[0]>", "joined rules open TCP 22, 440-450"},
+		[]string{"cdn.test", "<false default>", "An invalid rule allows nothing: egress[2].target"})
 }
 
 func TestExplainSpeaksThePolicysDialect(t *testing.T) {

@@ -183,21 +183,34 @@ func (q *explainer) throughProxy(addr netip.Addr, lease policy.Lease) (policy.Ve
 	if gate := q.rules.Flow(q.flow(addr), policy.Lease{Always: lease.Always}); !gate.Allowed && gate.Reason != policy.ReasonDefault {
 		return q.rules.Connection(to, q.Name, lease).Verdict, undecided(LayerProxy, "the kernel drops it first")
 	}
+	if q.SSH {
+		verdict := q.rules.Route(policy.Relay{Destination: to, Preamble: policy.Greeting}, lease).Verdict
+		return verdict, q.layer(LayerProxy, verdict, "SSH sends no name, so its address is judged, and a lease counts on any port")
+	}
 	nameless := q.rules.Connection(to, "", lease).Verdict
 	if q.Name == "" {
 		detail := "with no SNI or Host, judged by its address"
 		if policy.WebPort(q.Port) {
-			detail += "; no lease counts on this port"
+			detail += "; no lease counts on this port, except for SSH"
 		}
 		return nameless, q.layer(LayerProxy, nameless, detail)
 	}
-	route := q.rules.Connection(to, q.Name, lease)
-	named := q.rules.Relay(policy.Relay{Destination: to, Name: q.Name, Via: q.via, Peer: addr, ByName: route.ByName, ByAddress: !route.ByName}, lease)
+	name := q.Name
+	if q.shortName != "" {
+		// The client sends the name that it has. Its lookup has leased the address under the full name.
+		name = q.rules.FullName(q.shortName, addr, []policy.Name{q.Name})
+	}
+	route := q.rules.Connection(to, name, lease)
+	named := q.rules.Relay(policy.Relay{Destination: to, Name: name, Via: q.via, Peer: addr, ByName: route.ByName, ByAddress: !route.ByName}, lease)
 	switch {
 	case !named.Allowed && nameless.Allowed && !policy.WebPort(q.Port):
 		return nameless, q.layer(LayerProxy, nameless, "only if the client sends no SNI or Host; with this one it is "+named.String())
 	case route.ByName:
 		return named, q.layer(LayerProxy, named, "by its SNI or Host, which the proxy resolves itself")
+	case named.Allowed && named.Reason != policy.ReasonDefault:
+		return named, q.layer(LayerProxy, named, "a rule allows the address itself, so the proxy dials the address that the client chose")
+	case !named.Allowed && named.Place != policy.Place{}:
+		return named, q.layer(LayerProxy, named, fmt.Sprintf("a rule denies %s, which the client sends as its SNI or Host", name))
 	}
 	return named, q.layer(LayerProxy, named, "no rule allows this SNI or Host on this port, so the address decides and no lease counts")
 }

@@ -12,13 +12,11 @@ import (
 	"fastlet-egress/internal/resolver"
 )
 
-// resolveTimeout leaves time to answer within the API's own limit.
+// resolveTimeout is for all the lookups of one explanation. It leaves time to answer within the API's own limit.
 const resolveTimeout = 10 * time.Second
 
 // resolve goes through the cache that the sandboxes use, so it sees their answers.
 func (p Parts) resolve(ctx context.Context, name policy.Name, servers []netip.Addr, ipv6 bool) (policy.Resolution, error) {
-	ctx, cancel := context.WithTimeout(ctx, resolveTimeout)
-	defer cancel()
 	answer, err := p.Resolver.Resolve(ctx, resolver.Query{Name: name, Type: dns.TypeA, Servers: servers})
 	if err != nil {
 		return policy.Resolution{}, err

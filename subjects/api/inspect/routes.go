@@ -4,6 +4,7 @@
 package inspect
 
 import (
+	"context"
 	"encoding/json"
 	"errors"
 	"net/http"
@@ -161,7 +162,9 @@ func (p Parts) explain(r *http.Request) (Explanation, error) {
 	if err != nil {
 		return Explanation{}, err
 	}
-	return Case{Subject: d, Exceptions: p.Exceptions, Resolve: p.resolve}.Explain(r.Context(), target), nil
+	ctx, cancel := context.WithTimeout(r.Context(), resolveTimeout)
+	defer cancel()
+	return Case{Subject: d, Exceptions: p.Exceptions, Resolve: p.resolve}.Explain(ctx, target), nil
 }
 
 func (p Parts) events(r *http.Request) (page EventPage, err error) {

@@ -19,6 +19,9 @@ type Target struct {
 	Addr     netip.Addr
 	Port     uint16 // zero for ICMP
 	Protocol Protocol
+
+	Absolute bool // the name has a final dot, so the search list does not apply
+	SSH      bool // the client starts with an SSH banner, and sends no name
 }
 
 // ParseTarget reads HOST, HOST:PORT or a URL. The port defaults to 443, and the protocol to TCP.
@@ -34,6 +37,7 @@ func ParseTarget(text, protocol string) (Target, error) {
 }
 
 func (t *Target) read(text string) error {
+	t.SSH = strings.HasPrefix(strings.ToLower(text), "ssh://")
 	host, port, err := splitTarget(text)
 	switch {
 	case err != nil:
@@ -55,6 +59,7 @@ func (t *Target) read(text string) error {
 	if strings.ContainsAny(host, "*/") {
 		return errors.New("want one name or address, not a pattern or a range")
 	}
+	t.Absolute = strings.HasSuffix(host, ".")
 	t.Name, err = policy.ParseName(host)
 	return err
 }

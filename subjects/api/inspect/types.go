@@ -103,6 +103,9 @@ type Explanation struct {
 	Port     uint16   `json:"port,omitempty"`
 	Protocol Protocol `json:"protocol"`
 
+	// FullName is the name that was judged, if the pod's search list has completed Host.
+	FullName policy.Name `json:"fullName,omitempty"`
+
 	// The decision is that of the first allowed path, or else of the first.
 	Decision
 
