@@ -2,7 +2,6 @@ package overlay
 
 import (
 	"bufio"
-	"errors"
 	"fmt"
 	"io"
 
