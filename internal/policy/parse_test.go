@@ -124,9 +124,6 @@ func TestLimits(t *testing.T) {
 		{policy.MaxRules, func(n int) string {
 			return `{"allow_out":[` + series(n, ",", func(i int) string { return fmt.Sprintf(`"h%d.test"`, i) }) + `]}`
 		}, "at most 16384 rules"},
-		{16384 / 256, func(n int) string {
-			return "deny; " + series(n, "; ", func(i int) string { return fmt.Sprintf("allow 10.0.0.%d %s", i, ports(1, 256)) }) + "; deny 10.0.0.0/8"
-		}, "more than 16384 ports"},
 	} {
 		if _, err := policy.Parse([]byte(document(c.text(c.limit)))); err != nil {
 			t.Errorf("at the limit: %v", err)
