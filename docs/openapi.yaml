@@ -44,7 +44,7 @@ paths:
         "400": {$ref: "#/components/responses/Invalid"}
         "403": {$ref: "#/components/responses/Relayed"}
         "404": {description: "POLICY_IMPORT found no file.", content: {text/plain: {}}}
-        "409": {description: "The fence, the network or the state does not fit.", content: {text/plain: {}}}
+        "409": {description: "The fence, the network or the state does not fit, or the pod has no room for the subject or its policy.", content: {text/plain: {}}}
         "500": {$ref: "#/components/responses/Failed"}
         "501": {description: "VAULT_IMPORT; there is no vault.", content: {text/plain: {}}}
         "503": {$ref: "#/components/responses/Unavailable"}

@@ -12,8 +12,8 @@ import (
 )
 
 // agrees holds explain to what becomes of real packets to each address and port.
-func (d desk) agrees(uid string, from *lab.Host, addresses []string, headers ...string) {
-	d.t.Helper()
+func (op operator) agrees(uid string, from *lab.Host, addresses []string, headers ...string) {
+	op.t.Helper()
 	var probes sync.WaitGroup
 	var allowed []func()
 	for _, address := range addresses {
@@ -28,20 +28,20 @@ func (d desk) agrees(uid string, from *lab.Host, addresses []string, headers ...
 		} {
 			var e inspect.Explanation
 			query := url.Values{"subject": {uid}, "target": {lab.HostPort(address, flow.port)}, "protocol": {flow.protocol}}
-			if d.API.Call(http.MethodGet, inspect.Prefix+"explain?"+query.Encode(), nil, headers...).OK().Decode(&e); e.Allowed {
+			if op.API.Call(http.MethodGet, inspect.Prefix+"explain?"+query.Encode(), nil, headers...).OK().Decode(&e); e.Allowed {
 				allowed = append(allowed, func() { flow.passes(address, flow.port) })
 				continue
 			}
 			probes.Go(func() {
 				if flow.probe(address, flow.port) == lab.Passes {
-					d.t.Errorf("%v passes, and explain says %+v", query, e)
+					op.t.Errorf("%v passes, and explain says %+v", query, e)
 				}
 			})
 		}
 	}
 	probes.Wait()
 	if len(allowed) == 0 || len(allowed) == 5*len(addresses) {
-		d.t.Fatalf("explain allows %d flows, which tells nothing", len(allowed))
+		op.t.Fatalf("explain allows %d flows, which tells nothing", len(allowed))
 	}
 	for _, passes := range allowed {
 		passes()
@@ -52,53 +52,56 @@ func TestExplainAgreesWithPackets(t *testing.T) {
 	t.Parallel()
 	for _, mode := range []string{modeNFT, modeProxy} {
 		t.Run(mode, func(t *testing.T) {
-			d := newDesk(t)
-			d.World.Zone.Add("narrow.test", lab.Web2)
-			d.ConfigMap.Publish(lab.Rules{lab.DenyAlways: "198.51.100.66\n", lab.AllowAlways: "198.51.100.99\n", lab.PortCap: "443\n853\n8080\n"})
-			d.Egress.Start(lab.Settings{"MODE": mode})
+			op := newOperator(t)
+			op.World.Zone.Add("narrow.test", lab.Web2)
+			op.ConfigMap.Publish(lab.Rules{lab.DenyAlways: "198.51.100.66\n", lab.AllowAlways: "198.51.100.99\n", lab.PortCap: "443\n853\n8080\n"})
+			op.Egress.Start(lab.Settings{"MODE": mode})
 			for i, policy := range []string{
 				lab.DefaultDeny(lab.Allow("narrow.test", 8080), lab.Allow("*.test"), lab.Allow(lab.Other, 443), lab.Deny("198.51.100.0/24")),
+				`{"egress":[{"action":"allow","target":"nar*.test","ports":[443]},{"action":"allow","target":"nar*.test","ports":["8000-9000"]},
+					{"action":"allow","target":"web.test","ports":["400-500"]},{"action":"allow","target":"db.test"},
+					{"action":"allow","target":"` + lab.Other + `","ports":["1024-65535"]},{"action":"deny","target":"198.51.100.0/24"}]}`,
 				lab.DefaultAllow(lab.Deny("", 8080), lab.Deny(lab.Other)),
 				`{"allow_out":["web.test","db.test","narrow.test","198.51.100.0/24"],"deny_out":["` + lab.Web2 + `"]}`,
 			} {
-				box := d.Sandbox(fmt.Sprint("box-", i)).Activate(policy)
+				box := op.Sandbox(fmt.Sprint("box-", i)).Activate(policy)
 				box.Resolves("web.test", lab.Web)
 				box.Resolves("narrow.test", lab.Web2)
 				box.Resolves("db.test", lab.Cluster)
-				d.agrees(box.UID, box.Host, []string{lab.Web, lab.Web2, lab.Other, lab.Cluster, "198.51.100.66", "198.51.100.99"})
+				op.agrees(box.UID, box.Host, []string{lab.Web, lab.Web2, lab.Other, lab.Cluster, "198.51.100.66", "198.51.100.99"})
 			}
 		})
 	}
 }
 
 func TestExplainChangesNothing(t *testing.T) {
-	d := newDesk(t)
-	d.ConfigMap.Publish(lab.Rules{lab.DenyAlways: "# the cluster\n10.96.0.0/12\n"})
-	d.Egress.Start()
-	box := d.Sandbox("a").Activate(lab.DefaultDeny(lab.Allow("db.test"), lab.Allow("web.test")))
+	op := newOperator(t)
+	op.ConfigMap.Publish(lab.Rules{lab.DenyAlways: "# the cluster\n10.96.0.0/12\n"})
+	op.Egress.Start()
+	box := op.Sandbox("a").Activate(lab.DefaultDeny(lab.Allow("db.test"), lab.Allow("web.test")))
 
-	d.says("explain a web.test", 0, "allowed: web.test:443 over tcp from a, by egress[1]", lab.Web)
-	d.says("explain "+box.IP+" db.test:443", 1, "by deny.always:2", lab.Cluster)
-	d.says("explain lab/a other.test", 1, "by default")
-	d.says("explain nobody web.test", 2, "no subject")
+	op.says("explain a web.test", 0, "allowed: web.test:443 over tcp from a, by egress[1]", lab.Web)
+	op.says("explain "+box.IP+" db.test:443", 1, "by deny.always:2", lab.Cluster)
+	op.says("explain lab/a other.test", 1, "by default")
+	op.says("explain nobody web.test", 2, "no subject")
 	box.Dropped(lab.Web, 443)
-	if asked := d.World.Resolver.Asked("other.test"); asked > 0 {
+	if asked := op.World.Resolver.Asked("other.test"); asked > 0 {
 		t.Errorf("a denied name was resolved %d times", asked)
 	}
-	d.suggests("a")
+	op.suggests("a")
 
 	box.Resolves("web.test", lab.Web)
 	box.Passes(lab.Web, 443)
-	d.says("explain a "+lab.Web, 0, "held now through web.test")
-	d.says("subjects a", 0, "State active", "Lookups 1, 0 denied", lab.Web+" all 1m", "web.test")
+	op.says("explain a "+lab.Web, 0, "held now through web.test")
+	op.says("subjects a", 0, "State active", "Lookups 1, 0 denied", lab.Web+" all 1m", "web.test")
 }
 
 func TestBadRequestsGetOneLine(t *testing.T) {
-	d := newDesk(t)
-	d.Egress.Start()
+	op := newOperator(t)
+	op.Egress.Start()
 	policy := lab.DefaultDeny()
 	for _, uid := range []string{"a", "b"} {
-		d.Act(d.Sandbox(uid).BindingEnvelope(&policy).With("twin", "sandbox", "name")).OK()
+		op.Act(op.Sandbox(uid).BindingEnvelope(&policy).With("twin", "sandbox", "name")).OK()
 	}
 	for path, want := range map[string]struct {
 		status int
@@ -115,9 +118,9 @@ func TestBadRequestsGetOneLine(t *testing.T) {
 		"suggest?subject=c":                            {404, "no subject"},
 		"subjects/twin":                                {409, `["a" "b"]`},
 	} {
-		d.API.Get(inspect.Prefix+path).Want(want.status, want.text)
+		op.API.Get(inspect.Prefix+path).Want(want.status, want.text)
 	}
-	d.says("quarantine twin", 2, "stands for 2 subjects")
-	d.says("quarantine ../a", 2, "no subject")
-	d.says("subjects", 0, "a twin denying", "b twin denying")
+	op.says("quarantine twin", 2, "stands for 2 subjects")
+	op.says("quarantine ../a", 2, "no subject")
+	op.says("subjects", 0, "a twin denying", "b twin denying")
 }

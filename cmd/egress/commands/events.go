@@ -139,6 +139,7 @@ func eventRow(e events.Event) []string {
 	note(e.MoreAddrs > 0, fmt.Sprintf("and %d more", e.MoreAddrs))
 	note(verdict == "allowed" && len(e.Addrs) == 0 && (e.Type == "A" || e.Type == "AAAA"), "no address")
 	note(e.SearchList, "search list")
+	note(e.Incidental, "incidental, so not counted as a denial")
 	note(e.Error != "", e.Error)
 	return []string{
 		e.Time.Local().Format("15:04:05.000"), cmp.Or(e.Subject, "("+e.Source.String()+")"), string(e.Kind), verdict, e.Rule, target, strings.Join(details, "; "),
