@@ -5,42 +5,10 @@ import (
 	"bytes"
 	"encoding/json"
 	"io"
-	"net/http"
 
-	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/events"
 	"fastlet-egress/internal/policy"
 )
-
-const (
-	// maxLargeReplies is how many replies that can take megabytes are prepared at once.
-	maxLargeReplies = 2
-
-	// largeReplySize is the heap that a full page of events needs while it is being sent.
-	largeReplySize = 6 * budget.MiB
-)
-
-// largeReplies makes requests for large replies take turns. Their memory is bounded by that,
-// so the budget never refuses them: an operator needs these routes most when the pod is full.
-type largeReplies struct {
-	turns  chan struct{}
-	memory *budget.Account
-}
-
-func (l largeReplies) limit(next http.HandlerFunc) http.HandlerFunc {
-	return func(w http.ResponseWriter, r *http.Request) {
-		select {
-		case l.turns <- struct{}{}:
-		case <-r.Context().Done():
-			return
-		}
-		defer func() { <-l.turns }()
-		cost := budget.Cost{Heap: largeReplySize}
-		l.memory.Force(cost)
-		defer l.memory.Release(cost)
-		next(w, r)
-	}
-}
 
 // writeJSON writes a reply that is safe to show on a terminal.
 func writeJSON(w io.Writer, body any) error {

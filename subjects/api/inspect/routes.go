@@ -13,7 +13,6 @@ import (
 	"strconv"
 	"time"
 
-	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/events"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/internal/resolver"
@@ -31,20 +30,16 @@ type Parts struct {
 
 	// NoteDials reads conntrack into the usage history.
 	NoteDials func() error
-
-	// Memory is charged for large replies. It may be nil.
-	Memory *budget.Account
 }
 
 // Routes adds the routes that Prefix lists.
 func Routes(mux *http.ServeMux, p Parts) {
-	large := largeReplies{make(chan struct{}, maxLargeReplies), p.Memory}
-	mux.Handle("GET "+Prefix+"subjects", large.limit(route(p.list)))
-	mux.Handle("GET "+Prefix+"subjects/{who}", large.limit(route(p.detail)))
+	mux.Handle("GET "+Prefix+"subjects", route(p.list))
+	mux.Handle("GET "+Prefix+"subjects/{who}", route(p.detail))
 	mux.Handle("PUT "+Prefix+"subjects/{who}/quarantine", route(p.quarantine))
 	mux.Handle("DELETE "+Prefix+"subjects/{who}/quarantine", route(p.quarantine))
 	mux.Handle("GET "+Prefix+"explain", route(p.explain, "subject", "target", "protocol"))
-	mux.Handle("GET "+Prefix+"events", large.limit(route(p.events, "subject", "denied", "after", "tail")))
+	mux.Handle("GET "+Prefix+"events", route(p.events, "subject", "denied", "after", "tail"))
 	mux.Handle("GET "+Prefix+"suggest", route(p.suggest, "subject", "dialect"))
 }
 
