@@ -24,6 +24,13 @@ type Config struct {
 	// SlotInterface is where sandboxes' packets arrive. A final * makes it a prefix.
 	SlotInterface string
 
+	// PodInterfaces are the pod's own devices, which lead to no sandbox, beside
+	// those that carry a default route. A final * makes a name a prefix.
+	PodInterfaces []string
+
+	// Without lists the optional features that the ruleset must not use.
+	Without []Feature
+
 	DNSPort, ProxyPort uint16
 	PodPorts           policy.Ports // the pod's own ports that active subjects may reach
 
@@ -81,6 +88,8 @@ type Topology struct {
 
 	// Trusted is where a sidecar's own sockets may go whatever the overlay says.
 	Trusted []netip.AddrPort
+
+	Routing policy.Routing
 }
 
 // LeaseElement is a timed element in a kernel lease set, for the subject at Source.

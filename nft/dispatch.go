@@ -16,6 +16,7 @@ const maxInlineCap = elementsPerMessage / 2
 // fillDispatch writes what holds for every subject, then hands the flow to its
 // subject's chain. Only flows that are new or carry a stale generation get here.
 func (l *layout) fillDispatch(w chainWriter, overlay *StagedOverlay) {
+	l.refillRefuse(w.batch, overlay.rules.Reject)
 	l.profile.beforeOverlay(w)
 	if overlay.rules == noOverlayYet {
 		// A sidecar may have yet to fetch its rules from the API server, on port 443.

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"slices"
 	"sync"
-	"time"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
@@ -17,86 +16,115 @@ type DropReason string
 
 // The reasons. Where OpenSandbox's egress has the same one, it has the same name.
 const (
-	DropSpoof      DropReason = "spoof"
-	DropIPv6       DropReason = "ipv6"
-	DropInvalid    DropReason = "invalid"
-	DropInactive   DropReason = "unmarked_failclosed"
-	DropSibling    DropReason = "sibling"
-	DropPod        DropReason = "pod"
-	DropFlowLimit  DropReason = "flow_limit"
-	DropDNSBypass  DropReason = "dns_bypass"
-	DropDoT        DropReason = "dot"
-	DropDoH        DropReason = "doh"
-	DropPortCap    DropReason = "port_cap"
-	DropDenyAlways DropReason = "deny_always"
-	DropPortDeny   DropReason = "port_deny"
-	DropDenySet    DropReason = "deny_set"
-	DropDefault    DropReason = "default_deny"
+	DropSpoof         DropReason = "spoof"
+	DropIPv6          DropReason = "ipv6"
+	DropInvalid       DropReason = "invalid"
+	DropInactive      DropReason = "unmarked_failclosed"
+	DropSibling       DropReason = "sibling"
+	DropPod           DropReason = "pod"
+	DropFlowLimit     DropReason = "flow_limit"
+	DropFragmentLimit DropReason = "fragment_limit"
+	DropDNSBypass     DropReason = "dns_bypass"
+	DropDoT           DropReason = "dot"
+	DropDoH           DropReason = "doh"
+	DropPortCap       DropReason = "port_cap"
+	DropDenyAlways    DropReason = "deny_always"
+	DropPortDeny      DropReason = "port_deny"
+	DropDenySet       DropReason = "deny_set"
+	DropDefault       DropReason = "default_deny"
 )
 
 var (
 	// For these reasons the source may be forged or unknown, so samples are limited by reason, not by subject.
 	anonymousDrops = []DropReason{DropSpoof, DropIPv6, DropInvalid, DropInactive}
-	dropReasons    = append(slices.Clone(anonymousDrops), DropSibling, DropPod, DropFlowLimit, DropDNSBypass,
-		DropDoT, DropDoH, DropPortCap, DropDenyAlways, DropPortDeny, DropDenySet, DropDefault)
+
+	// denials are the reasons that deny.action=reject applies to.
+	denials = []DropReason{DropSibling, DropPod, DropDNSBypass, DropDoT, DropDoH, DropPortCap, DropDenyAlways, DropPortDeny, DropDenySet, DropDefault}
+
+	dropReasons = slices.Concat(anonymousDrops, denials, []DropReason{DropFlowLimit, DropFragmentLimit})
 	bridgeDrops = []DropReason{DropSpoof, DropIPv6, DropSibling}
 )
 
-// sampleGroup is the NFLOG group that OpenSandbox's egress uses too.
-const sampleGroup = 3085
+func dropChain(reason DropReason) string { return "drop_" + string(reason) }
 
-// sampleBytes covers an IPv6 header or an IPv4 one with options, and the ports.
-const sampleBytes = 64
+func dropFor(reason DropReason) clause { return goTo(dropChain(reason)) }
 
-func dropFor(reason DropReason) clause { return goTo("drop_" + string(reason)) }
-
-// noteChain names a chain that counts and samples like a drop chain, but then returns.
+// noteChain names a chain that does all that a drop chain does but the drop itself, and then returns.
 func noteChain(reason DropReason) string { return "note_" + string(reason) }
 
-func (l *layout) dropChains() (chains []fixedChain) {
-	for _, counter := range l.counters() {
-		reason, name := DropReason(counter.Name), "drop_"+counter.Name
-		if reason == DropDoH {
-			name = noteChain(reason)
+// countingChain names the chain whose rules count a reason's packets.
+func countingChain(reason DropReason) string {
+	if reason == DropDoH || reason == DropInvalid {
+		return noteChain(reason)
+	}
+	return dropChain(reason)
+}
+
+func countIn(name string) clause {
+	return clause{&expr.Objref{Type: int(nftables.ObjTypeCounter), Name: name}}
+}
+
+// dropCounter identifies the counter of one reason in one table.
+type dropCounter struct {
+	table  *nftables.Table
+	reason DropReason
+}
+
+func (l *layout) allCounters() (counters []dropCounter) {
+	for _, reason := range l.reasons {
+		counters = append(counters, dropCounter{l.inet, reason})
+	}
+	if l.bridge != nil {
+		for _, reason := range bridgeDrops {
+			counters = append(counters, dropCounter{l.bridge, reason})
 		}
-		chains = append(chains, regularChain(counter.Table, name, func(w chainWriter) {
-			if counter.Table == l.inet && l.SampleRate.Count > 0 && reason != DropIPv6 {
-				l.addSampling(w, reason)
-			}
-			count := clause{&expr.Objref{Type: int(nftables.ObjTypeCounter), Name: counter.Name}}
-			if reason == DropDoH {
-				w.add("", count)
-			} else {
-				w.add("", count, drop)
-			}
-		}))
+	}
+	return counters
+}
+
+// counters lists the named counter objects, of which a kernel without objref has none.
+func (l *layout) counters() (objects []*nftables.CounterObj) {
+	if !l.Has(FeatureObjref) {
+		return nil
+	}
+	for _, c := range l.allCounters() {
+		objects = append(objects, &nftables.CounterObj{Table: c.table, Name: string(c.reason)})
+	}
+	return objects
+}
+
+func (t *Table) dropChains() []fixedChain {
+	if !t.Has(FeatureObjref) {
+		// A counter in a rule goes with the rule, so the new one starts from this reading.
+		// If the reading fails, the one before it serves.
+		_, _ = t.Drops()
+	}
+	chains := []fixedChain{t.noteRedirectChain(), regularChain(t.inet, dropChain(DropInvalid), func(w chainWriter) {
+		w.add("", jumpTo(noteChain(DropInvalid)))
+		w.add("", drop)
+	})}
+	for _, c := range t.allCounters() {
+		chains = append(chains, regularChain(c.table, countingChain(c.reason), func(w chainWriter) { t.fillCountingChain(w, c) }))
 	}
 	return chains
 }
 
-func (l *layout) sample(reason DropReason) clause {
-	limit := &expr.Limit{Type: expr.LimitTypePkts, Rate: l.SampleRate.Count, Unit: expr.LimitTime(l.SampleRate.Period / time.Second), Burst: uint32(l.SampleRate.Count)}
-	within := clause{limit}
-	if l.samples != nil && !slices.Contains(anonymousDrops, reason) {
-		within = l.samples.meter(limit)
+func (t *Table) fillCountingChain(w chainWriter, c dropCounter) {
+	if c.table == t.inet {
+		t.addSampling(w, c.reason)
 	}
-	return append(within, &expr.Log{
-		Key:   1<<unix.NFTA_LOG_GROUP | 1<<unix.NFTA_LOG_PREFIX | 1<<unix.NFTA_LOG_SNAPLEN,
-		Group: sampleGroup, Data: []byte(reason), Snaplen: sampleBytes,
-	})
-}
-
-func (l *layout) counters() (counters []*nftables.CounterObj) {
-	for _, table := range l.tables() {
-		reasons := l.reasons
-		if table == l.bridge {
-			reasons = bridgeDrops
-		}
-		for _, reason := range reasons {
-			counters = append(counters, &nftables.CounterObj{Table: table, Name: string(reason)})
-		}
+	switch {
+	case t.Has(FeatureObjref):
+		w.add("", countIn(string(c.reason)))
+	case t.Has(FeatureCounter):
+		w.add("", clause{&expr.Counter{Packets: t.drops.lastValue(&nftables.CounterObj{Table: c.table, Name: string(c.reason)})}})
 	}
-	return counters
+	if c.table == t.inet && t.Has(FeatureReject) && slices.Contains(denials, c.reason) {
+		w.add("", jumpTo(chainRefuse))
+	}
+	if w.chain.Name == dropChain(c.reason) {
+		w.add("", drop)
+	}
 }
 
 // dropCounters reads the counters on a socket of its own, so that a scrape never
@@ -118,20 +146,51 @@ func (t *Table) Drops() (map[DropReason]uint64, error) {
 	c := &t.drops
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	for _, table := range t.tables() {
+	read := c.readNamedCounters
+	if !t.Has(FeatureObjref) {
+		read = c.readRuleCounters
+	}
+	drops := map[DropReason]uint64{}
+	if err := read(t.layout); err != nil {
+		return nil, fmt.Errorf("reading drop counters: %w", err)
+	}
+	for _, counter := range t.allCounters() {
+		drops[counter.reason] += c.last[counterKey{counter.table.Family, string(counter.reason)}]
+	}
+	return drops, nil
+}
+
+func (c *dropCounters) readNamedCounters(l *layout) error {
+	for _, table := range l.tables() {
 		err := c.socket.dump(listRequest(unix.NFT_MSG_GETOBJ, table), func(m message) {
 			key := counterKey{table.Family, m.attributes().get(unix.NFTA_OBJ_NAME).text()}
 			c.last[key] = m.attributes().get(unix.NFTA_OBJ_DATA, unix.NFTA_COUNTER_PACKETS).number()
 		})
 		if err != nil {
-			return nil, fmt.Errorf("reading drop counters: %w", err)
+			return err
 		}
 	}
-	drops := map[DropReason]uint64{}
-	for _, counter := range t.counters() {
-		drops[DropReason(counter.Name)] += c.last[counterKey{counter.Table.Family, counter.Name}]
+	return nil
+}
+
+// readRuleCounters never lets a reading fall. A rule that a rebuild has just written
+// lacks the packets that were dropped during that rebuild.
+func (c *dropCounters) readRuleCounters(l *layout) error {
+	for _, counter := range l.allCounters() {
+		key := counterKey{counter.table.Family, string(counter.reason)}
+		rules := listRequest(unix.NFT_MSG_GETRULE, counter.table, textAttribute(unix.NFTA_RULE_CHAIN, countingChain(counter.reason)))
+		err := c.socket.dump(rules, func(m message) {
+			for _, expression := range m.attributes().get(unix.NFTA_RULE_EXPRESSIONS).each {
+				if expression.get(unix.NFTA_EXPR_NAME).text() == "counter" {
+					c.last[key] = max(c.last[key], expression.get(unix.NFTA_EXPR_DATA, unix.NFTA_COUNTER_PACKETS).number())
+				}
+			}
+		})
+		if err != nil {
+			return err
+		}
 	}
-	return drops, nil
+	return nil
 }
 
 func (c *dropCounters) lastValue(counter *nftables.CounterObj) uint64 {

@@ -10,8 +10,6 @@ import (
 )
 
 const (
-	// Ahead of conntrack (-200), so that a forged packet cannot touch the state of a real flow.
-	priorityAntiSpoof = -300
 	// Ahead of the usual DNAT (-100), so that kube-proxy never claims a query to cluster DNS.
 	priorityCapture = -110
 	priorityFilter  = 0
@@ -30,14 +28,21 @@ func (l *slots) chains() []fixedChain {
 		}
 	})
 	nat.Type = nftables.ChainTypeNAT
-	return append(l.bridgeChains(),
-		baseChain(l.inet, "prerouting", nftables.ChainHookPrerouting, priorityAntiSpoof, l.fillAntiSpoof),
-		regularChain(l.inet, "bound_source", l.fillBoundSource),
+	chains := l.sourceChains()
+	if l.bridgeFilter != nil {
+		chains = append(chains, l.bridgeFilter.chains()...)
+	}
+	if l.arpFilter != nil {
+		chains = append(chains, l.arpFilter.chain())
+	}
+	return append(chains,
 		nat,
 		regularChain(l.inet, "capture", l.fillCapture),
 		baseChain(l.inet, "input", nftables.ChainHookInput, priorityFilter, l.fillInput),
 		regularChain(l.inet, "to_pod", l.fillToPod),
-		regularChain(l.inet, "to_dns", l.dnsFlows.fill),
+		regularChain(l.inet, "to_dns", l.fillToDNS),
+		regularChain(l.inet, "inactive_to_dns", l.inactiveFlows.fill),
+		regularChain(l.inet, "unbound_to_dns", l.unboundFlows.fill),
 		forward,
 		regularChain(l.inet, "icmp_error", l.fillICMPError),
 		regularChain(l.inet, chainAdmit, l.flows.fill),
@@ -47,35 +52,26 @@ func (l *slots) chains() []fixedChain {
 // fromSlot lists the matches for a packet from a sandbox; any one is enough. Routed
 // veths have no bridge, so they are known by the devices and ranges in the bindings.
 func (l *slots) fromSlot() []clause {
-	ways := []clause{inInterface.is(interfacePattern(l.SlotInterface)...)}
+	matches := []clause{l.fromSlotInterface()}
 	if l.Scope == ScopePod {
-		ways = append(ways, l.routed.devices.has(), slices.Concat(isIPv4, l.slotNets.has()))
+		matches = append(matches, l.routed.devices.has(), slices.Concat(isIPv4, l.slotNets.has()))
 	}
-	return ways
+	return matches
 }
 
-func (l *slots) fillAntiSpoof(w chainWriter) {
-	slot := interfacePattern(l.SlotInterface)
-	if l.Scope == ScopeNode {
-		w.add("", inInterface.isNot(slot...), accept)
-	}
-	w.add("", isIPv4, l.routed.addresses.has(), goTo("bound_source"))
-	w.add("a bound port sends another address", isIPv4, l.routed.devices.has(), dropFor(DropSpoof))
-	w.add("an unbound sandbox poses as an outside host", isIPv4, inInterface.is(slot...), failsReversePath, dropFor(DropSpoof))
-}
-
-func (l *slots) fillBoundSource(w chainWriter) {
-	w.add("the bridge table has checked the port", fromABridge, accept)
-	w.add("", isIPv4, l.routed.owners.has(), accept)
-	w.add("", dropFor(DropSpoof))
+func (l *slots) fromSlotInterface() clause {
+	return inInterface.is(interfacePattern(l.SlotInterface)...)
 }
 
 // fillCapture redirects. It judges nothing: the input hook does, on the original destination.
 func (l *slots) fillCapture(w chainWriter) {
+	l.resetStrays(w, l.fromActiveSubject())
 	for _, transport := range tcpAndUDP {
 		w.add("", isIPv4, transport, packetPort.is(be16(policy.PortDNS)...), redirectTo(l.DNSPort))
 	}
-	w.add("", isIPv4, l.proxied.has(), isTCP, toAnotherHost, redirectTo(l.ProxyPort))
+	for _, toAnotherHost := range l.toAnotherHost() {
+		w.add("", isIPv4, l.proxied.has(), isTCP, toAnotherHost, redirectTo(l.ProxyPort))
+	}
 }
 
 func (l *slots) fillInput(w chainWriter) {
@@ -86,7 +82,7 @@ func (l *slots) fillInput(w chainWriter) {
 		highest = max(highest, ports.High)
 	}
 	w.add("", isUDP, packetPort.is(be16(l.DNSPort)...), open, isRedirected, accept)
-	w.add("", isTCP, packetPort.is(be16(l.ProxyPort)...), open, isRedirected, l.active.has(), accept)
+	w.add("", l.toProxyPort(), open, isRedirected, l.active.has(), accept)
 	w.add("a connection that the pod opened", isIPv4, isTCP, packetPort.compare(expr.CmpOpGt, be16(highest)), isReply, open, accept)
 	w.add("", fromLoopback, accept)
 	for _, fromSlot := range l.fromSlot() {
@@ -95,19 +91,32 @@ func (l *slots) fillInput(w chainWriter) {
 	for _, ownPort := range l.ownPorts() {
 		w.add("for redirected flows only", ownPort, isOriginal, dropFor(DropPod))
 	}
+	if l.Scope == ScopePod {
+		l.closeToUnknownDevices(w)
+	}
 }
 
-func (l *slots) ownPorts() []clause {
-	return []clause{
-		slices.Concat(isUDP, packetPort.is(be16(l.DNSPort)...)),
-		slices.Concat(isTCP, packetPort.is(be16(l.DNSPort)...)),
-		slices.Concat(isTCP, packetPort.is(be16(l.ProxyPort)...)),
+// closeToUnknownDevices is for the slots that nothing tells from other devices: routed
+// veths that are not bound yet. Connections that the pod opens through one still work.
+func (l *slots) closeToUnknownDevices(w chainWriter) {
+	for _, fromOutside := range l.fromPodInterface(l.uplinks) {
+		w.add("", fromOutside, accept)
 	}
+	w.add("", flowState.hasAny(expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED), accept)
+	w.add("neighbour discovery", isICMPv6, icmpv6Type.between([]byte{icmpv6NeighbourSolicitation}, []byte{icmpv6NeighbourAdvertisement}), accept)
+	w.add("", isIPv6, dropFor(DropIPv6))
+	w.add("from an unknown device; see POD_INTERFACES", dropFor(DropPod))
+}
+
+func (l *slots) fillToDNS(w chainWriter) {
+	w.add("", l.routed.addresses.by(flowSource).lacks(), goTo("unbound_to_dns"))
+	w.add("", l.active.lacks(), goTo("inactive_to_dns"))
+	l.dnsFlows.fill(w)
 }
 
 func (l *slots) fillToPod(w chainWriter) {
 	w.add("", isIPv6, dropFor(DropIPv6))
-	w.add("", isInvalid, dropFor(DropInvalid))
+	l.dropInvalid(w)
 	w.add("", isRelated, isICMP, accept)
 	for _, transport := range tcpAndUDP {
 		w.add("every source may ask; the proxy knows who is active",
@@ -117,9 +126,10 @@ func (l *slots) fillToPod(w chainWriter) {
 	// These rules come before the one that accepts replies. After we delete a flow's
 	// conntrack entry, the next packet may come from the pod's side. Conntrack then
 	// takes the pod for the flow's opener, and the sandbox's packets for replies.
-	toProxy := slices.Concat(isTCP, packetPort.is(be16(l.ProxyPort)...), isRedirected)
+	toProxy := slices.Concat(l.toProxyPort(), isRedirected)
 	isActive := l.active.has()
 	w.add("an open relay", toProxy, flowStatus.hasAny(statusConfirmed), isActive, accept)
+	l.acceptRedirectedStrays(w)
 	w.add("", startsWithoutSYN, dropFor(DropInvalid))
 	w.add("", toProxy, goTo(chainDispatch))
 	for _, ownPort := range l.ownPorts() {
@@ -144,11 +154,12 @@ func (l *slots) fillForward(w chainWriter) {
 	}
 	w.add("a flow that the current generation admitted", isOfAFlow, l.admitted.has(), accept)
 	w.add("", isIPv6, dropFor(DropIPv6))
-	w.add("", isInvalid, dropFor(DropInvalid))
+	l.dropInvalid(w)
 	w.add("", isRelated, isICMP, goTo("icmp_error"))
 	w.add("", startsWithoutSYN, dropFor(DropInvalid))
 	w.add("no new flow towards a slot", isOriginal, outInterface.is(slot...), dropFor(DropSibling))
 	w.add("", isOriginal, l.routed.devices.by(outInterface).has(), dropFor(DropSibling))
+	w.add("the subject's chain would take it for a relay", l.toProxyPort(), isRedirected, l.proxied.by(flowSource).has(), dropFor(DropInvalid))
 	w.add("", goTo(chainDispatch))
 }
 

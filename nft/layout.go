@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/google/nftables"
+	"golang.org/x/sys/unix"
 )
 
 // TableName is the name of our tables in a Fastlet pod. OpenSandbox's scripts look for it.
@@ -21,24 +22,27 @@ const (
 // few of its own as possible.
 type layout struct {
 	Config
-	profile  profile
-	inet     *nftables.Table
-	bridge   *nftables.Table // nil in a sidecar
-	families []*family       // the address families that subjects can use
-	reasons  []DropReason
+	profile     profile
+	inet        *nftables.Table
+	bridge, arp *nftables.Table // nil in a sidecar, and on a kernel without the family
+	families    []*family       // the address families that subjects can use
+	reasons     []DropReason
 
 	// subjectKey is the part of a key that picks the subject. A sidecar needs none.
 	subjectKey []field
 
 	sets []*set // every shared set, the profile's included, in the order of creation
 
-	admitted  *set // the generation of each active subject
-	subjects  *set // a verdict map that jumps to the subject's chain
-	revisions *set // no rule uses it; each element's comment is a subject's fingerprint
-	leases    map[leaseSetKey]*set
-	doh       map[*family]*set
-	redirects map[*family]*set
-	samples   *set // each subject's rate limit for drop samples; nil in a sidecar
+	admitted     *set // the generation of each active subject
+	subjects     *set // a verdict map that jumps to the subject's chain
+	revisions    *set // no rule uses it; each element's comment is a subject's fingerprint
+	leases       map[leaseSetKey]*set
+	doh          map[*family]*set
+	redirects    map[*family]*set
+	podAddresses rangeSets // nil if the kernel has fib
+	flowCounts   []*set
+	refusals     refusalSets
+	samples      *set // each subject's rate limit for drop samples; nil in a sidecar
 }
 
 // profile supplies the chains that lead traffic to dispatch. From there on, both
@@ -49,6 +53,9 @@ type profile interface {
 	// These write the profile's rules in dispatch, around those of the operator.
 	beforeOverlay(chainWriter)
 	afterOverlay(chainWriter)
+
+	// fromActiveSubject matches the packets that may be answered with a reset or an ICMP error.
+	fromActiveSubject() clause
 
 	// names chooses the name of a new subject's chain and the prefix of its sets.
 	names(uid string, chainTaken map[string]bool) (chain, setPrefix string)
@@ -92,6 +99,8 @@ func (l *layout) declareVerdictSets(chainKey field) {
 			l.doh[f] = l.declare(newRangeSet(l.inet, "doh_block"+f.suffix, f.destination), "")
 		}
 	}
+	l.declarePodAddresses()
+	l.declareRefusalSets()
 	l.admitted = l.declare(newSet(l.inet, "admitted", append(slices.Clone(l.subjectKey), flowGeneration)...), "each active subject's current generation")
 	l.revisions = l.declare(newSet(l.inet, "revisions", flowSource), "what is installed, for the next process to adopt")
 	l.subjects = l.declare(newSet(l.inet, "subjects", chainKey), "")
@@ -115,10 +124,38 @@ func (l *layout) cutSource(key []byte) (source netip.Addr, rest []byte) {
 }
 
 func (l *layout) tables() []*nftables.Table {
-	if l.bridge == nil {
-		return []*nftables.Table{l.inet}
+	return slices.DeleteFunc([]*nftables.Table{l.inet, l.bridge, l.arp}, func(table *nftables.Table) bool { return table == nil })
+}
+
+func familyName(table *nftables.Table) string {
+	return map[nftables.TableFamily]string{
+		nftables.TableFamilyINet: "inet", nftables.TableFamilyBridge: "bridge", nftables.TableFamilyARP: "arp",
+	}[table.Family]
+}
+
+// DeleteUnusedTables deletes the tables that an earlier process made with a feature that this one must not use.
+func (t *Table) DeleteUnusedTables() error {
+	b := newBatch()
+	for _, table := range newLayout(Config{Scope: t.Scope}).tables() {
+		inUse := slices.ContainsFunc(t.tables(), func(ours *nftables.Table) bool { return ours.Family == table.Family })
+		if !inUse && t.socket.ask(listRequest(unix.NFT_MSG_GETTABLE, table), nil) == nil {
+			b.DelTable(table)
+		}
 	}
-	return []*nftables.Table{l.inet, l.bridge}
+	return t.send(b)
+}
+
+func (l *layout) toProxyPort() clause {
+	return slices.Concat(isTCP, packetPort.is(be16(l.ProxyPort)...))
+}
+
+// ownPorts lists the matches for a packet to the DNS server or the proxy.
+func (l *layout) ownPorts() []clause {
+	return []clause{
+		slices.Concat(isUDP, packetPort.is(be16(l.DNSPort)...)),
+		slices.Concat(isTCP, packetPort.is(be16(l.DNSPort)...)),
+		l.toProxyPort(),
+	}
 }
 
 // fixedChain is a chain that exists whoever the subjects are.
@@ -138,6 +175,6 @@ func baseChain(table *nftables.Table, name string, hook *nftables.ChainHook, pri
 }
 
 // fixedChains leaves out dispatch, which is written again with each overlay.
-func (l *layout) fixedChains() []fixedChain {
-	return slices.Concat(l.profile.chains(), l.dropChains())
+func (t *Table) fixedChains() []fixedChain {
+	return slices.Concat(t.profile.chains(), t.refusalChains(), t.dropChains())
 }

@@ -74,8 +74,14 @@ const (
 	generationShift = 16
 	generationMask  = 0xffff << generationShift
 
-	tcpFIN, tcpSYN, tcpRST, tcpACK = 0x01, 0x02, 0x04, 0x10
-	icmpEchoRequest                = 8
+	tcpFIN, tcpSYN, tcpRST, tcpPSH, tcpACK = 0x01, 0x02, 0x04, 0x08, 0x10
+
+	icmpEchoRequest = 8
+
+	// ICMPv6 types 130 to 137 are multicast listener discovery and neighbour discovery.
+	icmpv6ListenerQuery, icmpv6Redirect, icmpv6ListenerReport = 130, 137, 143
+	icmpv6RouterAdvertisement                                 = 134
+	icmpv6NeighbourSolicitation, icmpv6NeighbourAdvertisement = 135, 136
 )
 
 var (
@@ -88,6 +94,8 @@ var (
 	packetSource      = headerField(expr.PayloadBaseNetworkHeader, 12, nftables.TypeIPAddr)
 	packetDestination = headerField(expr.PayloadBaseNetworkHeader, 16, nftables.TypeIPAddr)
 	packetPort        = headerField(expr.PayloadBaseTransportHeader, 2, nftables.TypeInetService)
+	tcpFlags          = headerField(expr.PayloadBaseTransportHeader, 13, nftables.TypeTCPFlag)
+	icmpv6Type        = headerField(expr.PayloadBaseTransportHeader, 0, nftables.TypeICMP6Type)
 
 	flowState      = ctField(expr.CtKeySTATE, nftables.TypeCTState)
 	flowStatus     = ctField(expr.CtKeySTATUS, nftables.TypeCTStatus)
@@ -95,48 +103,36 @@ var (
 	flowMark       = ctField(expr.CtKeyMARK, nftables.TypeMark)
 	flowGeneration = flowMark.masked(native32(generationMask))
 
-	isIPv4 = ipVersion.is(unix.NFPROTO_IPV4)
-	isIPv6 = ipVersion.is(unix.NFPROTO_IPV6)
-	isTCP  = protocol.is(unix.IPPROTO_TCP)
-	isUDP  = protocol.is(unix.IPPROTO_UDP)
-	isICMP = protocol.is(unix.IPPROTO_ICMP)
+	isIPv4   = ipVersion.is(unix.NFPROTO_IPV4)
+	isIPv6   = ipVersion.is(unix.NFPROTO_IPV6)
+	isTCP    = protocol.is(unix.IPPROTO_TCP)
+	isUDP    = protocol.is(unix.IPPROTO_UDP)
+	isICMP   = protocol.is(unix.IPPROTO_ICMP)
+	isICMPv6 = protocol.is(unix.IPPROTO_ICMPV6)
 
 	tcpAndUDP = []clause{isTCP, isUDP}
 
-	isOriginal   = flowDirection.is(directionOriginal)
-	isReply      = flowDirection.is(directionReply)
-	isRedirected = flowStatus.hasAny(statusRedirect)
-	isRelated    = flowState.hasAny(expr.CtStateBitRELATED)
-	isOfAFlow    = flowState.hasAny(expr.CtStateBitESTABLISHED | expr.CtStateBitNEW)
-	isInvalid    = flowState.hasAny(expr.CtStateBitINVALID | expr.CtStateBitUNTRACKED)
+	isOriginal    = flowDirection.is(directionOriginal)
+	isReply       = flowDirection.is(directionReply)
+	isRedirected  = flowStatus.hasAny(statusRedirect)
+	isFirstPacket = flowStatus.hasNone(statusConfirmed)
+	isRelated     = flowState.hasAny(expr.CtStateBitRELATED)
+	isOfAFlow     = flowState.hasAny(expr.CtStateBitESTABLISHED | expr.CtStateBitNEW)
+	isInvalid     = flowState.hasAny(expr.CtStateBitINVALID | expr.CtStateBitUNTRACKED)
 
 	// Conntrack picks up a TCP flow in mid-stream, which would revive one that we ended.
-	startsWithoutSYN = slices.Concat(flowState.hasAny(expr.CtStateBitNEW), isTCP,
-		headerField(expr.PayloadBaseTransportHeader, 13, nftables.TypeTCPFlag).masked([]byte{tcpFIN | tcpSYN | tcpRST | tcpACK}).isNot(tcpSYN))
+	startsWithoutSYN = slices.Concat(flowState.hasAny(expr.CtStateBitNEW), isTCP, tcpFlags.masked([]byte{tcpFIN | tcpSYN | tcpRST | tcpACK}).isNot(tcpSYN))
 
 	isPing       = slices.Concat(isICMP, headerField(expr.PayloadBaseTransportHeader, 0, nftables.TypeICMPType).is(icmpEchoRequest))
 	fromABridge  = metaField(metaIIFKind, nftables.TypeIFName).is(interfaceKey("bridge")...)
 	fromLoopback = inInterface.is(interfaceKey("lo")...)
 
-	toThePod      = destinationType(unix.RTN_LOCAL)
-	toAnotherHost = destinationType(unix.RTN_UNICAST)
-
-	// No route leads back to the source through the interface that the packet came in on.
-	failsReversePath = clause{
-		&expr.Fib{Register: scratch, FlagSADDR: true, FlagIIF: true, ResultOIF: true},
-		&expr.Cmp{Op: expr.CmpOpEq, Register: scratch, Data: native32(0)},
-	}
+	// toThePod is no longer needed in a subject's chain.
+	toThePod clause
 
 	accept = clause{&expr.Verdict{Kind: expr.VerdictAccept}}
 	drop   = clause{&expr.Verdict{Kind: expr.VerdictDrop}}
 )
-
-func destinationType(routeType uint32) clause {
-	return clause{
-		&expr.Fib{Register: scratch, FlagDADDR: true, ResultADDRTYPE: true},
-		&expr.Cmp{Op: expr.CmpOpEq, Register: scratch, Data: native32(routeType)},
-	}
-}
 
 func goTo(chain string) clause { return clause{&expr.Verdict{Kind: expr.VerdictGoto, Chain: chain}} }
 
@@ -178,21 +174,26 @@ func portIn(f field, ports policy.PortRange) clause {
 
 // family is an address family, as it shows in rules and in the names of sets.
 type family struct {
-	suffix            string
-	is                clause
-	everywhere        netipx.IPRange
-	destination       field // from the conntrack tuple; never matches a flow of the other family
-	packetDestination field
+	suffix      string
+	is          clause
+	everywhere  netipx.IPRange
+	destination field // from the conntrack tuple; never matches a flow of the other family
+
+	packetSource, packetDestination field
+	destinationOffset               uint32 // in the IP header
 }
 
 var (
 	ipv4 = &family{
-		"_v4", isIPv4, netipx.RangeOfPrefix(netip.MustParsePrefix("0.0.0.0/0")),
-		tupleField(ctDestinationV4, nftables.TypeIPAddr), packetDestination,
+		suffix: "_v4", is: isIPv4, everywhere: netipx.RangeOfPrefix(netip.MustParsePrefix("0.0.0.0/0")),
+		destination:  tupleField(ctDestinationV4, nftables.TypeIPAddr),
+		packetSource: packetSource, packetDestination: packetDestination, destinationOffset: 16,
 	}
 	ipv6 = &family{
-		"_v6", isIPv6, netipx.RangeOfPrefix(netip.MustParsePrefix("::/0")),
-		tupleField(ctDestinationV6, nftables.TypeIP6Addr), headerField(expr.PayloadBaseNetworkHeader, 24, nftables.TypeIP6Addr),
+		suffix: "_v6", is: isIPv6, everywhere: netipx.RangeOfPrefix(netip.MustParsePrefix("::/0")),
+		destination:       tupleField(ctDestinationV6, nftables.TypeIP6Addr),
+		packetSource:      headerField(expr.PayloadBaseNetworkHeader, 8, nftables.TypeIP6Addr),
+		packetDestination: headerField(expr.PayloadBaseNetworkHeader, 24, nftables.TypeIP6Addr), destinationOffset: 24,
 	}
 )
 

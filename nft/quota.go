@@ -1,6 +1,11 @@
 package nft
 
 import (
+	"fmt"
+	"math/bits"
+	"slices"
+	"time"
+
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
@@ -22,28 +27,63 @@ const (
 	maxQuotaKeys = maxLists << 12
 )
 
-// flowQuota limits the conntrack entries of each source.
+// maxInactiveFlows is the quota of a slot that is not active. Its only flows are
+// DNS queries, each of which gets NXDOMAIN.
+const maxInactiveFlows = 256
+
+// flowQuota limits the conntrack entries of each owner.
 type flowQuota struct {
-	counts  *set
-	perList uint32
+	// exceeded matches the first packet of a flow that its owner has no room for.
+	// It is nil if the kernel can neither count flows nor limit their rate.
+	exceeded clause
 }
 
-func (l *layout) declareFlowQuota(name string, flows uint32) flowQuota {
-	key, lists := []field{flowSource}, min(max(flows/flowsPerList, 1), maxLists)
-	if lists > 1 {
-		turn := field{nftables.TypeMark, func(register uint32) clause {
-			return clause{&expr.Numgen{Register: register, Type: unix.NFT_NG_INCREMENTAL, Modulus: lists * flowsPerTurn}}
-		}}
-		key = append(key, turn.masked(native32(^uint32(flowsPerTurn-1))))
+func nextTurn(turns uint32) field {
+	return field{nftables.TypeMark, func(register uint32) clause {
+		return clause{&expr.Numgen{Register: register, Type: unix.NFT_NG_INCREMENTAL, Modulus: turns}}
+	}}
+}
+
+func (l *layout) declareFlowQuota(name string, owner field, flows uint32) flowQuota {
+	switch {
+	case l.Has(FeatureConnlimit):
+		return flowQuota{slices.Concat(isFirstPacket, l.declareFlowCount(name, owner, flows))}
+	case l.Has(FeatureLimit):
+		// An unanswered UDP flow is tracked for 30 s, so at this rate such flows fill the quota once more.
+		rate := bucket{Rate{2 * uint64(flows), time.Minute}, flows}
+		rates := l.declareDynamicSet(l.inet, name, "the rate of each owner's new flows", time.Minute, owner)
+		return flowQuota{slices.Concat(isFirstPacket, rates.meter(rate.exceeded()))}
 	}
-	counts := l.declare(newSet(l.inet, name, key...), "each source's conntrack entries, dealt out over short lists")
-	counts.Dynamic, counts.Size = true, maxQuotaKeys
-	return flowQuota{counts, (flows + lists - 1) / lists}
+	return flowQuota{}
 }
 
-// fill accepts, unless the packet would start a flow beyond its source's quota.
+func (l *layout) declareFlowCount(name string, owner field, flows uint32) (exceeded clause) {
+	key, lists := []field{owner}, uint32(1)
+	if l.Has(FeatureNumgen) {
+		// A power of two, because "nft -f" refuses a mask that is greater than numgen's modulus.
+		lists = 1 << bits.Len32(min(flows/flowsPerList, maxLists)>>1)
+	}
+	if turns := lists * flowsPerTurn; lists > 1 {
+		key = append(key, nextTurn(turns).masked(native32(turns-flowsPerTurn)))
+	}
+	perList := (flows + lists - 1) / lists
+	counts := l.declare(newSet(l.inet, name, key...), fmt.Sprintf("each owner's conntrack entries, at most %d x %d", lists, perList))
+	counts.Dynamic, counts.Size = true, maxQuotaKeys
+	l.flowCounts = append(l.flowCounts, counts)
+	return counts.meter(&expr.Connlimit{Count: perList, Flags: expr.NFT_CONNLIMIT_F_INV})
+}
+
+// keepsCounts reports whether a set in the kernel counts flows as this layout does. A rebuild
+// keeps such a set, or every sandbox would get a second quota on top of the flows that it has
+// open. Each element holds a copy of the limit, which is why the comment has to match too.
+func (l *layout) keepsCounts(table *nftables.Table, name, comment string) bool {
+	return slices.ContainsFunc(l.flowCounts, func(s *set) bool { return s.Table == table && s.Name == name && s.Comment == comment })
+}
+
+// fill accepts a packet, unless it would start a flow beyond the quota.
 func (q flowQuota) fill(w chainWriter) {
-	over := q.counts.meter(&expr.Connlimit{Count: q.perList, Flags: expr.NFT_CONNLIMIT_F_INV})
-	w.add("", flowStatus.hasNone(statusConfirmed), over, dropFor(DropFlowLimit))
+	if q.exceeded != nil {
+		w.add("", q.exceeded, dropFor(DropFlowLimit))
+	}
 	w.add("", accept)
 }

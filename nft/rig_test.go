@@ -28,7 +28,7 @@ type rig struct {
 func newRig(t *testing.T, adjust ...func(*nft.Config)) *rig {
 	t.Helper()
 	t.Parallel()
-	r := &rig{Lab: lab.New(t), t: t, cfg: nft.Config{SlotInterface: lab.Bridge, DNSPort: 15353, ProxyPort: 15354, MaxFlows: 4096}}
+	r := &rig{Lab: lab.New(t), t: t, cfg: nft.Config{SlotInterface: lab.Bridge, DNSPort: 15353, ProxyPort: 15354, MaxFlows: 4096, PodInterfaces: []string{"eth*"}}}
 	for _, change := range adjust {
 		change(&r.cfg)
 	}
@@ -123,15 +123,23 @@ func (r *rig) dropped(box *lab.Sandbox, addresses ...string) {
 func (r *rig) listing() []string {
 	r.t.Helper()
 	var objects []string
-	for _, family := range []string{"inet", "bridge"} {
+	for _, family := range []string{"inet", "bridge", "arp"} {
 		_, body, _ := strings.Cut(r.Nft("--stateless", "list", "table", family, lab.Table), "\n")
 		for object := range strings.SplitSeq(body, "\n\t}") {
 			// The overlay's sets alternate between two names.
-			objects = append(objects, bank.ReplaceAllString(strings.TrimSpace(object), ""))
+			objects = append(objects, bank.ReplaceAllString(withoutDynamicElements(strings.TrimSpace(object)), ""))
 		}
 	}
 	slices.Sort(objects)
 	return objects
+}
+
+// withoutDynamicElements leaves out what packets have added to a set.
+func withoutDynamicElements(object string) string {
+	if strings.Contains(object, "flags dynamic") {
+		object, _, _ = strings.Cut(object, "\n\t\telements")
+	}
+	return object
 }
 
 var bank = regexp.MustCompile(`_[ab]\b`)

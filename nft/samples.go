@@ -5,7 +5,10 @@ import (
 	"encoding/binary"
 	"fmt"
 	"net/netip"
+	"slices"
+	"strings"
 
+	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 )
 
@@ -17,6 +20,39 @@ const (
 	logPayload, logPrefix                             = 9, 10
 )
 
+// sampleGroup is the NFLOG group that OpenSandbox's egress uses too.
+const sampleGroup = 3085
+
+// sampleBytes covers an IPv6 header or an IPv4 one with options, and the ports.
+const sampleBytes = 64
+
+// translatedSuffix follows the reason in the log prefix of a packet whose destination NAT has changed.
+const translatedSuffix = " dnat"
+
+func logSample(prefix string) clause {
+	return clause{&expr.Log{
+		Key:   1<<unix.NFTA_LOG_GROUP | 1<<unix.NFTA_LOG_PREFIX | 1<<unix.NFTA_LOG_SNAPLEN,
+		Group: sampleGroup, Data: []byte(prefix), Snaplen: sampleBytes,
+	}}
+}
+
+func (l *layout) addSampling(w chainWriter, reason DropReason) {
+	if l.SampleRate.Count == 0 || !l.Has(FeatureLog) || reason == DropIPv6 || reason == DropFragmentLimit {
+		return
+	}
+	limit := bucket{l.SampleRate, uint32(l.SampleRate.Count)}.within()
+	within := clause{limit}
+	if l.samples != nil && !slices.Contains(anonymousDrops, reason) {
+		within = l.samples.meter(limit)
+	}
+	if reason == DropSpoof || reason == DropInvalid { // the packet may have no flow
+		w.add("", within, logSample(string(reason)))
+		return
+	}
+	w.add("", flowStatus.hasNone(statusRedirect), within, logSample(string(reason)))
+	w.add("", isRedirected, within, logSample(string(reason)+translatedSuffix), jumpTo(chainNoteRedirect))
+}
+
 // Sample is the header of one dropped packet.
 type Sample struct {
 	Reason      DropReason
@@ -24,7 +60,9 @@ type Sample struct {
 	Source      netip.Addr
 	Destination netip.AddrPort // the port is zero unless the protocol is TCP or UDP
 
-	sourcePort uint16 // set for TCP only
+	// These are set only if NAT has changed the destination.
+	translated bool
+	sourcePort uint16
 }
 
 // Sampler receives the dropped packets that Config.SampleRate lets through.
@@ -48,14 +86,15 @@ func OpenSampler() (*Sampler, error) {
 // Run hands each sample to visit until ctx ends.
 func (s *Sampler) Run(ctx context.Context, visit func(Sample)) error {
 	return s.packets.run(ctx, func(m message) {
-		if sample, ok := parseSample(m.attributes().get(logPayload)); ok && m.kind>>8 == unix.NFNL_SUBSYS_ULOG {
-			sample.Reason = DropReason(m.attributes().get(logPrefix).text())
+		reason, translated := strings.CutSuffix(m.attributes().get(logPrefix).text(), translatedSuffix)
+		if sample, ok := parseSample(m.attributes().get(logPayload), translated); ok && m.kind>>8 == unix.NFNL_SUBSYS_ULOG {
+			sample.Reason = DropReason(reason)
 			visit(sample)
 		}
 	}, func() {}) // losing samples does no harm
 }
 
-func parseSample(packet []byte) (sample Sample, ok bool) {
+func parseSample(packet []byte, translated bool) (sample Sample, ok bool) {
 	const v4Header, v6Header = 20, 40
 	var destination netip.Addr
 	switch {
@@ -73,8 +112,8 @@ func parseSample(packet []byte) (sample Sample, ok bool) {
 	var port uint16
 	if (sample.Protocol == unix.IPPROTO_TCP || sample.Protocol == unix.IPPROTO_UDP) && len(packet) >= 4 {
 		port = binary.BigEndian.Uint16(packet[2:])
-		if sample.Protocol == unix.IPPROTO_TCP {
-			sample.sourcePort = binary.BigEndian.Uint16(packet)
+		if translated {
+			sample.translated, sample.sourcePort = true, binary.BigEndian.Uint16(packet)
 		}
 	}
 	sample.Destination = netip.AddrPortFrom(destination, port)

@@ -17,28 +17,19 @@ const SidecarTableName = "opensandbox"
 // OwnMark is the socket mark that tells a sidecar's traffic from the workload's.
 const OwnMark = 0x1
 
-// OwnGeneration is the generation of the flows that a sidecar opens itself. No subject may have it.
+// OwnGeneration is the generation of the flows that no policy judges: those that a sidecar
+// opens itself, and inbound ones to nested containers. No subject may have it.
 const OwnGeneration Generation = 0xffff
 
 // ownZone can be any zone that the pod does not use otherwise.
 const ownZone = 0xe653
 
-// ICMPv6 types 130 to 137 are multicast listener discovery and neighbour discovery.
-const icmpv6ListenerQuery, icmpv6Redirect, icmpv6ListenerReport = 130, 137, 143
-
 var (
 	packetMark = metaField(expr.MetaKeyMARK, nftables.TypeMark)
 	isOurs     = packetMark.is(native32(OwnMark)...)
+	isNotOurs  = packetMark.isNot(native32(OwnMark)...)
+	isOwnFlow  = flowGeneration.is(OwnGeneration.key()...)
 	admitAsOwn = slices.Concat(setGeneration(OwnGeneration), accept)
-
-	isICMPv6   = protocol.is(unix.IPPROTO_ICMPV6)
-	icmpv6Type = headerField(expr.PayloadBaseTransportHeader, 0, nftables.TypeICMP6Type)
-
-	// In IPv6, unlike IPv4, a process needs no capability to send from another host's address.
-	fromAnotherHost = clause{
-		&expr.Fib{Register: scratch, FlagSADDR: true, ResultADDRTYPE: true},
-		&expr.Cmp{Op: expr.CmpOpNeq, Register: scratch, Data: native32(unix.RTN_LOCAL)},
-	}
 )
 
 // sidecar is the profile in which the namespace's own traffic is the one subject.
@@ -47,12 +38,15 @@ type sidecar struct {
 	*layout
 	proxied *set
 	trusted map[*family]*set
+
+	nestedDevices             *set
+	nestedNets, nestedSources rangeSets
 }
 
 func newSidecar(l *layout) *sidecar {
 	l.inet.Name, l.families = SidecarTableName, []*family{ipv4, ipv6}
 	l.reasons = slices.DeleteFunc(l.reasons, func(reason DropReason) bool {
-		return slices.Contains([]DropReason{DropIPv6, DropSibling, DropPod, DropFlowLimit}, reason)
+		return slices.Contains([]DropReason{DropIPv6, DropSibling, DropFlowLimit, DropFragmentLimit}, reason)
 	})
 	l.declareVerdictSets(ipVersion)
 	p := &sidecar{layout: l, trusted: map[*family]*set{}}
@@ -60,6 +54,7 @@ func newSidecar(l *layout) *sidecar {
 	for _, f := range l.families {
 		p.trusted[f] = l.declare(newSet(l.inet, "own_destinations"+f.suffix, f.destination, flowPort), "our resolvers, webhook and API server")
 	}
+	p.declareNestedSets()
 	return p
 }
 
@@ -79,30 +74,40 @@ func (p *sidecar) place(topology Topology) (elements []element, write func(*batc
 	for _, to := range topology.Trusted {
 		elements = append(elements, member(p.trusted[familyOf(to.Addr())], to.Addr().AsSlice(), be16(to.Port())))
 	}
-	return elements, func(*batch) {}
+	return append(elements, deviceElements(p.nestedDevices, topology.Routing.NestedDevices)...), func(b *batch) {
+		p.refillPodAddresses(b, topology.Routing)
+		p.refillNestedNets(b, topology.Routing)
+	}
 }
+
+func (p *sidecar) fromActiveSubject() clause { return nil }
 
 func (p *sidecar) chains() []fixedChain {
 	nat := baseChain(p.inet, "capture", nftables.ChainHookOutput, priorityCapture, p.fillCapture)
 	nat.Type = nftables.ChainTypeNAT
-	zone := baseChain(p.inet, "own_flows", nftables.ChainHookOutput, *nftables.ChainPriorityRaw, fillOwnFlows)
-	chains := []fixedChain{zone, nat, regularChain(p.inet, chainAdmit, func(w chainWriter) { w.add("", accept) })}
+	ownFlows := baseChain(p.inet, "own_flows", nftables.ChainHookOutput, *nftables.ChainPriorityRaw, fillOwnZone)
+	if !p.Has(FeatureZones) {
+		ownFlows = baseChain(p.inet, "own_flows", nftables.ChainHookOutput, priorityFilter-1, p.fillInheritedFlows)
+	}
+	chains := append(p.nestedChains(), ownFlows, nat,
+		regularChain(p.inet, chainAdmit, func(w chainWriter) { w.add("", accept) }),
+		baseChain(p.inet, "ingress", nftables.ChainHookInput, priorityFilter, p.fillIngress))
 	if p.NamesOnly {
 		return chains
 	}
 	egress := baseChain(p.inet, "egress", nftables.ChainHookOutput, priorityFilter, p.fillEgress)
 	egress.Policy = new(nftables.ChainPolicyDrop) // holds even if someone flushes the rules
-	return append(chains, egress, baseChain(p.inet, "ingress", nftables.ChainHookInput, priorityFilter, p.fillIngress))
+	return append(chains, egress)
 }
 
 // toExemptResolver lists the matches for a query that we leave to an exempt resolver.
-func (p *sidecar) toExemptResolver() (ways []clause) {
+func (p *sidecar) toExemptResolver() (matches []clause) {
 	for _, addr := range p.ExemptResolvers {
 		for _, transport := range tcpAndUDP {
-			ways = append(ways, slices.Concat(sentTo(addr), transport, packetPort.is(be16(policy.PortDNS)...)))
+			matches = append(matches, slices.Concat(sentTo(addr), transport, packetPort.is(be16(policy.PortDNS)...)))
 		}
 	}
-	return ways
+	return matches
 }
 
 func sentTo(addr netip.Addr) clause {
@@ -110,49 +115,91 @@ func sentTo(addr netip.Addr) clause {
 	return slices.Concat(f.is, f.packetDestination.is(addr.AsSlice()...))
 }
 
-// fillOwnFlows keeps our queries and relays apart from the workload's flows, which go from
+// fillOwnZone keeps our queries and relays apart from the workload's flows, which go from
 // the same address to the same servers. A conntrack entry outlives its socket, and
 // whoever had the source port next would inherit its redirect, or the lack of one.
-func fillOwnFlows(w chainWriter) {
+func fillOwnZone(w chainWriter) {
 	w.add("a conntrack zone of our own", isOurs, intoZone(ownZone))
+}
+
+// fillInheritedFlows stands in for fillOwnZone on a kernel without zones. It drops
+// the packets that have inherited a conntrack entry from the other side.
+func (p *sidecar) fillInheritedFlows(w chainWriter) {
+	for _, ownPort := range p.ownPorts() {
+		w.add("ours, in a flow of the workload's", isOurs, isOriginal, isRedirected, ownPort, dropFor(DropDNSBypass))
+	}
+	w.add("", isOurs, accept)
+	for _, exempt := range p.toExemptResolver() {
+		w.add("NAMESERVER_EXEMPT", exempt, accept)
+	}
+	w.add("the workload's, in a flow of ours", isOriginal, isOwnFlow, dropFor(DropDNSBypass))
+	// Our flows to a resolver on loopback carry no generation, nor do any under NamesOnly.
+	dropDNSBypass(w, slices.Concat(isOriginal, packetPort.isNot(be16(p.DNSPort)...)))
 }
 
 func (p *sidecar) fillCapture(w chainWriter) {
 	w.add("our own", isOurs, accept)
+	w.add("a reset or an ICMP error for a packet that we refused", isReply, accept)
+	p.captureOutbound(w)
+}
+
+// captureOutbound redirects the queries and connections of the workload and of nested containers.
+func (p *sidecar) captureOutbound(w chainWriter) {
+	if !p.NamesOnly {
+		for _, toAnotherHost := range p.toAnotherHost() {
+			p.resetStrays(w, toAnotherHost)
+		}
+	}
 	for _, exempt := range p.toExemptResolver() {
 		w.add("NAMESERVER_EXEMPT", exempt, accept)
 	}
 	for _, transport := range tcpAndUDP {
 		w.add("", transport, packetPort.is(be16(policy.PortDNS)...), redirectTo(p.DNSPort))
 	}
-	w.add("", p.proxied.has(), isTCP, toAnotherHost, redirectTo(p.ProxyPort))
+	for _, toAnotherHost := range p.toAnotherHost() {
+		w.add("", p.proxied.has(), isTCP, toAnotherHost, redirectTo(p.ProxyPort))
+	}
 }
 
 func (p *sidecar) acceptAdmitted(w chainWriter) {
 	w.add("a flow that the current generation admitted", isOfAFlow, p.admitted.has(), accept)
-	w.add("a flow of our own", isOfAFlow, flowGeneration.is(OwnGeneration.key()...), accept)
+	w.add("a flow that no policy judges", isOfAFlow, isOwnFlow, accept)
+}
+
+func acceptICMPErrors(w chainWriter) {
 	w.add("", isRelated, isICMP, accept)
 	w.add("", isRelated, isICMPv6, accept)
 }
 
 func (p *sidecar) fillEgress(w chainWriter) {
 	p.acceptAdmitted(w)
-	w.add("to whoever opened a connection to the pod", isReply, isOfAFlow, accept)
+	acceptICMPErrors(w)
+	w.add("to whoever opened a connection to the pod", isReply, accept)
 	w.add("neighbour discovery", isICMPv6, icmpv6Type.between([]byte{icmpv6ListenerQuery}, []byte{icmpv6Redirect}), accept)
 	w.add("", isICMPv6, icmpv6Type.is(icmpv6ListenerReport), accept)
-	w.add("would pass for an inbound flow, which may be answered", isIPv6, fromAnotherHost, dropFor(DropSpoof))
-	w.add("the first packet of a relay", flowStatus.hasNone(statusConfirmed),
-		isRedirected, isTCP, packetPort.is(be16(p.ProxyPort)...), goTo(chainDispatch))
-	w.add("loopback, and what is redirected to us", toThePod, accept)
+	// In IPv6, unlike IPv4, a process needs no capability to send from another host's address.
+	w.add("would pass for an inbound flow, which may be answered", isNotOurs, p.forgesIPv6Source(), dropFor(DropSpoof))
+	for _, toThePod := range p.toThePod() {
+		w.add("the first packet of a relay", isFirstPacket, isRedirected, p.toProxyPort(), toThePod, goTo(chainDispatch))
+		w.add("loopback, and what is redirected to us", toThePod, accept)
+	}
 	w.add("", outInterface.is(interfaceKey("lo")...), accept)
-	w.add("", isInvalid, dropFor(DropInvalid))
+	p.dropInvalid(w)
 	w.add("", startsWithoutSYN, dropFor(DropInvalid))
 	for _, f := range p.families {
-		w.add("", isOurs, p.trusted[f].has(), admitAsOwn)
+		for _, transport := range tcpAndUDP {
+			w.add("", isOurs, transport, p.trusted[f].has(), admitAsOwn)
+		}
 	}
+	p.judgeOutbound(w)
+}
+
+// judgeOutbound ends the chains of the packets that leave the pod.
+func (p *sidecar) judgeOutbound(w chainWriter) {
 	for _, exempt := range p.toExemptResolver() {
 		w.add("NAMESERVER_EXEMPT", exempt, admitAsOwn)
 	}
+	w.add("the subject's chain would take it for a relay", p.toProxyPort(), isRedirected, p.proxied.has(), dropFor(DropInvalid))
 	w.add("", goTo(chainDispatch))
 }
 
@@ -160,14 +207,22 @@ func (p *sidecar) fillEgress(w chainWriter) {
 // connections, so that a flow which is now forbidden stops in both directions.
 func (p *sidecar) fillIngress(w chainWriter) {
 	w.add("", fromLoopback, accept)
+	if p.NamesOnly {
+		p.guardListeners(w)
+		return
+	}
+	p.dropForgedSources(w)
 	p.acceptAdmitted(w)
+	acceptICMPErrors(w)
 	w.add("", isTCP, isInvalid, dropFor(DropInvalid))
+	p.acceptRedirectedStrays(w)
 	w.add("would turn a flow that we ended into an inbound one", startsWithoutSYN, dropFor(DropInvalid))
+	p.guardListeners(w)
 	w.add("", isReply, isOfAFlow, goTo(chainDispatch))
 }
 
 func (p *sidecar) beforeOverlay(w chainWriter) {
-	dropDNSBypass(w, packetMark.isNot(native32(OwnMark)...))
+	dropDNSBypass(w, isNotOurs)
 }
 
 func (p *sidecar) afterOverlay(w chainWriter) {

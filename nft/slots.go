@@ -7,29 +7,27 @@ import (
 	"time"
 
 	"github.com/google/nftables"
-	"go4.org/netipx"
 )
 
-// slots is the profile in which sandboxes sit behind the pod, each at its own
-// address. hooks.go and bridge.go have its chains.
+// slots is the profile in which sandboxes sit behind the pod, each at its own address.
 type slots struct {
 	*layout
 
 	active, gateways, proxied *set
-	slotNets                  *set
-	flows, dnsFlows           flowQuota
-	routed, bridged           ownership
-	macs, macOwners, senders  *set
-	bridgePortsInScope        *set
-}
+	slotNets, uplinks         *set
+	fragmentRates             *set
+	routed                    ownership
+	pinned                    macOwnership // only without the bridge table
 
-// ownership records which device owns which address. A set belongs to one table,
-// so each table needs its own copy.
-type ownership struct{ addresses, devices, owners *set }
+	flows, dnsFlows, inactiveFlows, unboundFlows flowQuota
+
+	bridgeFilter *bridgeFilter // nil without FeatureBridge
+	arpFilter    *arpFilter    // nil without FeatureARP
+}
 
 func newSlots(shared *layout) *slots {
 	l := &slots{layout: shared}
-	l.inet.Name, l.bridge = TableName, &nftables.Table{Family: nftables.TableFamilyBridge, Name: TableName}
+	l.inet.Name = TableName
 	l.families, l.subjectKey = []*family{ipv4}, []field{flowSource} // slots have no IPv6
 	l.declareVerdictSets(flowSource)
 
@@ -37,24 +35,61 @@ func newSlots(shared *layout) *slots {
 	l.gateways = l.declare(newSet(l.inet, "gateways", packetSource, packetDestination), "")
 	l.proxied = l.declare(newSet(l.inet, "proxied", packetSource), "subjects whose TCP goes through the proxy")
 	l.slotNets = l.declare(newRangeSet(l.inet, "slot_nets", packetSource), "")
+	l.uplinks = l.declareUplinks(l.inet)
 
-	l.flows, l.dnsFlows = l.declareFlowQuota("flows", l.MaxFlows), l.declareFlowQuota("dns_flows", 2*l.MaxFlows)
-	l.samples = l.declare(newSet(l.inet, "drop_samples", flowSource), "")
-	l.samples.Dynamic, l.samples.HasTimeout, l.samples.Timeout = true, true, max(time.Minute, l.SampleRate.Period)
+	l.flows = l.declareFlowQuota("flows", flowSource, l.MaxFlows)
+	l.dnsFlows = l.declareFlowQuota("dns_flows", flowSource, 2*l.MaxFlows)
+	l.inactiveFlows = l.declareFlowQuota("inactive_flows", flowSource, maxInactiveFlows)
+	// An unbound sandbox can send from any free address, so its flows are counted by device.
+	l.unboundFlows = l.declareFlowQuota("unbound_flows", inInterface, maxInactiveFlows)
+	l.fragmentRates = l.declareDynamicSet(l.inet, "fragments", "each subject's rate of IP fragments", time.Minute, packetSource)
+	l.samples = l.declareDynamicSet(l.inet, "drop_samples", "", max(time.Minute, l.SampleRate.Period), flowSource)
 
-	ownershipIn := func(table *nftables.Table) ownership {
-		return ownership{
-			addresses: l.declare(newSet(table, "bound_addresses", packetSource), ""),
-			devices:   l.declare(newSet(table, "bound_ports", inInterface), ""),
-			owners:    l.declare(newSet(table, "owners", inInterface, packetSource), "which port owns which address"),
-		}
+	l.routed = l.declareOwnership(l.inet)
+	if l.Has(FeatureBridge) {
+		l.bridgeFilter = l.declareBridgeFilter()
+	} else {
+		l.pinned = l.declareMACOwnership(l.inet, packetSource)
 	}
-	l.routed, l.bridged = ownershipIn(l.inet), ownershipIn(l.bridge)
-	l.macs = l.declare(newSet(l.bridge, "bound_macs", frameSource), "")
-	l.macOwners = l.declare(newSet(l.bridge, "mac_owners", inInterface, frameSource), "")
-	l.senders = l.declare(newSet(l.bridge, "senders", inInterface, frameSource, packetSource), "")
-	l.bridgePortsInScope = l.declare(newSet(l.bridge, "slot_ports", inInterface), "")
+	if l.Has(FeatureARP) {
+		l.arpFilter = l.declareARPFilter()
+	}
 	return l
+}
+
+// ownership records which device owns which address. A set belongs to one table,
+// so each table needs its own copy.
+type ownership struct{ addresses, devices, owners *set }
+
+func (l *layout) declareOwnership(table *nftables.Table) ownership {
+	return ownership{
+		addresses: l.declare(newSet(table, "bound_addresses", packetSource), ""),
+		devices:   l.declare(newSet(table, "bound_ports", inInterface), ""),
+		owners:    l.declare(newSet(table, "owners", inInterface, packetSource), "which device owns which address"),
+	}
+}
+
+func (o ownership) memberships(s Subject) []element {
+	addr, device := s.Addr.AsSlice(), interfaceKey(s.Device)
+	return []element{member(o.addresses, addr), member(o.devices, device), member(o.owners, device, addr)}
+}
+
+// macOwnership records which MAC owns which address. Without the bridge table no rule sees a
+// frame's bridge port, so devices.Guard locks each bridge port to one MAC, and rules go by the MAC.
+type macOwnership struct{ macs, owners *set }
+
+func (l *layout) declareMACOwnership(table *nftables.Table, address field) macOwnership {
+	return macOwnership{
+		macs:   l.declare(newSet(table, "bound_macs", frameSource), ""),
+		owners: l.declare(newSet(table, "senders", frameSource, address), "which MAC owns which address"),
+	}
+}
+
+func (o macOwnership) memberships(s Subject) []element {
+	if s.MAC == (MAC{}) {
+		return nil
+	}
+	return []element{member(o.macs, s.MAC[:]), member(o.owners, s.MAC[:], s.Addr.AsSlice())}
 }
 
 // names flattens a UID the way OpenSandbox's scripts expect. Two UIDs may
@@ -75,16 +110,15 @@ func (l *slots) names(uid string, taken map[string]bool) (chain, setPrefix strin
 }
 
 func (l *slots) memberships(s Subject, chain string) []element {
-	addr, device := s.Addr.AsSlice(), interfaceKey(s.Device)
-	elements := []element{l.jump(chain, addr)}
-	for _, own := range []ownership{l.routed, l.bridged} {
-		elements = append(elements, member(own.addresses, addr), member(own.devices, device), member(own.owners, device, addr))
+	addr := s.Addr.AsSlice()
+	elements := append(l.routed.memberships(s), l.jump(chain, addr))
+	if l.bridgeFilter != nil {
+		elements = append(elements, l.bridgeFilter.memberships(s)...)
+	} else {
+		elements = append(elements, l.pinned.memberships(s)...)
 	}
-	if l.Scope == ScopeNode {
-		elements = append(elements, member(l.bridgePortsInScope, device))
-	}
-	if s.MAC != (MAC{}) {
-		elements = append(elements, member(l.macs, s.MAC[:]), member(l.macOwners, device, s.MAC[:]), member(l.senders, device, s.MAC[:], addr))
+	if l.arpFilter != nil {
+		elements = append(elements, l.arpFilter.memberships(s)...)
 	}
 	if s.Policy == nil {
 		return elements
@@ -99,18 +133,22 @@ func (l *slots) memberships(s Subject, chain string) []element {
 	return elements
 }
 
-func (l *slots) place(topology Topology) (ports []element, write func(*batch)) {
-	for _, port := range topology.BridgePorts {
-		ports = append(ports, member(l.bridgePortsInScope, interfaceKey(port)))
+func (l *slots) place(topology Topology) (elements []element, write func(*batch)) {
+	elements = deviceElements(l.uplinks, topology.Routing.Uplinks)
+	if l.bridgeFilter != nil {
+		elements = append(elements, deviceElements(l.bridgeFilter.portsInScope, topology.BridgePorts)...)
 	}
-	var nets []netipx.IPRange
-	for _, net := range topology.Nets {
-		nets = append(nets, netipx.RangeOfPrefix(net))
+	if l.arpFilter != nil {
+		elements = append(elements, deviceElements(l.arpFilter.uplinks, topology.Routing.Uplinks)...)
 	}
-	return ports, func(b *batch) {
-		b.FlushSet(l.slotNets.Set)
-		b.addElements(l.slotNets.Set, ipv4.rangeElements(slices.Values(mergeRanges(nets))))
+	return elements, func(b *batch) {
+		rangeSets{ipv4: l.slotNets}.refill(b, topology.Nets)
+		l.refillPodAddresses(b, topology.Routing)
 	}
+}
+
+func (l *slots) fromActiveSubject() clause {
+	return slices.Concat(isIPv4, l.active.by(packetSource).has())
 }
 
 func (l *slots) beforeOverlay(w chainWriter) {

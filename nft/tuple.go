@@ -27,7 +27,9 @@ const (
 
 var (
 	flowSource = tupleField(ctSourceV4, nftables.TypeIPAddr)
-	flowPort   = tupleField(unix.NFT_CT_PROTO_DST, nftables.TypeInetService)
+
+	// A rule must match isTCP or isUDP before it uses flowPort, or "nft -f" cannot read the rule back.
+	flowPort = tupleField(unix.NFT_CT_PROTO_DST, nftables.TypeInetService)
 )
 
 func tupleField(key uint32, datatype nftables.SetDatatype) field {
@@ -40,7 +42,7 @@ func tupleField(key uint32, datatype nftables.SetDatatype) field {
 // replies find it without a rule. It has to come before conntrack does.
 func intoZone(zone uint16) clause {
 	return clause{
-		&expr.Immediate{Register: scratch, Data: binary.NativeEndian.AppendUint16(nil, zone)},
+		&expr.Immediate{Register: scratch, Data: native16(zone)},
 		&expr.Ct{Key: expr.CtKeyDST, Register: scratch, SourceRegister: true, Direction: unix.NFT_CT_ZONE},
 	}
 }
@@ -61,4 +63,5 @@ func finishTupleLoads(rule attributes) {
 
 func be16(n uint16) []byte     { return binary.BigEndian.AppendUint16(nil, n) }
 func be32(n uint32) []byte     { return binary.BigEndian.AppendUint32(nil, n) }
+func native16(n uint16) []byte { return binary.NativeEndian.AppendUint16(nil, n) }
 func native32(n uint32) []byte { return binary.NativeEndian.AppendUint32(nil, n) }

@@ -6,6 +6,7 @@ import (
 
 	"go.uber.org/zap/zapcore"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/events"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/internal/resolver"
@@ -61,12 +62,17 @@ type settings struct {
 
 	Scope         nft.Scope
 	SlotInterface string
+	PodInterfaces []string
 	PodPorts      policy.Ports
 	MaxFlows      int
 	BlockDoH      bool
 	DoHServers    policy.List
 
-	MaxRelays, MaxRelaysPerSubject int
+	DisabledFeatures, RequiredFeatures []nft.Feature
+
+	MaxRelays           int
+	MaxRelaysPerSubject int          // zero if unset
+	MemoryLimit         budget.Bytes // zero for the cgroup's
 
 	Token           string
 	PodPolicy       *policy.Policy
@@ -115,12 +121,17 @@ func (s *settings) table() []setting {
 
 		{"SCOPE", "pod", "pod: police all that is forwarded; node: only the slot interface", fastSandbox, into(&s.Scope, parseScope)},
 		{"SLOT_INTERFACE", "fsb0", "where sandboxes' packets arrive; a final * makes it a prefix", fastSandbox, into(&s.SlotInterface, parseInterface)},
+		{"POD_INTERFACES", "eth*,net*", "the pod's own devices, beside those with a default route; a final * makes a prefix", "", into(&s.PodInterfaces, parseInterfaces)},
 		{"POD_PORTS", "", "ports of the pod that active sandboxes may reach, such as 8080,9000-9010", fastSandbox, into(&s.PodPorts, parsePorts)},
 		{"MAX_FLOWS", "16384", "conntrack entries that one sandbox may hold", fastSandbox, into(&s.MaxFlows, number(1, 1<<24))},
 		{"BLOCK_DOH_443", "false", "drop TCP 443 to DOH_BLOCKLIST, or to everywhere if that is empty", "", into(&s.BlockDoH, policy.ParseSwitch)},
 		{"DOH_BLOCKLIST", "", "addresses and CIDRs of DNS-over-HTTPS servers", "", into(&s.DoHServers, parseDoHServers)},
 		{"MAX_RELAYS", "4096", "connections through the proxy, in all", "", into(&s.MaxRelays, number(1, 1<<20))},
-		{"MAX_RELAYS_PER_SUBJECT", "64", "connections through the proxy, for each sandbox", "", into(&s.MaxRelaysPerSubject, number(1, 1<<20))},
+		{"MAX_RELAYS_PER_SUBJECT", "", "a hard cap on one sandbox's connections through the proxy", "", into(&s.MaxRelaysPerSubject, number(1, 1<<20))},
+
+		{"MEMORY_LIMIT", "", "the memory to stay within, such as 256Mi (default the cgroup's limit)", "", into(&s.MemoryLimit, budget.ParseBytes)},
+		{"DISABLE_KERNEL_FEATURES", "", "optional kernel features to do without; see egress doctor", "", into(&s.DisabledFeatures, parseFeatures)},
+		{"REQUIRE_KERNEL_FEATURES", "", "optional kernel features whose absence stops the start", "", into(&s.RequiredFeatures, parseFeatures)},
 
 		{"TOKEN", "", "sidecar: the secret that the API wants in " + api.TokenHeader, sidecar, into(&s.Token, anyText)},
 		{"RULES", "{}", "sidecar: the first policy, as JSON", sidecar, into(&s.PodPolicy, parsePolicy)},
@@ -139,7 +150,8 @@ func (s *settings) table() []setting {
 
 func (s *settings) kernel() nft.Config {
 	cfg := nft.Config{
-		Scope: s.Scope, SlotInterface: s.SlotInterface, DNSPort: dnsPort, ProxyPort: proxyPort, PodPorts: s.PodPorts,
+		Scope: s.Scope, SlotInterface: s.SlotInterface, PodInterfaces: s.PodInterfaces,
+		DNSPort: dnsPort, ProxyPort: proxyPort, PodPorts: s.PodPorts,
 		NamesOnly: s.Mode == modeDNS, ExemptResolvers: s.ExemptResolvers,
 		BlockDoH: s.BlockDoH, DoHServers: s.DoHServers, MaxFlows: uint32(s.MaxFlows),
 	}

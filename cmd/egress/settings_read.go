@@ -26,9 +26,13 @@ const (
 
 func flagName(setting string) string { return strings.ToLower(strings.ReplaceAll(setting, "_", "-")) }
 
-func declareFlags(flags *pflag.FlagSet) {
+// declareFlags declares the flags of the named settings, or of all if none is named.
+func declareFlags(flags *pflag.FlagSet, only ...string) {
 	flags.SortFlags = false
 	for _, each := range new(settings).table() {
+		if len(only) > 0 && !slices.Contains(only, each.name) {
+			continue
+		}
 		flags.String(flagName(each.name), each.fallback, each.help)
 		if each.fallback == "false" {
 			flags.Lookup(flagName(each.name)).NoOptDefVal = "true"

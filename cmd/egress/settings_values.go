@@ -117,6 +117,10 @@ func parseInterface(text string) (string, error) {
 	return text, nil
 }
 
+func parseInterfaces(text string) ([]string, error) { return list(text, parseInterface) }
+
+func parseFeatures(text string) ([]nft.Feature, error) { return list(text, oneOf(nft.Features()...)) }
+
 func parseProbeName(text string) (policy.Name, error) {
 	if text == "." {
 		return "", nil
@@ -158,7 +162,7 @@ func parseDoHServers(text string) (policy.List, error) {
 	return servers.List(), err
 }
 
-func parsePolicy(text string) (*policy.Policy, error) { return policy.Parse([]byte(text)) }
+func parsePolicy(text string) (*policy.Policy, error) { return policy.ParseLenient([]byte(text)) }
 
 func parseLevel(text string) (zapcore.Level, error) {
 	level, err := zapcore.ParseLevel(strings.ToLower(text))

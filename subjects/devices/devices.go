@@ -1,21 +1,19 @@
-// Package devices reads the network devices and addresses of the namespace.
+// Package devices reads the network devices, addresses and routes of the namespace. On a
+// kernel without the bridge family of nftables, it also keeps sandboxes apart: see Guard.
 package devices
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"net"
 	"net/netip"
-	"strings"
-	"time"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
-	"fastlet-egress/internal/background"
+	"fastlet-egress/internal/policy"
 )
 
 // Device is one network device. The zero value is none.
@@ -72,6 +70,9 @@ type Topology struct {
 	HasSlotInterface bool
 	SlotNets         []netip.Prefix // the IPv4 subnets on the slot interface
 	SlotPorts        []string       // the devices attached to it, if it is a bridge
+
+	// Routing is left for the caller to fill in, from ReadUplinks or ReadNested.
+	Routing policy.Routing
 }
 
 // ReadTopology lists the namespace's devices and addresses. A final * makes slotInterface a prefix.
@@ -80,10 +81,9 @@ func ReadTopology(slotInterface string) (found Topology, err error) {
 	if err != nil {
 		return found, fmt.Errorf("listing devices: %w", err)
 	}
-	prefix, wildcard := strings.CutSuffix(slotInterface, "*")
 	slots := map[int]bool{}
 	for _, link := range links {
-		if name := link.Attrs().Name; name == slotInterface || wildcard && strings.HasPrefix(name, prefix) {
+		if matches(slotInterface, link.Attrs().Name) {
 			slots[link.Attrs().Index], found.HasSlotInterface = true, true
 		}
 	}
@@ -116,47 +116,4 @@ func retry[T any](list func() (T, error)) (result T, err error) {
 		}
 	}
 	return result, err
-}
-
-// Change says that a device has changed. The zero value says that any device
-// or address may have changed.
-type Change struct {
-	Name  string
-	Index int
-}
-
-// Watch calls changed for each change until ctx ends, and once when it has begun to watch.
-func Watch(ctx context.Context, changed func(Change)) {
-	for ctx.Err() == nil {
-		watch(ctx, changed)
-		// The subscription fails when events come faster than they are read.
-		background.Sleep(ctx, 200*time.Millisecond)
-	}
-}
-
-func watch(ctx context.Context, changed func(Change)) {
-	events, err := nl.Subscribe(unix.NETLINK_ROUTE, unix.RTNLGRP_LINK, unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR)
-	changed(Change{})
-	if err != nil {
-		return
-	}
-	defer events.Close()
-	defer context.AfterFunc(ctx, events.Close)()
-	for {
-		messages, _, err := events.Receive()
-		if err != nil {
-			return
-		}
-		for _, m := range messages {
-			var change Change
-			if m.Header.Type == unix.RTM_NEWLINK || m.Header.Type == unix.RTM_DELLINK {
-				if link, err := netlink.LinkDeserialize(nil, m.Data); err == nil {
-					change = Change{link.Attrs().Name, link.Attrs().Index}
-				}
-			} else if len(m.Data) >= unix.SizeofIfAddrmsg && nl.DeserializeIfAddrmsg(m.Data).Scope == unix.RT_SCOPE_LINK {
-				continue // every new veth gets a link-local address
-			}
-			changed(change)
-		}
-	}
 }
