@@ -2,6 +2,7 @@ package nft
 
 import (
 	"encoding/binary"
+	"fmt"
 	"net/netip"
 	"slices"
 	"time"
@@ -17,6 +18,7 @@ const shortestTimeout = 20 * time.Millisecond
 
 type leaseSetKey struct {
 	kind   policy.LeaseKind
+	block  policy.PortBlock // each size has a set of its own, because a rule masks the port to look it up
 	family *family
 }
 
@@ -25,40 +27,52 @@ var leaseSetNames = [...]string{
 	policy.OpenAll:           "leases",
 	policy.OpenPort:          "leases_by_port",
 	policy.DenyAddress:       "blocked",
+	policy.OpenAlwaysTCP:     "leases_always_tcp",
+	policy.OpenTCP:           "leases_tcp",
 	policy.GraceAlways:       "reprieved_always",
 	policy.GraceOnPort:       "reprieved_by_port",
 	policy.GraceForOpenFlows: "reprieved",
 }
 
 func (l *layout) declareLeaseSets(f *family) {
+	declare := func(in leaseSetKey, name string, port ...field) {
+		key := slices.Concat(l.subjectKey, []field{f.destination}, port)
+		l.leases[in] = l.declare(newSet(l.inet, name+f.suffix, key...), "")
+		l.leases[in].HasTimeout = true
+	}
 	for i, name := range leaseSetNames {
-		kind := policy.LeaseKind(i)
-		if kind == policy.OpenAll && l.Scope == ScopeSidecar {
+		in := leaseSetKey{kind: policy.LeaseKind(i), family: f}
+		if in.kind == policy.OpenAll && l.Scope == ScopeSidecar {
 			name = "dyn_allow" // as in OpenSandbox's sidecar
 		}
-		key := append(slices.Clone(l.subjectKey), f.destination)
-		if kind.HasPort() {
-			key = append(key, flowPort)
+		if !in.kind.HasPort() {
+			declare(in, name)
+			continue
 		}
-		s := l.declare(newSet(l.inet, name+f.suffix, key...), "")
-		s.HasTimeout = true
-		l.leases[leaseSetKey{kind, f}] = s
+		declare(in, name, flowPort)
+		for in.block = policy.OnePort + 1; in.block <= policy.LargestPortBlock; in.block++ {
+			firstOfBlock := flowPort.masked(be16(^uint16(in.block.Size() - 1)))
+			declare(in, fmt.Sprintf("%s_block%d", name, in.block.Size()), firstOfBlock)
+		}
 	}
 }
+
+// leased matches a flow whose address has an element of a kind without ports.
+func (l *layout) leased(kind policy.LeaseKind, f *family) clause {
+	return l.leases[leaseSetKey{kind: kind, family: f}].has()
+}
+
+const graceComment = "an open flow that is about to be judged again"
+
+// wasAdmitted matches a flow that has some generation, which is all that a grace element serves.
+var wasAdmitted = flowMark.hasAny(generationMask)
 
 // acceptFlowsInGrace lets the open flows to an address in allow.always go on until they are judged again.
 // No rule of a subject can deny such a flow, so one rule in dispatch serves all subjects.
 func (l *layout) acceptFlowsInGrace(w chainWriter) {
 	for _, f := range l.families {
-		w.add(graceComment, l.inGrace(policy.OpenAlways, f), accept)
+		w.add(graceComment, wasAdmitted, l.leased(policy.GraceAlways, f), accept)
 	}
-}
-
-const graceComment = "an open flow that is about to be judged again"
-
-// inGrace matches a flow that was admitted before, and has a grace element in place of a lease of this kind.
-func (l *layout) inGrace(kind policy.LeaseKind, f *family) clause {
-	return slices.Concat(flowMark.hasAny(generationMask), l.leases[leaseSetKey{kind.Grace(), f}].has())
 }
 
 type leaseEdits struct {
@@ -117,13 +131,13 @@ func (l *layout) leaseElement(lease LeaseElement) (*set, []byte) {
 	if lease.Kind.HasPort() {
 		parts = append(parts, be16(lease.Port))
 	}
-	return l.leases[leaseSetKey{lease.Kind, familyOf(lease.Addr)}], joinKey(parts...)
+	return l.leases[leaseSetKey{lease.Kind, lease.Block, familyOf(lease.Addr)}], joinKey(parts...)
 }
 
 // parseLease is the reverse of leaseElement.
 func (l *layout) parseLease(in leaseSetKey, key []byte) (lease LeaseElement) {
 	size := in.family.destination.datatype.Bytes
-	lease.Kind, lease.Held = in.kind, true
+	lease.Kind, lease.Block, lease.Held = in.kind, in.block, true
 	lease.Source, key = l.cutSource(key)
 	lease.Addr, _ = netip.AddrFromSlice(key[:size])
 	if in.kind.HasPort() {

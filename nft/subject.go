@@ -1,7 +1,6 @@
 package nft
 
 import (
-	"fmt"
 	"net/netip"
 	"slices"
 
@@ -116,14 +115,19 @@ func (l *layout) renderPolicy(r *rendering, s Subject, overlay *StagedOverlay) {
 		}
 		r.rule(comment, match, admit)
 	}
-	leased := func(kind policy.LeaseKind, f *family) clause { return l.leases[leaseSetKey{kind, f}].has() }
+	admitLeased := func(comment string, kind policy.LeaseKind, f *family) {
+		admitWhileItLasts(comment, l.leased(kind, f))
+		if s.Policy.ExactLeases() {
+			r.rule("TCP outlasts the TTL", isTCP, l.leased(kind.ForTCP(), f), admit)
+		}
+	}
 
 	for _, f := range l.families {
 		if overlay.allowsAddresses {
 			r.rule("allow.always", overlay.allow[f].has(), admit)
 		}
 		if overlay.rules.Allow.HasNames() {
-			admitWhileItLasts("a name in allow.always", leased(policy.OpenAlways, f))
+			admitLeased("a name in allow.always", policy.OpenAlways, f)
 		}
 	}
 	l.renderPorts(r, plan.PortDenies, dropFor(DropPortDeny))
@@ -141,7 +145,7 @@ func (l *layout) renderPolicy(r *rendering, s Subject, overlay *StagedOverlay) {
 	}
 	for _, f := range l.families {
 		if s.Policy.ExactLeases() {
-			r.rule("an address of a denied name", leased(policy.DenyAddress, f), dropFor(DropDenySet))
+			r.rule("an address of a denied name", l.leased(policy.DenyAddress, f), dropFor(DropDenySet))
 		}
 		for _, allowed := range l.matchRanges(r, "allow", f, plan.Allow) {
 			admitWhileItLasts("", allowed)
@@ -152,13 +156,14 @@ func (l *layout) renderPolicy(r *rendering, s Subject, overlay *StagedOverlay) {
 		return
 	}
 	l.renderPorts(r, plan.PortAllows, admit)
+	blocks := s.Policy.LeasePortBlocks()
 	for _, f := range l.families {
-		admitWhileItLasts("", leased(policy.OpenAll, f))
-		r.rule(graceComment, l.inGrace(policy.OpenAll, f), accept)
+		admitLeased("", policy.OpenAll, f)
+		r.rule(graceComment, wasAdmitted, l.leased(policy.GraceForOpenFlows, f), accept)
 		// Every commit of rules makes the kernel validate the rules of all subjects, so leave out what cannot match.
-		if s.Policy.NamesHavePorts() {
-			r.rule("", isTCP, leased(policy.OpenPort, f), admit)
-			r.rule(graceComment, isTCP, l.inGrace(policy.OpenPort, f), accept)
+		for block := range blocks {
+			r.rule("", isTCP, l.leases[leaseSetKey{policy.OpenPort, block, f}].has(), admit)
+			r.rule(graceComment, isTCP, wasAdmitted, l.leases[leaseSetKey{policy.GraceOnPort, block, f}].has(), accept)
 		}
 	}
 	r.rule("", dropFor(DropDefault))
@@ -175,24 +180,6 @@ func (l *layout) matchRanges(r *rendering, name string, f *family, ranges []neti
 		matches = append(matches, f.goesTo(addrs))
 	}
 	return matches
-}
-
-func (l *layout) renderPorts(r *rendering, rules []policy.PortRule, verdict clause) {
-	for _, rule := range rules {
-		for _, f := range l.families {
-			if !f.holds(rule.Addrs.From()) {
-				continue
-			}
-			if len(rule.Ports) > maxInlineRanges {
-				ports := newRangeSet(l.inet, fmt.Sprintf("%sports_%d", r.setPrefix, len(r.sets)), flowPort)
-				r.rule("", f.goesTo(rule.Addrs), isTCP, r.ownSet(ports, portElements(rule.Ports)).has(), verdict)
-				continue
-			}
-			for _, ports := range rule.Ports {
-				r.rule("", f.goesTo(rule.Addrs), isTCP, portIn(flowPort, ports), verdict)
-			}
-		}
-	}
 }
 
 func mergeRanges(lists ...[]netipx.IPRange) []netipx.IPRange {

@@ -46,7 +46,7 @@ func (t *Table) holdBack(c Change, later *Change) Change {
 
 // isShadowedByPolicy reports whether a policy's chain decides before it comes to the lease.
 func isShadowedByPolicy(lease LeaseElement, p *policy.Policy) bool {
-	comesLast := lease.Kind == policy.OpenAll || lease.Kind == policy.OpenPort
+	comesLast := lease.Kind == policy.OpenAll || lease.Kind == policy.OpenTCP || lease.Kind == policy.OpenPort
 	return comesLast && p != nil && (p.DefaultAllow() || inRanges(p.Addresses().Allow, lease.Addr))
 }
 

@@ -1,17 +1,22 @@
 package policy
 
 import (
+	"cmp"
 	"fmt"
 	"iter"
+	"math"
 	"net/netip"
 	"slices"
 
 	"go4.org/netipx"
 )
 
-// maxHolePorts bounds the ports, summed over address ranges, that allow rules
-// reopen inside denies. Nested rules multiply them, and each becomes kernel state.
-const maxHolePorts = 16384
+// An allow rule with ports reopens them inside later denies. Nested rules cut
+// one another into pieces, so these limits keep the product of their numbers small.
+const (
+	maxHoles    = 16384   // pairs of an address range and a port range, each of which becomes kernel state
+	maxHoleWork = 1 << 18 // port ranges that are looked at on the way there
+)
 
 type addrRule struct {
 	prefix netip.Prefix
@@ -62,7 +67,6 @@ type PortRule struct {
 
 func planAddresses(rules []addrRule) (AddressPlan, error) {
 	var plan AddressPlan
-	var ordered []addrRule
 	for _, r := range rules {
 		portRule := PortRule{netipx.RangeOfPrefix(r.prefix), r.ports}
 		switch {
@@ -71,77 +75,88 @@ func planAddresses(rules []addrRule) (AddressPlan, error) {
 			plan.PortAllows = append(plan.PortAllows, portRule)
 		default:
 			plan.PortDenies = append(plan.PortDenies, portRule)
-			continue
 		}
-		ordered = append(ordered, r)
 	}
 
-	budget := maxHolePorts
-	for segment, covering := range coveredSegments(ordered) {
-		switch decider, found := decideAddress(covering, Flow{Addr: segment.From()}); {
-		case !found:
-		case decider.allow:
-			plan.Allow = appendRange(plan.Allow, segment)
-		default:
+	holes := holeFinder{rules: rules}
+	for segment, nested := range nestedPrefixes(rules) {
+		switch allowed, denies := decideSegment(nested); {
+		case len(denies) > 0:
 			plan.Deny = appendRange(plan.Deny, segment)
-			if budget -= plan.addHoles(segment, covering, decider); budget < 0 {
-				return plan, fmt.Errorf("%s: allow rules with ports reopen more than %d ports inside denied ranges", decider.place, maxHolePorts)
+			if err := holes.add(segment, nested, denies); err != nil {
+				return plan, fmt.Errorf("%s: %w", rules[nested[denies[0]].firstDeny].place, err)
 			}
+		case allowed:
+			plan.Allow = appendRange(plan.Allow, segment)
 		}
 	}
+	plan.Holes = holes.portRules()
 	return plan, nil
 }
 
-// addHoles records the ports that stay open in a segment that deny covers, and
-// returns how many it had to try.
-func (plan *AddressPlan) addHoles(segment netipx.IPRange, covering []addrRule, deny addrRule) (tried int) {
-	var open []uint16
-	for _, r := range covering {
-		if r.place == deny.place {
-			break
-		}
-		if r.prefix.Bits() < deny.prefix.Bits() {
-			continue
-		}
-		for port := range r.ports.Each {
-			if tried++; tried > maxHolePorts {
-				return tried
-			}
-			if decider, _ := decideAddress(covering, Flow{Addr: segment.From(), TCP: true, Port: port}); decider.allow {
-				open = append(open, port)
-			}
-		}
-	}
-	if len(open) > 0 {
-		plan.Holes = append(plan.Holes, PortRule{segment, PortsOf(open...)})
-	}
-	return tried
+// prefixRules sums up the rules for one prefix, by their indexes. Of the rules
+// without ports, only the first allow and the first deny can decide anything.
+type prefixRules struct {
+	prefix                netip.Prefix
+	firstAllow, firstDeny int // noRule if there is none
+	portAllows            []int
 }
 
-// coveredSegments yields each segment with the rules that cover it, in their order.
-func coveredSegments(rules []addrRule) iter.Seq2[netipx.IPRange, []addrRule] {
-	startAt := map[netip.Addr][]int{}
-	for i, r := range rules {
-		startAt[r.prefix.Addr()] = append(startAt[r.prefix.Addr()], i)
+const noRule = math.MaxInt
+
+// decideSegment is decideAddress for traffic that no rule with ports matches.
+// It returns the indexes in nested of the denies that no allow lifts.
+func decideSegment(nested []*prefixRules) (allowed bool, denies []int) {
+	firstAllow := noRule // among the prefixes that are no wider than the current one
+	for i, p := range slices.Backward(nested) {
+		firstAllow = min(firstAllow, p.firstAllow)
+		if p.firstDeny < firstAllow {
+			denies = append(denies, i)
+		}
 	}
-	return func(yield func(netipx.IPRange, []addrRule) bool) {
-		var open []int
-		var covering []addrRule
+	return firstAllow != noRule, denies
+}
+
+// nestedPrefixes yields each segment with the prefixes that cover it, widest first.
+// There are at most as many as an address has bits, however many rules there are.
+func nestedPrefixes(rules []addrRule) iter.Seq2[netipx.IPRange, []*prefixRules] {
+	prefixes := groupByPrefix(rules)
+	return func(yield func(netipx.IPRange, []*prefixRules) bool) {
+		var nested []*prefixRules
 		for _, segment := range segments(rules) {
-			open = slices.DeleteFunc(open, func(i int) bool { return !rules[i].prefix.Contains(segment.From()) })
-			for _, i := range startAt[segment.From()] {
-				at, _ := slices.BinarySearch(open, i)
-				open = slices.Insert(open, at, i)
+			nested = slices.DeleteFunc(nested, func(p *prefixRules) bool { return !p.prefix.Contains(segment.From()) })
+			for len(prefixes) > 0 && prefixes[0].prefix.Addr() == segment.From() {
+				nested, prefixes = append(nested, prefixes[0]), prefixes[1:]
 			}
-			covering = covering[:0]
-			for _, i := range open {
-				covering = append(covering, rules[i])
-			}
-			if !yield(segment, covering) {
+			if !yield(segment, nested) {
 				return
 			}
 		}
 	}
+}
+
+// groupByPrefix sorts by address, and puts a wider prefix before a narrower one.
+func groupByPrefix(rules []addrRule) (prefixes []*prefixRules) {
+	byPrefix := map[netip.Prefix]*prefixRules{}
+	for i, r := range rules {
+		p := byPrefix[r.prefix]
+		if p == nil {
+			p = &prefixRules{prefix: r.prefix, firstAllow: noRule, firstDeny: noRule}
+			byPrefix[r.prefix], prefixes = p, append(prefixes, p)
+		}
+		switch {
+		case r.allow && len(r.ports) > 0:
+			p.portAllows = append(p.portAllows, i)
+		case r.allow:
+			p.firstAllow = min(p.firstAllow, i)
+		case len(r.ports) == 0:
+			p.firstDeny = min(p.firstDeny, i)
+		}
+	}
+	slices.SortFunc(prefixes, func(a, b *prefixRules) int {
+		return cmp.Or(a.prefix.Addr().Compare(b.prefix.Addr()), cmp.Compare(a.prefix.Bits(), b.prefix.Bits()))
+	})
+	return prefixes
 }
 
 // segments cuts the address space at the edge of every rule, so that within one

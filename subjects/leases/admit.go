@@ -2,207 +2,116 @@ package leases
 
 import (
 	"fmt"
-	"net/netip"
 	"slices"
+	"sync"
 	"time"
 
 	"fastlet-egress/internal/policy"
 )
 
-// Answer is an upstream's reply on its way to the sandbox.
-type Answer struct {
-	policy.Resolution
+// maxAdmission bounds the mappings and elements that one call of Admit goes through,
+// and so the time for which one subject's answers hold up the writer.
+const maxAdmission = 3 * MaxAddresses
 
-	// Blocks marks the addresses of a denied name, which are to be denied too.
-	Blocks bool
-}
+var errTooLarge = fmt.Errorf("the answers in flight would open more than %d leases at once", maxAdmission)
 
-// Outcome is what became of an Answer.
+// Outcome is what became of an Answer. With an error it has earned nothing, and must not reach the sandbox.
 type Outcome struct {
 	policy.Lookup
 	Err error
 }
 
-// Lookup judges a question. An alias can allow a name that only the default denies.
-func (b *Book) Lookup(rules policy.Evaluator, name policy.Name, now time.Time) policy.Lookup {
-	lookup := rules.Lookup(name)
-	if lookup.Allowed || lookup.Reason != policy.ReasonDefault {
-		return lookup
-	}
-	if slices.ContainsFunc(b.aliases.get(name).mappings, func(alias mapping) bool { return b.live(rules, alias, now) }) {
-		lookup.Verdict = policy.Verdict{Allowed: true, Reason: policy.ReasonAlias}
-	}
-	return lookup
-}
-
-// judge decides an answer, and appends the chains by which it earns its addresses:
-// its own chain, and one for each live alias that the asked name is the target of.
-func (b *Book) judge(rules policy.Evaluator, answer Answer, now time.Time, chains []chain) (policy.Lookup, []chain) {
-	if answer.Blocks {
-		if rules.Blocks(answer.Name) {
-			chains = append(chains, chain{name: answer.Name})
-		}
-		return policy.Lookup{}, chains
-	}
-	via := answer.Via()
-	lookup := rules.Lookup(answer.Name)
-	byDefault := lookup.Reason == policy.ReasonDefault
-	if lookup.Verdict = rules.Through(lookup.Verdict, via); len(lookup.Servers) > 0 || lookup.Fault != nil {
-		return lookup, chains // a tenant's own servers can say anything, so their word earns nothing
-	}
-	if lookup.Allowed {
-		chains = append(chains, chain{answer.Name, via})
-	}
-	if !byDefault || lookup.Reason != policy.ReasonDefault {
-		return lookup, chains
-	}
-	for _, alias := range b.aliases.get(answer.Name).mappings {
-		if !b.live(rules, alias, now) {
-			continue
-		}
-		whole := chain{alias.name, slices.Concat(alias.via, via)}
-		// An alias lifts only the default, even if the name behind it is in allow.always.
-		verdict := rules.Through(policy.Verdict{Allowed: true, Reason: policy.ReasonAlias}, via)
-		if verdict.Allowed {
-			verdict = rules.Chain(whole.name, whole.via)
-		}
-		if verdict.Allowed {
-			chains = append(chains, whole)
-			verdict = policy.Verdict{Allowed: true, Reason: policy.ReasonAlias}
-		}
-		if !lookup.Allowed {
-			lookup.Verdict = verdict
-		}
-	}
-	return lookup, chains
-}
-
-// aliasesOf yields the aliases that an answer's CNAMEs make along one chain.
-func aliasesOf(answer Answer, c chain, yield func(mapping)) {
-	if answer.Blocks {
-		return
-	}
-	known := len(c.via) - len(answer.Chain)
-	for i, hop := range answer.Chain {
-		if depth := known + i + 1; depth <= maxAliasDepth {
-			yield(mapping{chain: chain{c.name, c.via[:depth]}, expires: hop.Expires})
-		}
-	}
-}
-
-// slack is how much shorter than due a lease may be before a lookup renews it.
-// Without it, every lookup of a name with TTL 0 would be a transaction.
-func (b *Book) slack(rules policy.Evaluator) time.Duration {
-	if rules.Policy.ExactLeases() {
-		return 0
-	}
-	return min(time.Second, b.grace/8)
-}
-
-// Covers reports whether the answer is allowed and would add nothing to the book.
-func (b *Book) Covers(rules policy.Evaluator, answer Answer, now time.Time) bool {
-	var room [2]chain
-	lookup, chains := b.judge(rules, answer, now, room[:0])
-	covered, slack := answer.Blocks || lookup.Allowed && lookup.Fault == nil, b.slack(rules)
-	has := func(e *entry, wanted mapping) bool {
-		at := e.findMapping(wanted)
-		return at >= 0 && !e.mappings[at].retired && !e.mappings[at].expires.Add(slack).Before(wanted.expires)
-	}
-	for _, c := range chains {
-		for _, a := range answer.Addrs {
-			e := b.addresses.get(a.Addr)
-			if !has(e, mapping{chain: c, expires: a.Expires, blocks: answer.Blocks}) {
-				return false
-			}
-			e.used.Store(now.UnixMicro())
-		}
-		aliasesOf(answer, c, func(alias mapping) { covered = covered && has(b.aliases.get(alias.target()), alias) })
-	}
-	return covered
-}
-
-// admission gathers what a run of answers adds.
+// admission is one call of Admit.
 type admission struct {
-	addresses map[netip.Addr]*entry // the entries as they will be
-	aliases   []mapping
-	wanted    map[policy.LeaseKey]time.Time
-	items     int
-}
+	*draft
+	terms
+	work int // towards maxAdmission
 
-var errTooLarge = fmt.Errorf("the answers in flight would open more than %d leases at once", maxAdmission)
+	stalestFirst                  func() []candidate // sorts at its first call
+	evictionFailed                bool
+	evictedLeases, evictedAliases int
+}
 
 // Admit judges each answer and works out the leases and aliases that they earn.
+// What the quota cannot pay for evicts the book's own stalest entries, or else fails.
 func (b *Book) Admit(rules policy.Evaluator, answers []Answer, now time.Time) (Edit, []Outcome) {
-	a := admission{addresses: map[netip.Addr]*entry{}, wanted: map[policy.LeaseKey]time.Time{}}
+	a := admission{draft: b.draft(), terms: b.termsForMany(rules, now), stalestFirst: sync.OnceValue(b.stalestFirst)}
 	outcomes := make([]Outcome, len(answers))
 	for i, answer := range answers {
 		var chains []chain
-		outcomes[i].Lookup, chains = b.judge(rules, answer, now, nil)
-		outcomes[i].Err = b.gather(&a, rules, answer, chains, now)
+		outcomes[i].Lookup, chains = b.judge(a.terms, answer, nil)
+		outcomes[i].Err = a.admit(answer, chains)
 	}
-
-	var edit Edit
-	for key, until := range a.wanted {
-		edit.Grant = a.addresses[key.Addr].extend(key, until, edit.Grant)
-	}
-	victims, staleAliases := b.makeRoom(&a), b.makeRoomForAliases(a.aliases)
-	for _, addr := range victims {
-		edit.Revoke = append(edit.Revoke, b.addresses.get(addr).elements...)
-	}
-	edit.EvictedLeases, edit.EvictedAliases = len(victims), len(staleAliases)
-
-	edit.apply = func() {
-		for _, addr := range victims {
-			b.addresses.put(addr, noEntry)
-		}
-		for _, target := range staleAliases {
-			b.aliases.put(target, noEntry)
-		}
-		for addr, e := range a.addresses {
-			e.used.Store(now.UnixMicro())
-			b.addresses.put(addr, e)
-		}
-		for _, alias := range a.aliases {
-			b.addAlias(alias)
-		}
-		b.version.Add(1)
-	}
+	edit := a.edit(now)
+	edit.EvictedLeases, edit.EvictedAliases = a.evictedLeases, a.evictedAliases
 	return edit, outcomes
 }
 
-func (b *Book) gather(a *admission, rules policy.Evaluator, answer Answer, chains []chain, now time.Time) error {
-	items := 0
+func (a *admission) admit(answer Answer, chains []chain) error {
+	work := 0
 	for _, c := range chains {
-		ports := 0
-		for range rules.Name(c.name).Ports.Each {
-			ports++
-		}
-		items += len(answer.Addrs) * (1 + len(c.via) + max(1, ports))
+		work += len(answer.Addrs) * (1 + max(1, a.rules.Name(c.name).Ports.LeaseElements()))
 	}
-	if a.items+items > maxAdmission {
+	if a.work+work > maxAdmission {
 		return errTooLarge
 	}
-	a.items += items
+	a.work += work
 
 	for _, c := range chains {
-		aliasesOf(answer, c, func(alias mapping) { a.aliases = append(a.aliases, alias) })
-		for _, address := range answer.Addrs {
-			if a.addresses[address.Addr] == nil {
-				a.addresses[address.Addr] = b.addresses.get(address.Addr).clone()
-			}
-			m := mapping{chain: c, expires: address.Expires, blocks: answer.Blocks}
-			a.addresses[address.Addr].addMapping(m, maxNamesPerAddress)
-			if b.live(rules, m, now) {
-				b.want(a.wanted, rules, m, address.Addr)
-			}
+		if answer.Refreshes {
+			a.refresh(answer, &c)
+		} else {
+			a.add(answer, &c)
 		}
 	}
+	if err := a.makeRoom(answer); err != nil {
+		a.rollBack()
+		return fmt.Errorf("no room for the leases: %w", err)
+	}
+	a.keep()
 	return nil
 }
 
-// want notes the lease keys that a live mapping needs, and until when.
-func (b *Book) want(wanted map[policy.LeaseKey]time.Time, rules policy.Evaluator, m mapping, addr netip.Addr) {
-	for _, key := range rules.LeaseKeys(addr, earns(rules, m, addr)) {
-		wanted[key] = later(wanted[key], b.until(rules, m))
+func (a *admission) add(answer Answer, c *chain) {
+	w := wanted{}
+	for _, address := range answer.Addrs {
+		m := mapping{chain: c, expires: address.Expires, blocks: answer.Blocks}
+		e := a.addresses.get(address.Addr).clone()
+		e.addMapping(m, maxNamesPerAddress)
+		a.want(w, m, address.Addr)
+		e.extend(w)
+		e.touch(a.now)
+		a.addresses.put(address.Addr, e)
 	}
+	aliasesOf(answer, *c, func(alias chain, expires time.Time) {
+		shared := c
+		if len(alias.via) < len(c.via) {
+			shared = &chain{alias.name, slices.Clone(alias.via)} // a slice of c.via would keep all its names alive
+		}
+		e := a.aliases.get(alias.target()).clone()
+		e.addMapping(mapping{chain: shared, expires: expires}, maxNamesPerAlias)
+		e.touch(a.now)
+		a.aliases.put(alias.target(), e)
+	})
+}
+
+// makeRoom has the quota pay for the draft, after evictions if need be.
+func (a *admission) makeRoom(answer Answer) error {
+	err := a.reserve()
+	// Evicting a whole book and putting it back is too slow to repeat for every answer.
+	if err == nil || a.evictionFailed {
+		return err
+	}
+	highest := busy // a sandbox must not be able to push out its own denials
+	if answer.Blocks {
+		highest = denial
+	}
+	addresses, aliases := a.evict(a.stalestFirst(), highest)
+	if err := a.reserve(); err != nil {
+		a.evictionFailed = true
+		return err
+	}
+	a.evictedLeases += addresses
+	a.evictedAliases += aliases
+	return nil
 }

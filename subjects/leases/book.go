@@ -1,16 +1,16 @@
 // Package leases is a subject's lease book: which names earned which addresses,
 // which CNAME targets the subject may ask for, and what the kernel holds because of that.
 //
-// It does no I/O and reads no clock. A change is first worked out as an Edit,
-// and applied to the book only once the kernel has accepted it.
+// It opens no file and reads no clock. A change is first worked out as an Edit and
+// charged to a Quota. It is applied to the book only once the kernel has accepted it.
 package leases
 
 import (
 	"net/netip"
-	"slices"
 	"sync/atomic"
 	"time"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
 )
 
@@ -18,10 +18,18 @@ import (
 // applies each before making the next. It has no lock and no goroutine, so a reader
 // never waits. A reader sees each address either before or after an edit.
 type Book struct {
-	grace     time.Duration
+	grace time.Duration
+	quota *Quota
+	uid   string
+
 	addresses index[netip.Addr]
 	aliases   index[policy.Name] // by the CNAME target that may be asked for
 	version   atomic.Uint64      // raised after the entries have changed
+
+	// Only the writer uses these.
+	cost       budget.Cost
+	chainUsers map[*chain]int // how many mappings share each chain
+	mostChains int            // that chainUsers has ever held
 }
 
 // Element is an element of a lease set in the kernel.
@@ -41,53 +49,15 @@ type Edit struct {
 	apply func()
 }
 
-// Apply writes the edit into its book.
+// Apply writes the edit into its book, and gives back to the quota what the edit has freed.
 func (e Edit) Apply() {
 	if e.apply != nil {
 		e.apply()
 	}
 }
 
-// NewBook returns an empty book whose leases outlast their TTL by grace.
-func NewBook(grace time.Duration) *Book { return &Book{grace: grace} }
-
-func (b *Book) until(rules policy.Evaluator, m mapping) time.Time {
-	if m.blocks || rules.Policy.ExactLeases() {
-		return m.expires
-	}
-	return m.expires.Add(b.grace)
-}
-
-func (b *Book) live(rules policy.Evaluator, m mapping, now time.Time) bool {
-	return !m.retired && b.until(rules, m).After(now)
-}
-
-// earns is what a mapping gives its address under these rules, as long as it is live.
-func earns(rules policy.Evaluator, m mapping, addr netip.Addr) policy.Lease {
-	if m.blocks {
-		return policy.Lease{Blocked: rules.Blocks(m.name)}
-	}
-	return rules.Earns(rules.Chain(m.name, m.via), addr)
-}
-
-func (b *Book) addAlias(alias mapping) {
-	e := b.aliases.get(alias.target()).clone()
-	e.addMapping(alias, maxNamesPerAlias)
-	e.used.Store(slices.MaxFunc(e.mappings, byExpiry).expires.UnixMicro()) // the alias that ends first is evicted first
-	b.aliases.put(alias.target(), e)
-}
-
-// Lease returns what the kernel holds for addr.
-func (b *Book) Lease(addr netip.Addr, now time.Time) policy.Lease {
-	return b.addresses.get(addr).heldLease(now)
-}
-
-// Remembered is Lease for a flow that is already open. It also counts names
-// whose lease has run out or was dropped, as long as the rules still allow them.
-func (b *Book) Remembered(rules policy.Evaluator, addr netip.Addr, now time.Time) policy.Lease {
-	e := b.addresses.get(addr)
-	return e.heldLease(now).Join(e.remembered(rules, addr))
-}
+// NewBook returns an empty book that shares its quota with no other. Its leases outlast their TTL by grace.
+func NewBook(grace time.Duration) *Book { return NewQuota(nil).NewBook("", grace) }
 
 // Held lists all the elements that the kernel may hold.
 func (b *Book) Held() (held []Element) {
@@ -97,56 +67,31 @@ func (b *Book) Held() (held []Element) {
 	return held
 }
 
+// Adopt adds what an earlier process left in the kernel under the same rules, as far as the quota allows.
+func (b *Book) Adopt(held []Element) {
+	byAddress := map[netip.Addr][]Element{}
+	for _, element := range held {
+		byAddress[element.Addr] = append(byAddress[element.Addr], element)
+	}
+	d, w := b.draft(), wanted{}
+	for addr, elements := range byAddress {
+		for _, element := range elements {
+			w.add(element.LeaseKey, element.Until)
+		}
+		e := b.addresses.get(addr).clone()
+		e.extend(w)
+		d.addresses.put(addr, e)
+		d.keepIfFits()
+	}
+	d.commit()
+	b.settle()
+}
+
 // Knows reports whether the book has anything on addr.
 func (b *Book) Knows(addr netip.Addr) bool { return b.addresses.get(addr) != noEntry }
 
 // Size is the number of addresses and of aliases in the book.
 func (b *Book) Size() (addresses, aliases int) { return b.addresses.len(), b.aliases.len() }
 
-// Name returns the name that most lately led to addr.
-func (b *Book) Name(addr netip.Addr) (policy.Name, bool) {
-	if e := b.addresses.get(addr); len(e.mappings) > 0 {
-		return slices.MaxFunc(e.mappings, byExpiry).name, true
-	}
-	return "", false
-}
-
-// Summary is one leased address, for people.
-type Summary struct {
-	Addr  netip.Addr
-	Names []policy.Name // none for a lease that was adopted without them
-	Lease policy.Lease
-	Until time.Time
-}
-
-// List returns the leases in force, by address.
-func (b *Book) List(rules policy.Evaluator, now time.Time) (list []Summary) {
-	for addr, e := range b.addresses.all {
-		s := Summary{Addr: addr, Lease: e.heldLease(now)}
-		for _, held := range e.elements {
-			if !held.Kind.IsGrace() {
-				s.Until = later(s.Until, held.Until)
-			}
-		}
-		for _, m := range e.mappings {
-			if b.live(rules, m, now) {
-				s.Names, s.Lease = append(s.Names, m.name), s.Lease.Join(earns(rules, m, addr))
-				s.Until = later(s.Until, b.until(rules, m))
-			}
-		}
-		if s.Until.After(now) {
-			slices.Sort(s.Names)
-			s.Names = slices.Compact(s.Names)
-			list = append(list, s)
-		}
-	}
-	slices.SortFunc(list, func(a, b Summary) int { return a.Addr.Compare(b.Addr) })
-	return list
-}
-
-func later(a, b time.Time) time.Time {
-	if b.After(a) {
-		return b
-	}
-	return a
-}
+// Empty reports whether the book has no address and no alias.
+func (b *Book) Empty() bool { return b.addresses.len()+b.aliases.len() == 0 }

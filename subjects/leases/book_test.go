@@ -41,20 +41,79 @@ func TestWhatALookupEarns(t *testing.T) {
 }
 
 func TestLifetime(t *testing.T) {
-	for rules, lasts := range map[string]time.Duration{allowA: 100*time.Second + grace, allowOutA: 100 * time.Second} {
+	for _, rules := range []string{allowA, allowOutA} {
 		r := newRig(t, rules)
 		r.lookUp("a.test", 100*time.Second, web)
 		r.lookUp("a.test", time.Second, web)
-		r.pass(lasts - 1)
+		r.pass(100*time.Second + grace - 1)
 		r.holds(web, "open")
 		r.pass(1)
 		r.holds(web, "")
 	}
-	r := newRig(t, allowOutA)
-	if !r.lookUp("a.test", 0, web) {
-		t.Error("a TTL of 0 is denied")
+}
+
+func TestUnderAllowOutOnlyTCPOutlastsTheTTL(t *testing.T) {
+	for name, want := range map[string]string{"a.test": "open", "always.test": "always"} {
+		r := newRig(t, allowOutA)
+		r.lookUp(name+" cdn.test", 100*time.Second, web)
+		r.lookUp(name, 0, web2)
+		r.holds(web2, want)
+		r.holdsForUDP(web2, "")
+		r.pass(100*time.Second - 1)
+		r.holdsForUDP(web, want)
+		r.pass(1)
+		r.holdsForUDP(web, "")
+		if r.mayAsk("cdn.test") {
+			t.Error("the alias outlasts its TTL")
+		}
+
+		r.use(web, LiveTCP, time.Hour)
+		r.change(allowOutA, Rejudge)
+		r.restart(r.encode())
+		r.holds(web, want)
+		r.holdsForUDP(web, "")
 	}
-	r.holds(web, "")
+}
+
+func TestLookupsWithTTL0DoNotEachReachTheKernel(t *testing.T) {
+	for _, rules := range []string{allowA, allowOutA} {
+		r := newRig(t, rules)
+		r.lookUp("a.test cdn.test", 0, web)
+		r.pass(time.Millisecond)
+		if !r.book.Covers(r.rules, r.answer("a.test cdn.test", 0, web), r.now) {
+			t.Errorf("%s: not covered", rules)
+		}
+	}
+}
+
+func TestAPortRangeTakesFewElements(t *testing.T) {
+	for ports, elements := range map[string]int{"1024-65535": 27, "1-65535": 60, "1-65534": 104, "30000-30009": 10} {
+		r := newRig(t, allowA+` "`+ports+`"`)
+		r.lookUp("a.test", time.Minute, web)
+		r.holds(web, ports)
+		if len(r.kernel) != elements {
+			t.Errorf("%s: %d elements, want %d", ports, len(r.kernel), elements)
+		}
+	}
+}
+
+func TestLeasedNames(t *testing.T) {
+	r := newRig(t, "deny; allow *.test")
+	r.lookUp("old.test", 0, web)
+	r.pass(grace)
+	r.lookUp("b.test cdn.test", time.Minute, web, internal)
+	r.lookUp("b.test", time.Minute, web)
+	r.lookUp("a.test", time.Minute, web)
+	if got := r.book.LeasedNames(r.rules, web, r.now); !slices.Equal(got, []policy.Name{"a.test", "b.test"}) {
+		t.Errorf("got %q", got)
+	}
+	if got := r.book.LeasedNames(r.rules, internal, r.now); got != nil {
+		t.Errorf("an internal address has the names %q", got)
+	}
+	r.change("deny; allow *.test", DropAll)
+	if got := r.book.LeasedNames(r.rules, web, r.now); got != nil {
+		t.Errorf("after a reload: %q", got)
+	}
 }
 
 func TestAnEditCountsOnlyOnceApplied(t *testing.T) {
@@ -171,7 +230,7 @@ func TestOnlyLiveTCPRenews(t *testing.T) {
 		rules string
 		use   Use
 		want  string
-	}{{allowA, LiveTCP, "open"}, {allowA, Open, ""}, {allowA, Unused, ""}, {allowOutA, LiveTCP, ""}} {
+	}{{allowA, LiveTCP, "open"}, {allowA, Open, ""}, {allowA, Unused, ""}, {allowA, ClosedTCP, ""}, {allowOutA, LiveTCP, "open"}} {
 		r := newRig(t, c.rules)
 		r.lookUp("a.test", time.Minute, web, web2)
 		r.use(web, c.use, time.Hour)
@@ -204,32 +263,53 @@ func TestDeniedAddresses(t *testing.T) {
 	r.holds(web, "")
 }
 
-func TestRestart(t *testing.T) {
-	r := newRig(t, allowA)
-	r.lookUp("a.test cdn.test", time.Minute, web)
-	saved := r.book.Save()
-	r.lookUp("a.test", time.Minute, web2)
-	held := r.book.Held()
+func TestAReloadKeepsNothingThatItDenies(t *testing.T) {
+	for _, denied := range []string{"a.test", "cdn.test", web.String()} {
+		r := newRig(t, "deny; allow *.test")
+		r.lookUp("a.test cdn.test", time.Minute, web)
+		r.lookUp("b.test", time.Minute, web2)
+		before := r.rules.Overlay
 
-	r.book, _ = Restore(grace, saved, r.now).Rework(r.rules, Keep, r.now)
-	r.book.Adopt(held)
-	r.holds(web2, "open")
-	if list := r.book.List(r.rules, r.now); len(list) != 2 || !slices.Equal(list[0].Names, []policy.Name{"a.test"}) || list[1].Names != nil {
-		t.Errorf("listed as %+v", list)
-	}
-	r.change(allowA, Keep)
-	r.holds(web, "open")
-	r.holds(web2, "")
-	if !r.mayAsk("cdn.test") {
-		t.Error("the alias is lost")
+		target, err := policy.ParseTarget(denied)
+		if err != nil {
+			t.Fatal(err)
+		}
+		var feed policy.ListBuilder
+		feed.Add(target, "feed", 1)
+		for _, overlay := range []*policy.Overlay{{Deny: feed.List()}, before} {
+			var edit Edit
+			r.rules.Overlay = overlay
+			r.book, edit = r.book.Rework(r.rules, Keep, r.now)
+			r.commit(edit)
+			r.holds(web, "")
+			r.holds(web2, "open")
+		}
 	}
 }
 
-func TestAClockSetBackDoesNotProlongLeases(t *testing.T) {
-	r := newRig(t, allowA)
-	r.book = Restore(grace, []Saved{{Addr: web, Name: "a.test", Expires: r.now.Add(time.Hour)}}, r.now)
-	r.change(allowA, Keep)
-	r.holds(web, "open")
-	r.pass(policy.MaxTTL + grace)
-	r.holds(web, "")
+func TestDroppedByReload(t *testing.T) {
+	const rules = allowA + " 443"
+	r := newRig(t, rules)
+	want := func(port uint16, want policy.Name) {
+		t.Helper()
+		if got, _ := r.book.DroppedByReload(r.rules, policy.Flow{Addr: web, TCP: true, Port: port}, r.now); got != want {
+			t.Errorf("port %d: got %q, want %q", port, got, want)
+		}
+	}
+	r.lookUp("a.test", policy.MaxTTL, web)
+	want(443, "")
+	r.change(rules, DropAll)
+	r.use(web, Unused, 2*time.Minute)
+	r.restart(r.encode())
+	want(443, "a.test")
+	want(80, "")
+
+	r.lookUp("a.test", time.Minute, web)
+	want(443, "")
+	r.change(rules, DropAll)
+	r.use(web, Unused, time.Minute+grace) // the lease would have ended by now
+	want(443, "")
+	if r.book.Knows(web) {
+		t.Error("the dropped name is kept for ever")
+	}
 }

@@ -2,6 +2,7 @@ package leases
 
 import (
 	"bytes"
+	"io"
 	"runtime"
 	"runtime/pprof"
 	"strings"
@@ -35,7 +36,7 @@ func TestALookupNeverWaitsForTheBook(t *testing.T) {
 	for range 10 {
 		book.Rework(rules, Rejudge, now)
 		book.Renew(rules, nil, now, now).Apply()
-		book.Save()
+		_ = book.Encode(io.Discard, Header{}) // Discard cannot fail
 		book.List(rules, now)
 		book.Held()
 	}

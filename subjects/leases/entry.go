@@ -2,9 +2,7 @@ package leases
 
 import (
 	"cmp"
-	"net/netip"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -18,125 +16,119 @@ type entry struct {
 	elements []Element     // what the kernel holds, or held until a moment ago
 	used     *atomic.Int64 // when a lookup last gave this address, in Unix microseconds; clones share it
 	busy     bool          // conntrack had a flow to the address when it was last read
+	lastTCP  time.Time     // when conntrack last showed a TCP flow to the address, to within lastTCPStep
 }
 
 // chain is a name that was asked for, and the CNAME targets that it led through.
+// It is immutable, and all the addresses of an answer share one.
 type chain struct {
 	name policy.Name
 	via  []policy.Name
 }
 
-func (c chain) equal(other chain) bool { return c.name == other.name && slices.Equal(c.via, other.via) }
+func (c *chain) equal(other *chain) bool {
+	return c == other || c.name == other.name && slices.Equal(c.via, other.via)
+}
 
 // target is the name that an alias lets the subject ask for.
-func (c chain) target() policy.Name { return c.via[len(c.via)-1] }
+func (c *chain) target() policy.Name { return c.via[len(c.via)-1] }
 
 // mapping records that a chain led to the entry's address or alias.
 type mapping struct {
-	chain
+	*chain
 	expires time.Time // when the TTL runs out; the grace comes on top
+	renewed time.Time // until when the use of the address has extended the lease, if it has
 	blocks  bool      // the name is denied, and so is this address
 
 	// A retired mapping earns nothing. It stays while a flow to the address is
 	// open, so that the flow can be judged again by its name.
 	retired bool
+
+	// droppedByReload is set if a reload retired the mapping although its name is still allowed.
+	droppedByReload bool
 }
 
 func byExpiry(a, b mapping) int { return a.expires.Compare(b.expires) }
 
+func (e *entry) empty() bool { return len(e.mappings)+len(e.elements) == 0 }
+
 func (e *entry) clone() *entry {
-	return &entry{slices.Clone(e.mappings), slices.Clone(e.elements), cmp.Or(e.used, new(atomic.Int64)), e.busy}
+	clone := *e
+	clone.mappings, clone.elements = slices.Clone(e.mappings), slices.Clone(e.elements)
+	clone.used = cmp.Or(e.used, new(atomic.Int64))
+	return &clone
 }
 
-func (e *entry) findMapping(m mapping) int {
-	return slices.IndexFunc(e.mappings, func(other mapping) bool { return other.equal(m.chain) && other.blocks == m.blocks })
+func (e *entry) equal(other *entry) bool {
+	return e.busy == other.busy && e.lastTCP.Equal(other.lastTCP) &&
+		slices.Equal(e.mappings, other.mappings) && slices.Equal(e.elements, other.elements)
+}
+
+func (e *entry) touch(now time.Time) { e.used.Store(now.UnixMicro()) }
+
+func (e *entry) findMapping(c *chain, blocks bool) int {
+	return slices.IndexFunc(e.mappings, func(m mapping) bool { return m.blocks == blocks && m.equal(c) })
 }
 
 // addMapping never shortens a live mapping. When the entry is full, its weakest mapping gives way.
 func (e *entry) addMapping(m mapping, limit int) {
-	at := e.findMapping(m)
+	at := e.findMapping(m.chain, m.blocks)
 	switch {
 	case at >= 0 && !e.mappings[at].retired:
-		m.expires = later(m.expires, e.mappings[at].expires)
+		old := e.mappings[at]
+		m.chain, m.expires, m.renewed = old.chain, later(m.expires, old.expires), later(m.renewed, old.renewed)
 	case at < 0 && len(e.mappings) < limit:
 		e.mappings = append(e.mappings, m)
 		return
 	case at < 0:
-		at = e.findMapping(slices.MinFunc(e.mappings, byStrength))
+		at = slices.Index(e.mappings, slices.MinFunc(e.mappings, byStrength))
 	}
 	e.mappings[at] = m
 }
 
-func (e *entry) findElement(key policy.LeaseKey) int {
-	return slices.IndexFunc(e.elements, func(held Element) bool { return held.LeaseKey == key })
-}
-
-// extend makes the entry hold the key at least until the given time. If the kernel
-// has to be told, it appends the element to grants.
-func (e *entry) extend(key policy.LeaseKey, until time.Time, grants []Element) []Element {
-	at := e.findElement(key)
+// byStrength orders the mappings of one address. A sandbox must not be able to
+// push out its own denials, so those come last.
+func byStrength(a, b mapping) int {
 	switch {
-	case at < 0:
+	case a.blocks == b.blocks:
+		return later(a.expires, a.renewed).Compare(later(b.expires, b.renewed))
+	case a.blocks:
+		return 1
+	}
+	return -1
+}
+
+// wanted is the keys that the kernel has to hold for one address, and until when.
+type wanted map[policy.LeaseKey]time.Time
+
+func (w wanted) add(key policy.LeaseKey, until time.Time) { w[key] = later(w[key], until) }
+
+// extend makes the entry hold each key at least as long as it is wanted. It empties w.
+func (e *entry) extend(w wanted) {
+	for i, held := range e.elements {
+		e.elements[i].Until = later(held.Until, w[held.LeaseKey])
+		delete(w, held.LeaseKey)
+	}
+	for key, until := range w {
 		e.elements = append(e.elements, Element{key, until, true})
-	case e.elements[at].Until.Before(until):
-		e.elements[at].Until = until
-	default:
-		return grants
 	}
-	return append(grants, Element{key, until, at >= 0})
+	clear(w)
 }
 
-// heldLease is what the kernel holds for the address.
-func (e *entry) heldLease(now time.Time) (lease policy.Lease) {
-	for _, held := range e.elements {
-		if held.Until.After(now) {
-			lease = lease.Join(held.Lease())
+// heldLease is what the kernel holds for a flow to the address.
+func (e *entry) heldLease(tcp bool, now time.Time) policy.Lease {
+	return policy.LeaseOf(func(yield func(policy.LeaseKey) bool) {
+		for _, held := range e.elements {
+			if held.Until.After(now) && !yield(held.LeaseKey) {
+				return
+			}
 		}
+	}, tcp)
+}
+
+func later(a, b time.Time) time.Time {
+	if b.After(a) {
+		return b
 	}
-	return lease
-}
-
-// remembered is what the entry's names would earn if none had expired or been retired.
-func (e *entry) remembered(rules policy.Evaluator, addr netip.Addr) (lease policy.Lease) {
-	for _, m := range e.mappings {
-		if !m.blocks {
-			lease = lease.Join(earns(rules, m, addr))
-		}
-	}
-	return lease
-}
-
-// index holds a book's entries by address or by alias. Readers take no lock. Only the writer may call put, or read items.
-type index[K comparable] struct {
-	entries sync.Map // from K to *entry
-	count   atomic.Int64
-	items   int // of all entries
-}
-
-// noEntry is what an index returns for a key that it lacks.
-var noEntry = &entry{}
-
-func (x *index[K]) get(key K) *entry {
-	if e, ok := x.entries.Load(key); ok {
-		return e.(*entry)
-	}
-	return noEntry
-}
-
-// put replaces an entry. An empty entry deletes the key.
-func (x *index[K]) put(key K, e *entry) {
-	x.items += e.items() - x.get(key).items()
-	if e.items() > 0 {
-		if _, replaced := x.entries.Swap(key, e); !replaced {
-			x.count.Add(1)
-		}
-	} else if _, deleted := x.entries.LoadAndDelete(key); deleted {
-		x.count.Add(-1)
-	}
-}
-
-func (x *index[K]) len() int { return int(x.count.Load()) }
-
-func (x *index[K]) all(yield func(K, *entry) bool) {
-	x.entries.Range(func(key, e any) bool { return yield(key.(K), e.(*entry)) })
+	return a
 }

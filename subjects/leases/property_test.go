@@ -2,19 +2,22 @@ package leases
 
 import (
 	"net/netip"
-	"reflect"
+	"slices"
 	"strings"
 	"testing"
 	"time"
 
+	"github.com/google/go-cmp/cmp"
+	"github.com/google/go-cmp/cmp/cmpopts"
 	"pgregory.net/rapid"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
 )
 
 var (
 	anyRules = rapid.SampledFrom([]string{
-		"allow", "deny", allowA, allowA + " 443; allow b.test 80", "deny; deny cdn.test; allow *.test", "allow; deny a.test",
+		"allow", "deny", allowA, allowA + ` 443; allow b.test 80,"1000-5000"`, "deny; deny cdn.test; allow *.test", "allow; deny a.test",
 		allowOutA, `{"deny_out":["b.test"]}`, `{"dns":["192.0.2.53"]}`,
 	})
 	anyChain = rapid.SliceOfNDistinct(rapid.SampledFrom([]string{"a.test", "b.test", "cdn.test", "always.test", "never.test"}), 1, 3, rapid.ID)
@@ -32,9 +35,15 @@ func TestTheKernelHoldsWhatTheNamesEarn(t *testing.T) {
 			if allowed := r.admit(answer); allowed != verdict.Allowed && verdict.Reason != policy.ReasonDefault {
 				t.Fatalf("allowed: %t, but %s", allowed, verdict)
 			}
-			due := r.book.until(r.rules, mapping{expires: r.now.Add(ttl)}).Add(-2 * r.book.slack(r.rules))
+			due := r.now.Add(ttl + grace - 2*time.Second)
 			for _, key := range r.rules.LeaseKeys(addr, r.rules.Earns(verdict, addr)) {
-				if due.After(r.now) && r.kernel[key].Before(due) {
+				if ttl > 0 && r.rules.Policy.ExactLeases() && r.kernel[key].Before(r.now.Add(ttl)) {
+					t.Fatalf("the answer left with %+v held until %v, before the end of its TTL", key, r.kernel[key])
+				}
+				if r.rules.Policy.ExactLeases() {
+					key.Kind = key.Kind.ForTCP()
+				}
+				if r.kernel[key].Before(due) {
 					t.Fatalf("the answer left with %+v held until %v, want %v", key, r.kernel[key], due)
 				}
 			}
@@ -44,51 +53,64 @@ func TestTheKernelHoldsWhatTheNamesEarn(t *testing.T) {
 			"block": func(t *rapid.T) { r.block("b.test", anyTTL.Draw(t, "ttl"), anyAddr.Draw(t, "addr")) },
 			"wait":  func(t *rapid.T) { r.pass(anyTTL.Draw(t, "time") / 2) },
 			"use": func(t *rapid.T) {
-				r.use(anyAddr.Draw(t, "addr"), rapid.SampledFrom([]Use{Unused, Open, LiveTCP}).Draw(t, "use"), time.Minute)
+				r.use(anyAddr.Draw(t, "addr"), rapid.SampledFrom([]Use{Unused, Open, ClosedTCP, LiveTCP}).Draw(t, "use"), time.Minute)
 			},
 			"change": func(t *rapid.T) {
 				r.change(anyRules.Draw(t, "rules"), rapid.SampledFrom([]Mode{Keep, Rejudge, DropAll}).Draw(t, "mode"))
 			},
 			"restart": func(t *rapid.T) {
 				before, held := r.book.List(r.rules, r.now), r.book.Held()
-				var edit Edit
-				r.book, edit = Restore(grace, r.book.Save(), r.now).Rework(r.rules, Keep, r.now)
-				r.book.Adopt(held)
-				if after := r.book.List(r.rules, r.now); !reflect.DeepEqual(after, before) || len(edit.Revoke) > 0 {
-					t.Fatalf("%+v came back as %+v", before, after)
-				}
-				for _, t := range r.book.Held() {
-					r.kernel[t.LeaseKey] = t.Until
+				r.restart(r.encode())
+				r.adopt(held)
+				if diff := cmp.Diff(before, r.book.List(r.rules, r.now), cmpopts.EquateComparable(netip.Addr{}), cmpopts.EquateApproxTime(time.Second)); diff != "" {
+					t.Fatal(diff)
 				}
 			},
-			"": func(*rapid.T) { r.checkInvariants() },
+			"refresh": func(t *rapid.T) { r.refresh(anyTTL.Draw(t, "ttl"), anyAddr.Draw(t, "addr")) },
+			"":        func(*rapid.T) { r.checkInvariants() },
 		})
 	})
 }
 
 func (r *rig) checkInvariants() {
+	terms := r.book.terms(r.rules, r.now)
 	for _, addr := range []netip.Addr{web, web2, internal} {
-		var earned policy.Lease
-		for _, s := range r.book.Save() {
-			c := mapping{chain{s.Name, s.Via}, s.Expires, s.Blocks, s.Retired}
-			if s.Addr != addr || !r.book.live(r.rules, c, r.now) {
-				continue
+		var forTCP, forUDP []policy.LeaseKey
+		for _, m := range r.book.addresses.get(addr).mappings {
+			keys := r.rules.LeaseKeys(addr, terms.earns(m, addr))
+			if terms.live(m) {
+				forTCP = append(forTCP, keys...)
 			}
-			for _, key := range r.rules.LeaseKeys(addr, earns(r.rules, c, addr)) {
-				earned = earned.Join(key.Lease())
+			if terms.live(m) && (!r.rules.Policy.ExactLeases() || m.expires.After(r.now)) {
+				forUDP = append(forUDP, keys...)
 			}
 		}
-		r.holds(addr, describe(earned))
+		r.holds(addr, describe(policy.LeaseOf(slices.Values(forTCP), true)))
+		r.holdsForUDP(addr, describe(policy.LeaseOf(slices.Values(forUDP), false)))
 	}
+	r.checkCharge()
+}
 
-	items, aliasItems := 0, 0
+// checkCharge counts the book's cost from scratch.
+func (r *rig) checkCharge() {
+	r.t.Helper()
+	var cost budget.Cost
+	chains := map[*chain]bool{}
+	add := func(e *entry) {
+		cost = cost.Plus(e.cost())
+		for _, m := range e.mappings {
+			if !chains[m.chain] {
+				chains[m.chain], cost = true, cost.Plus(m.chain.cost())
+			}
+		}
+	}
 	for _, e := range r.book.addresses.all {
-		items += e.items()
+		add(e)
 	}
 	for _, e := range r.book.aliases.all {
-		aliasItems += e.items()
+		add(e)
 	}
-	if items != r.book.addresses.items || aliasItems != r.book.aliases.items {
-		r.t.Fatalf("the book has %d and %d items, and has counted %d and %d", items, aliasItems, r.book.addresses.items, r.book.aliases.items)
+	if charged := r.book.quota.charged(r.book.uid); cost != r.book.cost || cost.Total() != charged {
+		r.t.Fatalf("the book costs %+v, has counted %+v, and is charged %s", cost, r.book.cost, charged)
 	}
 }

@@ -1,123 +1,131 @@
 package leases
 
 import (
-	"cmp"
-	"net/netip"
-	"slices"
+	"errors"
+	"sync"
+	"time"
 
-	"fastlet-egress/internal/policy"
+	"fastlet-egress/internal/budget"
 )
 
-// One subject's quota. A sandbox chooses what it looks up, and with a wildcard
+// The limits of one book. A sandbox chooses what it looks up, and with a wildcard
 // or default allow it can find a server that answers whatever it likes.
 const (
 	MaxAddresses = 8192
 	MaxAliases   = 4096
 
-	// maxItems bounds the names and lease elements behind those addresses.
-	maxItems     = 6 * MaxAddresses
-	maxAdmission = maxItems / 2
-
-	// maxAliasItems bounds the names in the chains behind the aliases.
-	maxAliasItems = 6 * MaxAliases
+	// A book may run over those by this much before it is cut back, so that finding
+	// the stalest entries is not a cost of every lookup.
+	overrun = 256
 
 	maxNamesPerAddress = 256
 	maxNamesPerAlias   = 8
 	maxAliasDepth      = 16
 
-	// A book may run over by this much before it is cut back, so that finding
-	// the stalest entries is not a cost of every lookup.
-	overrun = 256
+	// The tiers of budget.Limits. An address with a short name takes about 1 KiB.
+	minimumBytes    = 32 * budget.KiB
+	guaranteedBytes = 512 * budget.KiB
+	maxBytes        = 12 * budget.MiB
 )
 
-// items counts the entry's names and elements.
-func (e *entry) items() int {
-	items := len(e.elements)
-	for _, m := range e.mappings {
-		items += 1 + len(m.via)
-	}
-	return items
+// What the parts of a book cost. Tests hold these figures above what the heap and the kernel measure.
+var (
+	entryCost   = budget.Cost{Heap: 256} // with its nodes in the index
+	mappingCost = budget.Cost{Heap: 160} // with its record while the book is being saved
+
+	// An element needs 64 bytes in the book. The rest of its heap is for the copies that
+	// carry it to the kernel, because a rebuild of the table sends all elements at once.
+	elementCost = budget.Cost{Heap: 320, Kernel: 128}
+)
+
+func (e *entry) cost() budget.Cost {
+	return entryCost.Plus(mappingCost.Times(len(e.mappings))).Plus(elementCost.Times(len(e.elements)))
 }
 
-// byStrength orders the mappings of one address. A sandbox must not be able to
-// push out its own denials, so those come last.
-func byStrength(a, b mapping) int {
-	switch {
-	case a.blocks == b.blocks:
-		return byExpiry(a, b)
-	case a.blocks:
-		return 1
+// cost counts each name twice, for its copy while the book is being saved.
+func (c *chain) cost() budget.Cost {
+	const perChain, perName = 112, 32
+	size := perChain + 2*len(c.name)
+	for _, name := range c.via {
+		size += perName + 2*len(name)
 	}
-	return -1
+	return budget.Cost{Heap: budget.Bytes(size)}
 }
 
-// evictionRank puts idle entries first, and last those that deny an address.
-func (e *entry) evictionRank() int {
-	switch {
-	case slices.ContainsFunc(e.mappings, func(m mapping) bool { return m.blocks }):
-		return 2
-	case e.busy:
-		return 1
-	}
-	return 0
+// Quota divides the memory for leases between the subjects' books. It is safe
+// for concurrent use, and starts no goroutine.
+//
+// A subject has one charge, whichever of its books is the current one. Working out an
+// Edit raises the charge to what the book will cost, and applying an Edit sets it to
+// what the book does cost. So an Edit that is thrown away needs no undoing.
+type Quota struct {
+	account *budget.Account
+	bytes   *budget.Quota
+
+	mu      sync.Mutex // guards charges, and is taken before the locks of package budget
+	charges map[string]budget.Cost
 }
 
-// stalestFirst lists the keys in the order in which their entries are evicted.
-func (x *index[K]) stalestFirst() []K {
-	type candidate struct {
-		key  K
-		rank int
-		used int64 // a copy, because lookups go on during the sort
-	}
-	candidates := make([]candidate, 0, x.len())
-	for key, e := range x.all {
-		candidates = append(candidates, candidate{key, e.evictionRank(), e.used.Load()})
-	}
-	slices.SortFunc(candidates, func(a, b candidate) int { return cmp.Or(a.rank-b.rank, cmp.Compare(a.used, b.used)) })
-	keys := make([]K, len(candidates))
-	for i, c := range candidates {
-		keys[i] = c.key
-	}
-	return keys
+// NewQuota returns a quota that is paid from account. With a nil account, only each book's own limits hold.
+func NewQuota(account *budget.Account) *Quota {
+	return &Quota{account: account, charges: map[string]budget.Cost{}, bytes: budget.NewQuota(budget.Limits{
+		Minimum: int(minimumBytes), Guaranteed: int(guaranteedBytes), Max: int(maxBytes),
+		Account: account, UnitCost: budget.Cost{Heap: 1},
+	})}
 }
 
-func overQuota(addresses, items int) bool {
-	return addresses > MaxAddresses+overrun || items > maxItems+4*overrun
+// NewBook returns an empty book for the subject with this UID. Its leases outlast their TTL by grace.
+func (q *Quota) NewBook(uid string, grace time.Duration) *Book {
+	return &Book{grace: grace, quota: q, uid: uid, chainUsers: map[*chain]int{}}
 }
 
-// makeRoom picks the addresses that have to go for an admission to fit.
-func (b *Book) makeRoom(a *admission) (victims []netip.Addr) {
-	count, items := b.addresses.len(), b.addresses.items+a.items
-	for addr := range a.addresses {
-		if !b.Knows(addr) {
-			count++
-		}
-	}
-	if !overQuota(count, items) {
+// Release gives back all that a subject's book was charged.
+func (q *Quota) Release(uid string) { q.set(uid, budget.Cost{}) }
+
+// raise makes the subject's charge at least cost, or fails and leaves it as it was.
+func (q *Quota) raise(uid string, cost budget.Cost) error {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	growth := cost.Total() - q.charges[uid].Total()
+	if growth <= 0 {
 		return nil
 	}
-	for _, addr := range b.addresses.stalestFirst() {
-		if count <= MaxAddresses && items <= maxItems {
-			break
-		}
-		if a.addresses[addr] == nil {
-			victims, count, items = append(victims, addr), count-1, items-b.addresses.get(addr).items()
-		}
+	if err := q.bytes.Take(uid, int(growth)); err != nil {
+		return err
 	}
-	return victims
+	q.record(uid, cost)
+	return nil
 }
 
-// makeRoomForAliases picks the aliases that end first.
-func (b *Book) makeRoomForAliases(adding []mapping) (victims []policy.Name) {
-	count, items := b.aliases.len()+len(adding), b.aliases.items+(&entry{mappings: adding}).items()
-	if count <= MaxAliases+overrun && items <= maxAliasItems+4*overrun {
-		return nil
+// set replaces the subject's charge, whatever the limits say.
+func (q *Quota) set(uid string, cost budget.Cost) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.bytes.Force(uid, int(cost.Total()-q.charges[uid].Total()))
+	q.record(uid, cost)
+}
+
+// record needs mu. q.bytes has charged every byte as heap, so this tells the account which are the kernel's.
+func (q *Quota) record(uid string, cost budget.Cost) {
+	moved := cost.Kernel - q.charges[uid].Kernel
+	q.account.Force(budget.Cost{Heap: -moved, Kernel: moved})
+	q.charges[uid] = cost
+	if cost.Total() == 0 {
+		delete(q.charges, uid)
 	}
-	for _, target := range b.aliases.stalestFirst() {
-		if count <= MaxAliases && items <= maxAliasItems {
-			break
-		}
-		victims, count, items = append(victims, target), count-1, items-b.aliases.get(target).items()
+}
+
+func (q *Quota) charged(uid string) budget.Bytes { return budget.Bytes(q.bytes.Held(uid)) }
+
+// settle gives back what the book was charged beyond its cost.
+func (b *Book) settle() { b.quota.set(b.uid, b.cost) }
+
+var errTooManyEntries = errors.New("the subject has too many addresses or aliases")
+
+// reserve charges the quota for the draft, unless the draft is past a limit.
+func (d *draft) reserve() error {
+	if d.addresses.count > MaxAddresses+overrun || d.aliases.count > MaxAliases+overrun {
+		return errTooManyEntries
 	}
-	return victims
+	return d.book.quota.raise(d.book.uid, d.cost)
 }

@@ -4,11 +4,13 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"runtime"
 	"strconv"
 	"strings"
 	"testing"
 	"time"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
 )
 
@@ -22,7 +24,7 @@ func numbered(from, count int) (addrs []netip.Addr) {
 func allPorts() string {
 	ports := make([]string, 256)
 	for i := range ports {
-		ports[i] = strconv.Itoa(i + 1)
+		ports[i] = strconv.Itoa(2*i + 1)
 	}
 	return strings.Join(ports, ",")
 }
@@ -44,7 +46,7 @@ func TestTheStalestIdleAddressGoesFirst(t *testing.T) {
 	r.holds(askedAgain, "open")
 	r.holds(busy, "open")
 	r.holds(blocked, "blocked")
-	if addresses, _ := r.book.Size(); addresses != MaxAddresses || len(r.kernel) != MaxAddresses {
+	if addresses, _ := r.book.Size(); addresses != MaxAddresses || len(r.kernel) != 2*MaxAddresses-1 { // allow_out takes two elements an address, and a denial one
 		t.Errorf("%d addresses in the book and %d in the kernel", addresses, len(r.kernel))
 	}
 }
@@ -58,7 +60,7 @@ func TestNamesCannotPushOutADenial(t *testing.T) {
 	}
 	r.change(denyOut, Rejudge)
 	r.holds(web, "blocked")
-	if saved := len(r.book.Save()); saved != maxNamesPerAddress {
+	if saved := r.mappings(); saved != maxNamesPerAddress {
 		t.Errorf("%d names", saved)
 	}
 }
@@ -69,10 +71,11 @@ func TestNewPortsCannotMultiplyABookPastItsQuota(t *testing.T) {
 	r.pass(time.Second)
 	r.lookUp("a.test", time.Minute, web)
 	edit := r.change(allowA+" "+allPorts(), Keep)
-	if len(r.kernel) > maxItems+5*overrun || edit.EvictedLeases == 0 {
+	if r.book.cost.Total() > maxBytes || edit.EvictedLeases == 0 {
 		t.Errorf("%d elements after %d evictions", len(r.kernel), edit.EvictedLeases)
 	}
-	r.holds(web, "1-256")
+	r.holds(web, strings.ReplaceAll(allPorts(), ",", ", "))
+	r.checkCharge()
 }
 
 func TestATooLargeAnswerFailsAlone(t *testing.T) {
@@ -95,15 +98,148 @@ func TestAliasesStayWithinTheirQuota(t *testing.T) {
 			r.pass(time.Millisecond)
 			r.lookUp(chain, time.Minute)
 		}
-		names := 0
-		for _, alias := range r.book.Save() {
-			names += 1 + len(alias.Via)
-		}
-		if _, aliases := r.book.Size(); aliases > MaxAliases+overrun || names > maxAliasItems+4*overrun {
-			t.Errorf("depth %d: %d aliases with %d names", depth, aliases, names)
+		if _, aliases := r.book.Size(); aliases > MaxAliases+overrun {
+			t.Errorf("depth %d: %d aliases", depth, aliases)
 		}
 		if r.mayAsk("h0.n0.test") || !r.mayAsk(policy.Name(fmt.Sprintf("h0.n%d.test", lookups-1))) {
-			t.Errorf("depth %d: the alias that ends first has to go first", depth)
+			t.Errorf("depth %d: the stalest alias has to go first", depth)
+		}
+	}
+}
+
+// pod is several books on one budget.
+type pod struct {
+	t       *testing.T
+	account *budget.Account
+	quota   *Quota
+}
+
+func newPod(t *testing.T, limit budget.Bytes) *pod {
+	account := budget.New(limit, nil).Account(budget.Leases)
+	return &pod{t, account, NewQuota(account)}
+}
+
+func (p *pod) subject(uid, rules string) *rig {
+	r := newRig(p.t, rules)
+	r.book = p.quota.NewBook(uid, grace)
+	return r
+}
+
+func (r *rig) tryLookUp(chain string, addrs ...netip.Addr) error {
+	r.t.Helper()
+	r.pass(time.Millisecond)
+	edit, outcomes := r.book.Admit(r.rules, []Answer{r.answer(chain, policy.MaxTTL, addrs...)}, r.now)
+	r.commit(edit)
+	return outcomes[0].Err
+}
+
+func TestNoisySubjectsEvictOnlyTheirOwnLeases(t *testing.T) {
+	p := newPod(t, 64*budget.MiB)
+	most := p.account.Left()
+	early := p.subject("early", allowA)
+	early.lookUp("a.test", policy.MaxTTL, web)
+
+	for n := range 24 {
+		noisy := p.subject(fmt.Sprint("noisy", n), allowA)
+		for from := 0; from < 1200; from += 20 {
+			if err := noisy.tryLookUp("a.test", numbered(from, 20)...); err != nil {
+				t.Fatalf("subject %d, address %d: %v", n, from, err)
+			}
+		}
+		noisy.holds(numbered(1199, 1)[0], "open")
+		noisy.checkCharge()
+		if n == 23 {
+			noisy.holds(numbered(0, 1)[0], "")
+		}
+	}
+	late := p.subject("late", allowA)
+	late.lookUp("a.test cdn.test", time.Minute, numbered(0, 8)...)
+	early.holds(web, "open")
+	if held := p.account.Held(); held > most || held < most/2 {
+		t.Errorf("%s are held of %s", held, most)
+	}
+
+	for uid := range p.quota.charges {
+		p.quota.Release(uid)
+	}
+	if held := p.account.Held(); held != 0 {
+		t.Errorf("%s are still held", held)
+	}
+}
+
+func TestAnAnswerThatCannotFitEvictsNothing(t *testing.T) {
+	r := newPod(t, 64*budget.MiB).subject("a", `{"allow_out":["a.test"],"deny_out":["bad.test"]}`)
+	r.block("bad.test", policy.MaxTTL, web2)
+	r.lookUp("a.test", policy.MaxTTL, web)
+	if err := r.tryLookUp("a.test", numbered(0, 8000)...); !errors.Is(err, budget.ErrPodBusy) {
+		t.Errorf("got %v", err)
+	}
+	r.holds(web, "open")
+	r.holds(numbered(0, 1)[0], "")
+	r.checkCharge()
+
+	for from := 0; from < 8000; from += 1000 {
+		if err := r.tryLookUp("a.test", numbered(from, 1000)...); err != nil {
+			t.Fatal(err)
+		}
+	}
+	r.holds(web, "")
+	r.holds(web2, "blocked")
+}
+
+func TestAnEditThatIsThrownAwayLeaksNothing(t *testing.T) {
+	r := newPod(t, 256*budget.MiB).subject("a", allowA)
+	r.book.Admit(r.rules, []Answer{r.answer("a.test", time.Minute, numbered(0, 1000)...)}, r.now)
+	if charged := r.book.quota.charged("a"); charged < elementCost.Times(1000).Total() {
+		t.Errorf("%s are charged before the kernel gets the elements", charged)
+	}
+	r.lookUp("a.test", time.Minute, web)
+	r.checkCharge()
+}
+
+// longChain is ten names of the greatest length.
+func longChain(n int) string {
+	names := make([]string, 10)
+	for i := range names {
+		names[i] = fmt.Sprintf("%s.%d-%d.test", strings.Repeat(`\255`, 240), n, i)
+	}
+	return strings.Join(names, " ")
+}
+
+func liveHeap() budget.Bytes {
+	runtime.GC()
+	var stats runtime.MemStats
+	runtime.ReadMemStats(&stats)
+	return budget.Bytes(stats.HeapAlloc)
+}
+
+func TestTheChargeCoversTheHeap(t *testing.T) {
+	for name, fill := range map[string]func(*rig){
+		"a name for each address": func(r *rig) {
+			for i, addr := range numbered(0, 4000) {
+				r.lookUp(fmt.Sprintf("host%d.test", i), time.Minute, addr)
+			}
+		},
+		"many names for each address": func(r *rig) {
+			for i := range 129 {
+				r.lookUp(fmt.Sprintf("host%d.test", i), time.Minute, numbered(0, 50)...)
+			}
+		},
+		"a long chain for many addresses": func(r *rig) { r.lookUp(longChain(0), time.Minute, numbered(0, 4000)...) },
+		"many long chains": func(r *rig) {
+			for i, addr := range numbered(0, 50) {
+				r.lookUp(longChain(i), time.Minute, addr)
+			}
+		},
+	} {
+		r := newRig(t, "deny; allow *.test")
+		before := liveHeap()
+		fill(r)
+		r.kernel = nil
+		used, file := liveHeap()-before, budget.Bytes(len(r.encode()))
+		t.Logf("%s: %s on the heap, a file of %s, %s charged", name, used, file, r.book.cost.Heap)
+		if used+file > r.book.cost.Heap || r.book.cost.Total() > 8*budget.MiB {
+			t.Errorf("%s: the charge is out of line", name)
 		}
 	}
 }

@@ -17,9 +17,10 @@ type Use uint8
 
 // The uses, weakest first.
 const (
-	Unused  Use = iota
-	Open        // some flow to it is in conntrack
-	LiveTCP     // a TCP flow to it can carry data
+	Unused    Use = iota
+	Open          // some flow to it is in conntrack
+	ClosedTCP     // a TCP flow to it was answered, and is closing or closed
+	LiveTCP       // a TCP flow to it can carry data
 )
 
 // RenewalPeriod is how often Renew has to be called for leases with this grace.
@@ -27,54 +28,62 @@ func RenewalPeriod(grace time.Duration) time.Duration {
 	return min(max(grace/2, 500*time.Millisecond), 30*time.Second)
 }
 
+// due reports whether a lease that ends at until has to be extended in this period. A lease
+// that has just ended is due too: its flow may have begun after conntrack was last read.
+func (t terms) due(until time.Time) bool {
+	period := RenewalPeriod(t.grace)
+	return until.Sub(t.now).Abs() <= 2*period+period/2
+}
+
+// renewedUntil is when a lease that is extended now ends.
+func (t terms) renewedUntil() time.Time { return t.now.Add(3 * RenewalPeriod(t.grace)) }
+
 // Renew extends the leases under live TCP flows, so that a client which keeps
 // an address can connect to it again, and forgets what has ended. The uses come
 // from a reading of conntrack that began at seen.
 func (b *Book) Renew(rules policy.Evaluator, uses map[netip.Addr]Use, seen, now time.Time) Edit {
-	period := RenewalPeriod(b.grace)
-	renewed := now.Add(3 * period)
-	// A lease that has just ended is due too: its flow may have begun after the last reading.
-	due := func(addr netip.Addr, until time.Time) bool {
-		return uses[addr] == LiveTCP && !rules.Policy.ExactLeases() && until.Sub(now).Abs() <= 2*period+period/2
-	}
-
-	var edit Edit
-	var mappingsRenewed uint64
-	next := map[netip.Addr]*entry{}
+	t, d := b.termsForMany(rules, now), b.draft()
+	// A mapping that was live while conntrack was being read may have a flow that the reading missed.
+	whenSeen := b.terms(rules, seen)
 	for addr, old := range b.addresses.all {
-		e, wanted := old.clone(), map[policy.LeaseKey]time.Time{}
-		for i, m := range e.mappings {
-			// The kernel must hold all that a renewed mapping earns, or Covers would vouch for a lease that is not there.
-			if !m.retired && !m.blocks && due(addr, b.until(rules, m)) {
-				e.mappings[i].expires = renewed.Add(-b.grace)
-				b.want(wanted, rules, e.mappings[i], addr)
-				mappingsRenewed++
-			}
+		e := old.clone()
+		e.noteUse(uses[addr], now)
+		if uses[addr] == LiveTCP {
+			t.renew(e, addr)
 		}
-		for _, held := range e.elements {
-			if held.Kind != policy.DenyAddress && !held.Kind.IsGrace() && due(addr, held.Until) {
-				wanted[held.LeaseKey] = renewed
-			}
-		}
-		for key, until := range wanted {
-			edit.Grant = e.extend(key, until, edit.Grant)
-		}
-		// A mapping that was live while conntrack was being read may have a flow that the reading missed.
-		e.busy = uses[addr] != Unused
-		e.mappings = slices.DeleteFunc(e.mappings, func(m mapping) bool { return !e.busy && !b.live(rules, m, seen) })
+		e.mappings = slices.DeleteFunc(e.mappings, func(m mapping) bool {
+			return !e.busy && !whenSeen.live(m) && !t.missed(e, m) && !t.awaitsRefresh(e, m)
+		})
 		e.elements = slices.DeleteFunc(e.elements, func(held Element) bool { return now.Sub(held.Until) > kernelLag })
-		next[addr] = e
-	}
-	edit.apply = func() {
-		for addr, e := range next {
-			b.addresses.put(addr, e)
+		if e = e.orSame(old); e != old {
+			d.addresses.put(addr, e)
+			d.keepIfFits()
 		}
-		for target, old := range b.aliases.all {
-			e := old.clone()
-			e.mappings = slices.DeleteFunc(e.mappings, func(alias mapping) bool { return !b.live(rules, alias, now) })
-			b.aliases.put(target, e)
-		}
-		b.version.Add(mappingsRenewed)
 	}
-	return edit
+	for target, old := range b.aliases.all {
+		e := old.clone()
+		e.mappings = slices.DeleteFunc(e.mappings, func(alias mapping) bool { return !t.aliasLive(alias) })
+		if e = e.orSame(old); e != old {
+			d.aliases.put(target, e)
+		}
+	}
+	return d.edit(now)
+}
+
+func (t terms) renew(e *entry, addr netip.Addr) {
+	w := wanted{}
+	for i, m := range e.mappings {
+		// The kernel must hold all that a renewed mapping earns, or Covers would vouch for a lease that is not there.
+		if !m.retired && !m.blocks && t.due(t.until(m)) {
+			e.mappings[i].renewed = t.renewedUntil()
+			t.want(w, e.mappings[i], addr)
+		}
+	}
+	// An element that was adopted may have no mapping.
+	for _, held := range e.elements {
+		if !t.endsWithTTL(held.Kind) && !held.Kind.IsGrace() && t.due(held.Until) {
+			w.add(held.LeaseKey, t.renewedUntil())
+		}
+	}
+	e.extend(w)
 }

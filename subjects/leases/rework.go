@@ -16,85 +16,101 @@ type Mode uint8
 
 // The modes.
 const (
-	// Keep keeps the leases whose names are still allowed.
+	// Keep keeps the leases whose names, CNAME targets and addresses are still allowed.
 	Keep Mode = iota
 	// Rejudge also adds grace elements, for open flows whose names are allowed but have no lease any more.
 	Rejudge
-	// DropAll retires every lease and alias. Denied addresses stay denied.
+	// DropAll retires every lease and alias, for a reload. Denied addresses stay denied.
 	DropAll
 )
 
 // Rework returns the book as it is under new rules, worked out anew from the
 // names in it, and what the kernel must do to match. A lease with no name goes.
-// The edit needs no Apply, and b is unchanged.
+// b is unchanged, and the new book is complete before the edit is applied.
 func (b *Book) Rework(rules policy.Evaluator, mode Mode, now time.Time) (*Book, Edit) {
-	next := NewBook(b.grace)
-	next.version.Store(b.Version() + 1)
-	var edit Edit
+	next := b.quota.NewBook(b.uid, b.grace)
+	t, d := b.termsForMany(rules, now), next.draft()
+	edit := Edit{apply: next.settle}
 
 	// New rules can multiply the elements of every address, as by listing ports.
-	for _, addr := range slices.Backward(b.addresses.stalestFirst()) {
-		old := b.addresses.get(addr)
-		e := &entry{used: old.used, busy: old.busy}
-		var wanted map[policy.LeaseKey]time.Time
-		if overQuota(next.addresses.len(), next.addresses.items) {
+	// So the most valuable entries go in first, and the rest is evicted once the quota is used up.
+	full := false
+	for _, c := range slices.Backward(b.stalestFirst()) {
+		if !full {
+			if c.addr.IsValid() {
+				d.addresses.put(c.addr, t.reworkAddress(b.addresses.get(c.addr), c.addr, mode))
+			} else if mode != DropAll {
+				d.aliases.put(c.alias, t.reworkAlias(b.aliases.get(c.alias)))
+			}
+			full = !d.keepIfFits()
+		}
+		switch {
+		case full && c.addr.IsValid():
 			edit.EvictedLeases++
-		} else {
-			e.mappings, wanted = b.reworkMappings(rules, mode, addr, old, now)
+		case full:
+			edit.EvictedAliases++
 		}
-		for key, until := range wanted {
-			at := old.findElement(key)
-			if at < 0 || old.elements[at].Until.Sub(until).Abs() > b.slack(rules) {
-				edit.Grant = append(edit.Grant, Element{key, until, at >= 0})
-			} else {
-				until = old.elements[at].Until
-			}
-			e.elements = append(e.elements, Element{key, until, true})
-		}
-		for _, held := range old.elements {
-			if _, kept := wanted[held.LeaseKey]; !kept {
-				edit.Revoke = append(edit.Revoke, held)
-			}
-		}
-		next.addresses.put(addr, e)
 	}
-	if mode == DropAll {
-		return next, edit
-	}
-	for _, e := range b.aliases.all {
-		for _, alias := range e.mappings {
-			if b.live(rules, alias, now) && mayLookUp(rules, alias.chain) {
-				next.addAlias(alias)
-			}
-		}
+	d.commit()
+	next.version.Store(b.Version() + 1)
+
+	for addr, old := range b.addresses.all {
+		edit.addDifference(old, next.addresses.get(addr), now)
 	}
 	return next, edit
 }
 
-// mayLookUp reports whether a lookup along this chain would be allowed, and would go to our own resolvers.
-func mayLookUp(rules policy.Evaluator, c chain) bool {
-	lookup := rules.Lookup(c.name)
-	return len(lookup.Servers) == 0 && lookup.Fault == nil && rules.Through(lookup.Verdict, c.via).Allowed
+func (t terms) reworkAlias(old *entry) *entry {
+	e := old.clone()
+	e.mappings = slices.DeleteFunc(e.mappings, func(alias mapping) bool { return !t.aliasLive(alias) || !t.verdict(alias.chain).Allowed })
+	return e.orSame(old)
 }
 
-func (b *Book) reworkMappings(rules policy.Evaluator, mode Mode, addr netip.Addr, old *entry, now time.Time) ([]mapping, map[policy.LeaseKey]time.Time) {
-	mappings := slices.DeleteFunc(slices.Clone(old.mappings), func(m mapping) bool { return m.blocks && !rules.Blocks(m.name) })
-	wanted := map[policy.LeaseKey]time.Time{}
-	for i, m := range mappings {
-		if !m.blocks && (mode == DropAll || !mayLookUp(rules, m.chain)) {
-			mappings[i].retired = true
-		} else if b.live(rules, m, now) {
-			b.want(wanted, rules, m, addr)
+// orSame lets the old and the new book share the entries that a change leaves alone.
+func (e *entry) orSame(old *entry) *entry {
+	if e.equal(old) {
+		return old
+	}
+	return e.clone() // without the room of what was deleted
+}
+
+func (t terms) reworkAddress(old *entry, addr netip.Addr, mode Mode) *entry {
+	e, w := old.clone(), wanted{}
+	e.mappings = slices.DeleteFunc(e.mappings, func(m mapping) bool { return m.blocks && !t.rules.Blocks(m.name) })
+	_, deniedAddress := t.rules.Overlay.Deny.MatchAddr(addr)
+	for i := range e.mappings {
+		switch m := &e.mappings[i]; {
+		case m.blocks:
+		case deniedAddress || !t.verdict(m.chain).Allowed:
+			m.retired, m.droppedByReload = true, false
+		case mode == DropAll && !m.retired:
+			m.retired, m.droppedByReload = true, t.live(*m)
 		}
+		t.want(w, e.mappings[i], addr)
 	}
-	if mode != Rejudge {
-		return mappings, wanted
+	if mode == Rejudge && !deniedAddress {
+		t.wantGrace(w, t.remembered(old, addr), addr)
 	}
-	for _, key := range rules.LeaseKeys(addr, old.remembered(rules, addr)) {
-		if wanted[key].IsZero() {
+
+	e.elements = slices.DeleteFunc(e.elements, func(held Element) bool { return w[held.LeaseKey].IsZero() })
+	for i, held := range e.elements {
+		if until := w[held.LeaseKey]; t.endsWithTTL(held.Kind) || held.Until.Sub(until).Abs() > t.slack() {
+			e.elements[i].Until = until
+		}
+		delete(w, held.LeaseKey)
+	}
+	e.extend(w)
+	return e.orSame(old)
+}
+
+// wantGrace notes a grace element for each part of the remembered lease that the kernel will not hold.
+func (t terms) wantGrace(w wanted, remembered policy.Lease, addr netip.Addr) {
+	for _, key := range t.rules.LeaseKeys(addr, remembered) {
+		forTCP := key
+		forTCP.Kind = key.Kind.ForTCP()
+		if w[key].IsZero() && w[forTCP].IsZero() {
 			key.Kind = key.Kind.Grace()
-			wanted[key] = now.Add(sweepGrace)
+			w.add(key, t.now.Add(sweepGrace))
 		}
 	}
-	return mappings, wanted
 }

@@ -1,9 +1,11 @@
 package leases
 
 import (
+	"bytes"
 	"flag"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 	"time"
 
@@ -85,7 +87,7 @@ func (r *rig) answer(chain string, ttl time.Duration, addrs ...netip.Addr) (answ
 	return answer
 }
 
-// admit takes an answer the way the registry does: by the short cut, if there is one.
+// admit takes an answer the way the daemon does: by the short cut, if there is one.
 func (r *rig) admit(answer Answer) (allowed bool) {
 	r.t.Helper()
 	if r.book.Covers(r.rules, answer, r.now) {
@@ -128,13 +130,52 @@ func (r *rig) use(addr netip.Addr, use Use, d time.Duration) {
 
 func (r *rig) mayAsk(name policy.Name) bool { return r.book.Lookup(r.rules, name, r.now).Allowed }
 
-func (r *rig) inKernel(addr netip.Addr) (lease policy.Lease) {
+func (r *rig) inKernel(addr netip.Addr, tcp bool) policy.Lease {
+	var keys []policy.LeaseKey
 	for key, until := range r.kernel {
 		if key.Addr == addr && until.After(r.now) {
-			lease = lease.Join(key.Lease())
+			keys = append(keys, key)
 		}
 	}
-	return lease
+	return policy.LeaseOf(slices.Values(keys), tcp)
+}
+
+// mappings counts those of the addresses and of the aliases.
+func (r *rig) mappings() (count int) {
+	for _, group := range r.book.byChain() {
+		count += len(group.members)
+	}
+	return count
+}
+
+func (r *rig) encode() []byte {
+	r.t.Helper()
+	var file bytes.Buffer
+	if err := r.book.Encode(&file, Header{}); err != nil {
+		r.t.Fatal(err)
+	}
+	return file.Bytes()
+}
+
+// restart reads a book's file as the next process would, and fills an empty kernel from it.
+func (r *rig) restart(file []byte) {
+	r.t.Helper()
+	r.book.quota.Release(r.book.uid)
+	book, _, err := r.book.quota.Decode(r.book.uid, grace, bytes.NewReader(file), r.now)
+	if err != nil {
+		r.t.Fatal(err)
+	}
+	clear(r.kernel)
+	var edit Edit
+	r.book, edit = book.Rework(r.rules, Keep, r.now)
+	r.commit(edit)
+}
+
+func (r *rig) adopt(held []Element) {
+	r.book.Adopt(held)
+	for _, element := range r.book.Held() {
+		r.kernel[element.LeaseKey] = element.Until
+	}
 }
 
 func describe(lease policy.Lease) string {
@@ -150,10 +191,17 @@ func describe(lease policy.Lease) string {
 	return strings.TrimSpace(text)
 }
 
-// holds checks the kernel, and that the book says the same.
+// holds checks what the kernel holds for TCP, and that the book says the same.
 func (r *rig) holds(addr netip.Addr, want string) {
 	r.t.Helper()
-	if kernel, book := describe(r.inKernel(addr)), describe(r.book.Lease(addr, r.now)); kernel != want || book != want {
+	if kernel, book := describe(r.inKernel(addr, true)), describe(r.book.Lease(addr, r.now)); kernel != want || book != want {
 		r.t.Fatalf("%s: the kernel holds %q and the book says %q, want %q", addr, kernel, book, want)
+	}
+}
+
+func (r *rig) holdsForUDP(addr netip.Addr, want string) {
+	r.t.Helper()
+	if kernel, book := describe(r.inKernel(addr, false)), describe(r.book.LeaseFor(policy.Flow{Addr: addr}, r.now)); kernel != want || book != want {
+		r.t.Fatalf("%s: for UDP the kernel holds %q and the book says %q, want %q", addr, kernel, book, want)
 	}
 }
