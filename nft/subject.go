@@ -107,7 +107,7 @@ func (l *layout) jump(chain string, key []byte) element {
 // renderPolicy follows policy.Evaluator.Flow, from allow.always on.
 func (l *layout) renderPolicy(r *rendering, s Subject, overlay *StagedOverlay) {
 	plan := s.Policy.Addresses()
-	admit := slices.Concat(stamp(s.Generation), goTo(chainAdmit))
+	admit := slices.Concat(setGeneration(s.Generation), goTo(chainAdmit))
 	// A flow without a generation in its mark is judged at each packet, so it ends when its lease does.
 	admitWhileItLasts := func(comment string, match clause) {
 		if s.Policy.ExactLeases() {
@@ -141,7 +141,7 @@ func (l *layout) renderPolicy(r *rendering, s Subject, overlay *StagedOverlay) {
 		}
 	}
 	if s.Proxied {
-		r.rule("the proxy judges the rest of TCP", isRedirected, isTCP, packetPort.is(be16(l.ProxyPort)...), toThePod, goTo(chainAdmit))
+		r.rule("the proxy judges the rest of TCP", isRedirected, isTCP, packetPort.is(be16(l.ProxyPort)...), goTo(chainAdmit))
 	}
 	for _, f := range l.families {
 		if s.Policy.ExactLeases() {
