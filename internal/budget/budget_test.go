@@ -108,3 +108,25 @@ func TestParseBytes(t *testing.T) {
 		}
 	}
 }
+
+func TestMemoryQuotaKeepsOneChargeForEachSubject(t *testing.T) {
+	var heapLimit Bytes
+	b := New(256*MiB, func(heap Bytes) { heapLimit = heap })
+	account, before := b.Account(Policies), heapLimit
+	q := NewMemoryQuota(account, KiB, MiB, 20*MiB)
+	for _, cost := range []Cost{{Heap: MiB}, {Heap: 2 * MiB, Kernel: 16 * MiB}, {Heap: KiB}} {
+		if err := q.Raise("a", cost); err != nil {
+			t.Fatal(err)
+		}
+	}
+	var exceeded *ExceededError
+	if err := q.Raise("a", Cost{Heap: 21 * MiB}); !errors.As(err, &exceeded) || exceeded.Need != 3*MiB || exceeded.Left != 2*MiB {
+		t.Errorf("past the subject's limit: %v", err)
+	}
+	if q.Charged("a") != 18*MiB || account.Held() != 18*MiB || heapLimit != before-16*MiB {
+		t.Errorf("%s are charged, %s held, and the heap's limit fell by %s", q.Charged("a"), account.Held(), before-heapLimit)
+	}
+	if q.Set("a", Cost{}); account.Held() != 0 || heapLimit != before {
+		t.Errorf("%s are still held, and the heap's limit is %s", account.Held(), heapLimit)
+	}
+}

@@ -1,6 +1,7 @@
 package budget
 
 import (
+	"cmp"
 	"errors"
 	"math"
 	"sync"
@@ -51,17 +52,10 @@ func NewQuota(limits Limits) *Quota { return &Quota{limits: limits, held: map[st
 func (q *Quota) Take(uid string, n int) error {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	wanted, total := q.held[uid]+n, q.total()
-	ceiling := total / 2
-	switch {
-	case q.limits.Max > 0 && wanted > q.limits.Max:
+	if q.limits.Max > 0 && q.held[uid]+n > q.limits.Max {
 		return ErrSubjectLimit
-	case wanted <= max(q.limits.Minimum, 1):
-		ceiling = total
-	case wanted <= q.limits.Guaranteed:
-		ceiling = total - total/reserveDivisor
 	}
-	if q.inUse+n > ceiling {
+	if total := q.total(); n > q.room(uid, total) {
 		if q.limits.Account != nil && total != q.limits.Total {
 			q.limits.Account.refusals.Add(1) // memory is what limits the total
 		}
@@ -72,6 +66,19 @@ func (q *Quota) Take(uid string, n int) error {
 	}
 	q.add(uid, n)
 	return nil
+}
+
+// Room is how many more units a subject could take now.
+func (q *Quota) Room(uid string) int {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.room(uid, q.total())
+}
+
+func (q *Quota) room(uid string, total int) int {
+	most := cmp.Or(q.limits.Max, math.MaxInt)
+	within := func(forSubject, forAll int) int { return min(min(forSubject, most)-q.held[uid], forAll-q.inUse) }
+	return max(0, within(max(q.limits.Minimum, 1), total), within(q.limits.Guaranteed, total-total/reserveDivisor), within(most, total/2))
 }
 
 // Force counts units that a subject has already, whatever the limits say.
