@@ -41,7 +41,7 @@ func (b Binding) parse() (*policy.Policy, error) {
 	if b.Invalid != nil || b.Input == nil {
 		return nil, b.Invalid
 	}
-	input, err := policy.Parse([]byte(*b.Input))
+	input, err := policy.ParseLenient([]byte(*b.Input))
 	if err != nil {
 		return nil, fmt.Errorf("binding.input: %w", err)
 	}

@@ -82,6 +82,9 @@ func (r *Registry) Replace(ctx context.Context, t Target, with Replacement) (now
 			return refuse(ErrPrecondition, "expected revision %d, but it is %d", *with.Expected, s.Revision)
 		}
 		p, err := r.resolve(with.Policy)
+		if err == nil {
+			err = p.CheckReplaces(s.Policy)
+		}
 		if err != nil {
 			return refuse(ErrInvalid, "policy: %v", err)
 		}

@@ -28,7 +28,7 @@ func main() {
 	if exit := (commands.ExitError{}); errors.As(err, &exit) {
 		os.Exit(exit.Code)
 	} else if err != nil {
-		fmt.Fprintln(os.Stderr, "egress:", err)
+		fmt.Fprintln(os.Stderr, "egress:", commands.Printable(err.Error()))
 		os.Exit(exitUsage)
 	}
 }

@@ -113,7 +113,7 @@ func encodeJSON[T any](value T) []byte {
 	encoder := json.NewEncoder(&text)
 	encoder.SetEscapeHTML(false)
 	_ = encoder.Encode(value) // the types of our replies always encode
-	return text.Bytes()
+	return policy.EscapeJSON(text.Bytes())
 }
 
 func noContent(w http.ResponseWriter) error {

@@ -73,7 +73,7 @@ func (s *fastSandbox) putPolicy(w http.ResponseWriter, r *http.Request) error {
 		}
 		with.Expected = &body.Revision
 	}
-	if with.Policy, err = policy.ParseField(body.Policy); err != nil {
+	if with.Policy, err = policy.ParseFieldLenient(body.Policy); err != nil {
 		return Invalid("policy: %w", err)
 	}
 	if with.DropEstablished, err = dropEstablished(r); err != nil {

@@ -159,12 +159,15 @@ func (s *sidecar) apply(r *http.Request, edit edit, body []byte, drop bool) (sid
 	return answer, nil
 }
 
-func replacePolicy(_ *policy.Policy, body []byte) (*policy.Policy, string, error) {
+func replacePolicy(current *policy.Policy, body []byte) (*policy.Policy, string, error) {
 	if len(bytes.TrimSpace(body)) == 0 {
 		return policy.DenyAll, reasonReset, nil
 	}
-	next, err := policy.Parse(body)
-	return next, "", err
+	next, err := policy.ParseLenient(body)
+	if err != nil {
+		return nil, "", err
+	}
+	return next, "", next.CheckReplaces(current)
 }
 
 func prependRules(current *policy.Policy, body []byte) (*policy.Policy, string, error) {

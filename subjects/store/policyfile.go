@@ -33,7 +33,7 @@ func ReadPolicyFile(path string) (*policy.Policy, error) {
 	case len(data) > maxPolicyFileSize:
 		return nil, fmt.Errorf("%w: over %d bytes", errTooLarge, maxPolicyFileSize)
 	}
-	return policy.Parse(data)
+	return policy.ParseLenient(data)
 }
 
 func writePolicyFile(path string, p *policy.Policy) error {

@@ -63,7 +63,7 @@ func decodeRecord(data []byte) (record state.Record, err error) {
 	if file.Local != nil {
 		record.Local = file.Local.Local
 	}
-	if record.Policy, err = policy.Parse(file.Policy); err != nil {
+	if record.Policy, err = policy.ParseLenient(file.Policy); err != nil {
 		return record, fmt.Errorf("policy: %w", err)
 	}
 	if record.Policy.Dialect() == policy.ConfigRef {

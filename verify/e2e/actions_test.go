@@ -165,6 +165,22 @@ func TestInvalidBindingClosesTheLastTenant(t *testing.T) {
 	box.Dropped(lab.Web, 443)
 }
 
+func TestAllowRuleWithAnInvalidTargetMatchesNothing(t *testing.T) {
+	t.Parallel()
+	l := started(t)
+	inert, box := lab.Allow("https://a.test"), l.Sandbox("a")
+	input := lab.DefaultDeny(inert, lab.Allow(lab.Other))
+	box.SetBinding(input).Want(http.StatusOK, "warnings", "egress[0]")
+	box.Activate(input).Passes(lab.Other, 443)
+	box.NXDomain("a.test")
+
+	box.PutPolicy(lab.DefaultDeny(inert, lab.Allow("b.test:443"))).Want(http.StatusBadRequest, "egress[1].target")
+	box.PutPolicy(lab.DefaultDeny(lab.Allow(lab.Web2), inert)).OK()
+	l.Egress.Restart()
+	wantPolicy(t, l, box, 2, "deny", lab.Web2, "https://a.test")
+	box.Passes(lab.Web2, 443)
+}
+
 func TestSubjectFollowsItsDevice(t *testing.T) {
 	t.Parallel()
 	lab.EachLayout(t, func(t *testing.T, l *lab.Lab) {
@@ -217,9 +233,9 @@ func TestBadEnvelopesNameTheFieldAndChangeNothing(t *testing.T) {
 		`{"egress":[{"action":"allow"}]}`:                             "egress[0]",
 		`{"egress":[{"action":"allow","target":"a.test","port":80}]}`: "port",
 		`{"egress":[],"allow_out":["a.test"]}`:                        "allow_out",
-		lab.DefaultDeny(lab.Allow("10.0.0.0/33")):                     "egress[0].target",
-		lab.DefaultDeny(lab.Allow("https://a.test")):                  "egress[0].target",
-		lab.DefaultDeny(lab.Allow("a.test:443")):                      "egress[0].target",
+		lab.DefaultAllow(lab.Deny("10.0.0.0/33")):                     "egress[0].target",
+		lab.DefaultAllow(lab.Deny("https://a.test")):                  "egress[0].target",
+		lab.DefaultAllow(lab.Deny("a.test:443")):                      "egress[0].target",
 		lab.DefaultDeny(lab.Allow(lab.Web, 0)):                        "egress[0].ports",
 		lab.DefaultDeny(lab.Deny("a.test", 443)):                      "egress[0]",
 	} {
