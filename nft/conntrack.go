@@ -1,10 +1,10 @@
 package nft
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
-	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -53,36 +53,54 @@ type FlowEdit struct {
 	ClearGeneration bool // so that each of its packets is judged
 }
 
-// Conntrack reads and edits the kernel's flow table, for one goroutine.
-type Conntrack struct{ socket *socket }
+// Conntrack reads and edits the kernel's flow table, for one goroutine. It has a socket
+// for each, so that it can send edits during a dump and need not keep them all.
+type Conntrack struct{ reader, editor *socket }
 
 // OpenConntrack connects to the kernel.
 func OpenConntrack() (*Conntrack, error) {
-	s, err := dial()
+	reader, err := dial()
 	if err != nil {
 		return nil, err
 	}
-	return &Conntrack{s}, nil
+	editor, err := dial()
+	if err != nil {
+		reader.close()
+		return nil, err
+	}
+	return &Conntrack{reader, editor}, nil
 }
 
-// Close releases the socket.
-func (c *Conntrack) Close() { c.socket.close() }
+// Close releases the sockets.
+func (c *Conntrack) Close() {
+	c.reader.close()
+	c.editor.close()
+}
 
-// Sweep shows every flow to judge and carries out what it says.
+// Sweep shows every flow to judge, and makes the edit that judge returns.
 func (c *Conntrack) Sweep(judge func(Flow) FlowEdit) error {
 	var edits []message
-	err := c.socket.dump(request(unix.NFNL_SUBSYS_CTNETLINK, ctMessageGet, unix.AF_UNSPEC), func(entry message) {
-		if fate := judge(parseFlow(entry.attributes())); fate != (FlowEdit{}) {
-			edits = append(edits, edit(entry, fate))
+	var failure error
+	flush := func() {
+		if len(edits) > 0 {
+			failure = cmp.Or(failure, c.apply(edits))
+		}
+		edits = edits[:0]
+	}
+	err := c.reader.dump(request(unix.NFNL_SUBSYS_CTNETLINK, ctMessageGet, unix.AF_UNSPEC), func(entry message) {
+		if edit := judge(parseFlow(entry.attributes())); edit != (FlowEdit{}) {
+			edits = append(edits, encodeEdit(entry, edit))
+		}
+		if len(edits) == editsPerDatagram {
+			flush()
 		}
 	})
 	if err != nil {
 		return fmt.Errorf("listing conntrack entries: %w", err)
 	}
-	for chunk := range slices.Chunk(edits, editsPerDatagram) {
-		if err := c.apply(chunk); err != nil {
-			return fmt.Errorf("editing conntrack entries: %w", err)
-		}
+	flush()
+	if failure != nil {
+		return fmt.Errorf("editing conntrack entries: %w", failure)
 	}
 	return nil
 }
@@ -117,28 +135,28 @@ func parseFlow(entry attributes) Flow {
 	return flow
 }
 
-func edit(entry message, fate FlowEdit) message {
+func encodeEdit(entry message, edit FlowEdit) message {
 	a := entry.attributes()
 	parts := [][]byte{attribute(ctaTupleOriginal|unix.NLA_F_NESTED, a.get(ctaTupleOriginal))}
 	if zone := a.get(ctaZone); zone != nil {
 		parts = append(parts, attribute(ctaZone, zone))
 	}
-	if fate.End {
+	if edit.End {
 		// With the id, a newer flow that has taken the same ports is spared.
 		return request(unix.NFNL_SUBSYS_CTNETLINK, ctMessageDelete, entry.family(), append(parts, attribute(ctaID, a.get(ctaID)))...)
 	}
-	parts = append(parts, attribute(ctaMark, be32(uint32(fate.SetGeneration)<<generationShift)), attribute(ctaMarkMask, be32(generationMask)))
+	parts = append(parts, attribute(ctaMark, be32(uint32(edit.SetGeneration)<<generationShift)), attribute(ctaMarkMask, be32(generationMask)))
 	return request(unix.NFNL_SUBSYS_CTNETLINK, ctMessageNew, entry.family(), parts...)
 }
 
 // apply sends edits without asking for acknowledgements. The kernel handles them
 // inside the send call, so what is there to read afterwards is all that failed.
 func (c *Conntrack) apply(edits []message) (failure error) {
-	if _, err := c.socket.send(edits...); err != nil {
+	if _, err := c.editor.send(edits...); err != nil {
 		return err
 	}
 	for {
-		datagram, err := c.socket.receive(unix.MSG_DONTWAIT)
+		datagram, err := c.editor.receive(unix.MSG_DONTWAIT)
 		if errors.Is(err, unix.EAGAIN) {
 			return failure
 		} else if err != nil {
