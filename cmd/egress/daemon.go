@@ -39,6 +39,7 @@ type daemon struct {
 	memory  *budget.Budget
 
 	table    *nft.Table
+	guarded  *guardedTable
 	hadTable bool
 	store    *store.Store
 	configs  *configs.Set
@@ -130,12 +131,13 @@ func (d *daemon) openEnforcer() error {
 	}
 	pod := d.pod()
 	pod.SearchDomains = d.search
+	d.guarded = newGuardedTable(d.table, d.log)
 	d.enforcer = enforce.New(enforce.Config{
 		Pod: pod, Scope: d.Scope, SlotInterface: d.SlotInterface, ProxyPort: proxyPort, LeaseGrace: d.LeaseGrace,
 		Resolvers: d.Upstreams, HadTable: d.hadTable,
 	}, enforce.Parts{
-		Table: d.table, Conntrack: conntrack, OpenMonitor: func() (enforce.Monitor, error) { return d.table.Monitor() },
-		ReadNamespace: devices.Look, Metrics: d.metrics, Log: d.log,
+		Table: d.guarded, Conntrack: conntrack, OpenMonitor: func() (enforce.Monitor, error) { return d.table.Monitor() },
+		ReadNamespace: d.readTopology, Metrics: d.metrics, Log: d.log,
 	})
 	d.views, d.refresher = d.enforcer.View, refresh.New(d.enforcer, d.resolver)
 	d.lookups = subjects.Lookups{Enforcer: d.enforcer, OnDeniedName: d.refresher.DenyName}
@@ -146,19 +148,21 @@ func (d *daemon) openRegistry() {
 	d.registry = subjects.New(subjects.Config{
 		PodPolicy: d.PodPolicy, WatchSlotPorts: d.Scope == nft.ScopeNode, StateDir: d.StateDir, ReplayWindow: subjects.DefaultReplayWindow,
 	}, subjects.Parts{
-		Enforcer: d.enforcer, Store: d.store, Relays: d.proxy, Configs: d.configs, FindDevice: devices.Find, WatchDevices: devices.Watch,
+		Enforcer: d.enforcer, Store: d.store, Relays: d.proxy, Configs: d.configs, FindDevice: devices.Find, WatchDevices: d.watchDevices,
 		OnPolicy: d.refresher.DenyAllNames, OnDeparture: d.events.Forget, Metrics: d.metrics, Log: d.log,
 	})
 }
 
+// redirectedTo returns every address, since the kernel redirects a packet to the
+// address of the device that it came in on. The ruleset keeps all other packets out.
 func (d *daemon) redirectedTo(port uint16) []netip.AddrPort {
+	addrs := []netip.AddrPort{netip.AddrPortFrom(netip.IPv4Unspecified(), port)}
 	if d.Profile != sidecar {
-		return []netip.AddrPort{netip.AddrPortFrom(netip.IPv4Unspecified(), port)}
+		return addrs
 	}
-	addrs := []netip.AddrPort{netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), port)}
 	if probe, err := net.ListenUDP("udp6", &net.UDPAddr{IP: net.IPv6loopback}); err == nil {
 		probe.Close()
-		addrs = append(addrs, netip.AddrPortFrom(netip.IPv6Loopback(), port))
+		addrs = append(addrs, netip.AddrPortFrom(netip.IPv6Unspecified(), port))
 	}
 	return addrs
 }
@@ -171,6 +175,10 @@ func (d *daemon) run(ctx context.Context) error {
 		d.probes.Open(api.Metrics(d.metrics, d.attributes(), d.enforcer.Status))
 		parts.Go(func() error { return d.probes.Serve(ctx) })
 	}
+	parts.Go(func() error {
+		d.guarded.guardNewPorts(ctx)
+		return nil
+	})
 	parts.Go(func() error { return d.start(ctx, parts) })
 	return parts.Wait()
 }

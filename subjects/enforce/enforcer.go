@@ -72,7 +72,7 @@ type Parts struct {
 	// OpenMonitor is called just before the first rebuild, which makes earlier changes irrelevant.
 	OpenMonitor func() (Monitor, error)
 
-	ReadNamespace func(slotInterface string) (devices.Survey, error)
+	ReadNamespace func(slotInterface string) (devices.Topology, error)
 	Metrics       prometheus.Registerer
 	Log           *zap.Logger
 }

@@ -22,7 +22,7 @@ func wholeView(v *state.View) nft.Change {
 }
 
 func topologyOf(v *state.View) *nft.Topology {
-	return &nft.Topology{Nets: v.Pod.SlotNets, BridgePorts: v.BridgePorts, Trusted: v.Trusted}
+	return &nft.Topology{Nets: v.Pod.SlotNets, BridgePorts: v.BridgePorts, Trusted: v.Trusted, Routing: v.Routing}
 }
 
 func kernelSubject(v *state.View, s *state.Subject) nft.Subject {

@@ -78,7 +78,7 @@ func (r *rig) start() {
 	metrics := prometheus.NewRegistry()
 	enforcer := enforce.New(enforce.Config{SlotInterface: lab.Bridge, ProxyPort: 15354, LeaseGrace: time.Minute, HadTable: hadTable}, enforce.Parts{
 		Table: faultyTable{table, &r.faults}, Conntrack: faultyConntrack{conntrack, &r.faults},
-		OpenMonitor: func() (enforce.Monitor, error) { return monitor, nil }, ReadNamespace: devices.Look, Metrics: metrics, Log: zap.NewNop(),
+		OpenMonitor: func() (enforce.Monitor, error) { return monitor, nil }, ReadNamespace: devices.ReadTopology, Metrics: metrics, Log: zap.NewNop(),
 	})
 	registry := subjects.New(subjects.Config{ReplayWindow: time.Hour}, subjects.Parts{
 		Enforcer: enforcer, Store: store.New(faultyFiles{r.disk, &r.faults}), Relays: outside{}, Configs: outside{},

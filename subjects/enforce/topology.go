@@ -19,7 +19,7 @@ const maxTrusted = 128
 // topology works out what a view says about the network around the subjects.
 type topology struct {
 	cfg           Config
-	readNamespace func(slotInterface string) (devices.Survey, error)
+	readNamespace func(slotInterface string) (devices.Topology, error)
 
 	mu       sync.Mutex       // guards the lists below, each of which has its oldest item first
 	slotNets []netip.Prefix   // that bindings have named
@@ -68,7 +68,8 @@ func (e *Enforcer) UpdateTopology() error {
 			return step{}, err
 		}
 		s := step{editView: func(d state.Draft) { *d.View = *next.View }}
-		if !slices.Equal(next.Pod.SlotNets, v.Pod.SlotNets) || !slices.Equal(next.BridgePorts, v.BridgePorts) || !slices.Equal(next.Trusted, v.Trusted) {
+		if !slices.Equal(next.Pod.SlotNets, v.Pod.SlotNets) || !slices.Equal(next.BridgePorts, v.BridgePorts) ||
+			!slices.Equal(next.Trusted, v.Trusted) || !next.Routing.Equal(v.Routing) {
 			s.change.Topology = topologyOf(next.View)
 		}
 		return s, nil
@@ -101,6 +102,7 @@ func (t *topology) readInto(d state.Draft) error {
 		d.Pod = &pod
 	}
 	d.Trusted, d.HasSlotInterface = slices.Concat(t.trusted, t.cfg.Resolvers), found.HasSlotInterface
+	d.Routing = found.Routing
 	if t.cfg.Scope == nft.ScopeNode {
 		d.BridgePorts = found.SlotPorts
 	}

@@ -70,7 +70,7 @@ func (d Dials) goesStraightOut(v *state.View, flow nft.Flow) bool {
 	switch {
 	case flow.To.Port == policy.PortDNS, flow.To.TCP && flow.RedirectPort == d.ProxyPort:
 		return false
-	case v.Pod.Sidecar && (flow.Generation == nft.OwnGeneration || !slices.Contains(v.Pod.Addrs, flow.Source)):
+	case v.Pod.Sidecar && (flow.Generation == nft.OwnGeneration || flow.Generation == 0 && !slices.Contains(v.Pod.Addrs, flow.Source)):
 		return false // the daemon's own flow, or an inbound one
 	}
 	return !v.Pod.Local(flow.To.Addr)

@@ -20,7 +20,8 @@ type View struct {
 	Overlay *policy.Overlay
 
 	HasSlotInterface bool
-	BridgePorts      []string         // of the slot bridge, where the rules name them
+	BridgePorts      []string // of the slot bridge, where the rules name them
+	Routing          policy.Routing
 	Trusted          []netip.AddrPort // where a sidecar's own sockets may go
 
 	// GenerationsIssued is how many generations had been issued when the view was published.

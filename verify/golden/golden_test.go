@@ -33,8 +33,9 @@ var (
 	allowList = lab.DefaultDeny(
 		lab.Allow("a.test"), lab.Allow("b.test", 22),
 		lab.Deny("198.18.0.1"), lab.Deny("198.18.0.2", 80),
-		lab.Allow("198.18.0.0/24"), lab.Allow("198.18.1.0/24", 443))
-	denyList = lab.DefaultAllow(lab.Deny("198.18.0.0/24"))
+		lab.Allow("198.18.0.0/24"), lab.Allow("198.18.1.0/24", 443, 444), lab.Allow("198.18.2.1", 1, 3, 5, 7, 9))
+	denyList     = lab.DefaultAllow(lab.Deny("198.18.0.0/24"))
+	otherDialect = `{"allow_out":["a.test","198.18.0.0/24"],"deny_out":["0.0.0.0/0"]}`
 )
 
 func newLab(t *testing.T, options ...lab.Option) *lab.Lab {
@@ -54,23 +55,25 @@ func takeLeases(host *lab.Host) {
 	host.Resolves("b.test", lab.Web2)
 }
 
-func fastSandboxPod(t *testing.T) *lab.Lab {
+func fastSandboxPod(t *testing.T, settings lab.Settings) (*lab.Lab, *lab.Host) {
 	l := newLab(t)
-	l.Egress.Start(lab.Settings{"POD_PORTS": "8080"})
-	takeLeases(l.Sandbox("a").Activate(allowList).Host)
+	l.Egress.Start(lab.Settings{"POD_PORTS": "8080"}, settings)
+	box := l.Sandbox("a").Activate(allowList)
 	l.Sandbox("b").Activate(denyList)
+	l.Sandbox("c").Activate(otherDialect)
 	l.Sandbox("not-ready").SetBinding(denyList).OK()
-	return l
+	return l, box.Host
 }
 
-func sidecarPod(t *testing.T) *lab.Lab {
-	l := newLab(t, lab.IPv6(), lab.LateBridge())
-	l.Egress.Start(lab.Settings{"PROFILE": "sidecar", "RULES": allowList, "NAMESERVER_EXEMPT": lab.Resolver2})
-	takeLeases(l.Pod)
-	return l
+func sidecarPod(t *testing.T, settings lab.Settings) (*lab.Lab, *lab.Host) {
+	l := newLab(t, lab.IPv6())
+	l.Sandbox("nested")
+	l.Egress.Start(lab.Settings{"PROFILE": "sidecar", "RULES": allowList, "NAMESERVER_EXEMPT": lab.Resolver2}, settings)
+	return l, l.Pod
 }
 
-var profiles = map[string]func(*testing.T) *lab.Lab{"fast-sandbox": fastSandboxPod, "sidecar": sidecarPod}
+// profiles start a daemon, and return the host whose policy is allowList.
+var profiles = map[string]func(*testing.T, lab.Settings) (*lab.Lab, *lab.Host){"fast-sandbox": fastSandboxPod, "sidecar": sidecarPod}
 
 // recordedWith is the nft that wrote the files. Other versions word some rules differently.
 const recordedWith = "v1.0.6"
@@ -83,7 +86,9 @@ func TestTheRulesetIsAsRecorded(t *testing.T) {
 	for name, start := range profiles {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			compare(t, filepath.Join("testdata", name+".nft"), normalise(ourTables(start(t))))
+			l, workload := start(t, nil)
+			takeLeases(workload)
+			compare(t, filepath.Join("testdata", name+".nft"), normalise(ourTables(l)))
 		})
 	}
 }
@@ -111,8 +116,10 @@ var volatile = []struct {
 }
 
 var (
-	elementList = regexp.MustCompile(`(?s)elements = \{ (.*?) \}\n`)
-	markOrMask  = regexp.MustCompile(`0x[0-9a-f]{4}(0000|ffff)\b`)
+	// Packets fill a dynamic set.
+	dynamicElements = regexp.MustCompile(`(flags dynamic[^}]*?)\t\telements = \{[^}]*\}\n`)
+	elementList     = regexp.MustCompile(`(?s)elements = \{ (.*?) \}\n`)
+	markOrMask      = regexp.MustCompile(`0x[0-9a-f]{4}(0000|ffff)\b`)
 )
 
 // normalise blanks what is volatile, and sorts set elements, which the kernel
@@ -121,6 +128,7 @@ func normalise(listing string) string {
 	for _, v := range volatile {
 		listing = v.pattern.ReplaceAllString(listing, v.with)
 	}
+	listing = dynamicElements.ReplaceAllString(listing, "$1")
 	listing = markOrMask.ReplaceAllStringFunc(listing, func(mark string) string {
 		if upper := mark[2:6]; upper == "0000" || upper == "ffff" {
 			return mark
