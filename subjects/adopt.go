@@ -8,6 +8,7 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+	"time"
 
 	"go.uber.org/zap"
 
@@ -45,6 +46,7 @@ func (r *Registry) Adopt(overlay *policy.Overlay) error {
 			r.quarantined.set(s.UID, true)
 			r.unstored.set(s.UID, true)
 		}
+		r.settleCharge(s.UID)
 		r.parts.OnPolicy(s.UID)
 		if v.Pod.Sidecar {
 			r.logWarnings(s.UID, v.Rules(s.Policy).Warnings())
@@ -97,15 +99,21 @@ func (r *Registry) loadPod() (enforce.Stored, error) {
 	return enforce.Stored{Subjects: []state.Registration{s}}, nil
 }
 
-func (r *Registry) loadBook(s state.Registration) (claims []leases.Saved, overlay string) {
-	book, err := r.parts.Store.LoadBook(s.UID)
-	if err != nil {
+func (r *Registry) loadBook(s state.Registration) (_ *leases.Book, digest string) {
+	file, err := r.parts.Store.OpenBook(s.UID)
+	if err == nil {
+		defer file.Close()
+		var book *leases.Book
+		var header leases.Header
+		book, header, err = r.parts.LeaseQuota.Decode(s.UID, r.cfg.LeaseGrace, file, time.Now())
+		if err == nil && header == bookHeader(s.Fence, header.Overlay) {
+			return book, header.Overlay
+		}
+	}
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		r.parts.Log.Warn("a lease book cannot be read; its leases go at the next change", zap.String("subject", s.UID), zap.Error(err))
 	}
-	if book.Fence != s.Fence {
-		return nil, ""
-	}
-	return book.Claims, book.Overlay
+	return r.parts.LeaseQuota.NewBook(s.UID, r.cfg.LeaseGrace), ""
 }
 
 // parkUnreplayed closes the adopted subjects that the Fastlet does not confirm

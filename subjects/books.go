@@ -9,15 +9,15 @@ import (
 
 	"fastlet-egress/internal/background"
 	"fastlet-egress/subjects/leases"
-	"fastlet-egress/subjects/store"
+	"fastlet-egress/subjects/state"
 )
 
 const (
 	bookSavePeriod = time.Second
 	bookRetryPause = 5 * time.Second
 
-	// claimsPerPeriod spaces out the writes of a large book that keeps changing.
-	claimsPerPeriod = 1000
+	// addressesPerPeriod spaces out the writes of a large book that keeps changing.
+	addressesPerPeriod = 1000
 )
 
 // savedBook is what the disk has of a subject's book.
@@ -30,6 +30,9 @@ type savedBook struct {
 
 // saveBooks stores the lease books that have changed, once a period and once more when ctx ends.
 func (r *Registry) saveBooks(ctx context.Context) {
+	if r.cfg.StateInMemory {
+		return // no later process could read them
+	}
 	saved := map[string]savedBook{}
 	background.Every(ctx, bookSavePeriod, func() { r.saveChangedBooks(saved) })
 	maps.DeleteFunc(saved, func(_ string, last savedBook) bool { return time.Now().Before(last.notBefore) }) // the last round cannot wait
@@ -56,20 +59,25 @@ func (r *Registry) saveChangedBooks(saved map[string]savedBook) {
 	}
 }
 
+func bookHeader(fence state.Fence, leaseDigest string) leases.Header {
+	return leases.Header{RuntimeInstanceID: fence.Incarnation, AttachmentID: fence.Attachment, Overlay: leaseDigest}
+}
+
 func (r *Registry) saveBook(uid string, last savedBook) savedBook {
 	v := r.view()
 	s := v.Subject(uid)
 	if !s.Active() {
 		return savedBook{}
 	}
-	version, claims := s.Book.Version(), s.Book.Save()
+	version := s.Book.Version()
+	addresses, _ := s.Book.Size()
 	var err error
-	if len(claims) == 0 {
+	if s.Book.Empty() {
 		err = r.parts.Store.DeleteBook(uid)
 	} else {
-		err = r.parts.Store.SaveBook(uid, store.Book{Fence: s.Fence, Overlay: v.Overlay.Digest, Claims: claims})
+		err = r.parts.Store.SaveBook(uid, s.Book, bookHeader(s.Fence, v.Overlay.LeaseDigest))
 	}
-	next := time.Now().Add(time.Duration(len(claims)/claimsPerPeriod) * bookSavePeriod)
+	next := time.Now().Add(time.Duration(addresses/addressesPerPeriod) * bookSavePeriod)
 	if err == nil {
 		return savedBook{book: s.Book, version: version, notBefore: next}
 	}

@@ -26,6 +26,13 @@ func (r *Registry) change(ctx context.Context, prev *state.Subject, next state.R
 		}
 	}
 
+	if prev == nil || prev.Policy != next.Policy {
+		if err := r.reserveMemory(next.UID, next.Policy); err != nil {
+			return result, err
+		}
+		defer r.settleCharge(next.UID)
+	}
+
 	start := time.Now()
 	saves := next.Policy != nil && (prev == nil || prev.Record != next.Record)
 	if saves {
@@ -72,6 +79,7 @@ func (r *Registry) restoreRecord(prev *state.Subject) error {
 func (r *Registry) closeSubject(prev *state.Subject, next state.Registration) error {
 	err := r.parts.Enforcer.Close(next)
 	r.endConnections(prev)
+	r.settleCharge(prev.UID)
 	return err
 }
 
@@ -79,6 +87,7 @@ func (r *Registry) closeSubject(prev *state.Subject, next state.Registration) er
 func (r *Registry) unregister(s *state.Subject) error {
 	err := r.parts.Enforcer.Remove(s.UID)
 	r.endConnections(s)
+	r.settleCharge(s.UID)
 	r.parts.OnDeparture(s.UID)
 	return err
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/subjects"
 	"fastlet-egress/subjects/devices"
@@ -141,9 +142,18 @@ func (f *fakes) findDevice(name string) (device devices.Device, _ error) {
 // rig is a running registry over fakes, on the clock of a synctest bubble.
 type rig struct {
 	*subjects.Registry
-	t     *testing.T
-	fakes *fakes
-	stop  func()
+	t      *testing.T
+	fakes  *fakes
+	memory *budget.Account
+	stop   func()
+}
+
+// subjectCost makes each rule of a policy cost 10 MiB.
+func subjectCost(p *policy.Policy) budget.Cost {
+	if p == nil {
+		return budget.Cost{Heap: budget.KiB}
+	}
+	return budget.Cost{Heap: budget.KiB, Kernel: 10 * budget.MiB * budget.Bytes(p.Len())}
 }
 
 func withRig(t *testing.T, test func(*rig)) {
@@ -157,10 +167,12 @@ func withRig(t *testing.T, test func(*rig)) {
 
 func (r *rig) start() {
 	f := r.fakes
+	r.memory = budget.New(256*budget.MiB, nil).Account(budget.Policies)
 	f.current.Store(state.NewDraft(policy.Pod{}, &policy.Overlay{}).View)
 	registry := subjects.New(subjects.Config{ReplayWindow: subjects.DefaultReplayWindow}, subjects.Parts{
 		Enforcer: f, Store: store.New(files{f}), Relays: f, Configs: f,
 		FindDevice: f.findDevice, WatchDevices: func(context.Context, func(devices.Change)) {}, // every event is lost
+		Memory: r.memory, SubjectCost: subjectCost, LeaseQuota: leases.NewQuota(nil),
 		OnPolicy: func(string) {}, OnDeparture: func(string) {}, Metrics: prometheus.NewRegistry(), Log: zap.NewNop(),
 	})
 	r.Registry = registry

@@ -3,10 +3,12 @@ package subjects_test
 import (
 	"errors"
 	"net/netip"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/subjects"
 	"fastlet-egress/subjects/leases"
@@ -130,5 +132,22 @@ func TestChangedBookIsSavedEachSecondAndAtTheEnd(t *testing.T) {
 		r.must(r.expectCalls(wait))
 		earn("b.test")
 		r.must(r.expectCalls(func() error { r.stop(); return nil }, "write leases/a.json"))
+	})
+}
+
+func TestPolicyIsChargedBeforeItIsStored(t *testing.T) {
+	withRig(t, func(r *rig) {
+		withRules := func(count int) string {
+			return `{"egress":[` + strings.Repeat(`{"target":"a.test"},`, count-1) + `{"target":"b.test"}]}`
+		}
+		r.must(r.bind("a", withRules(2)))
+		err := r.expectCalls(func() error { return r.bind("a", withRules(4)) })
+		r.expect(errors.Is(err, subjects.ErrConflict) && strings.Contains(err.Error(), "needs 20.0 MiB"), "the refusal says what is needed")
+		r.fakes.fail("put", syscall.ENOMEM)
+		r.expect(r.bind("a", withRules(3)) != nil && r.memory.Held() == 20*budget.MiB+budget.KiB, "a change that fails is not charged")
+		r.restart()
+		r.expect(r.memory.Held() == 20*budget.MiB+budget.KiB, "an adopted subject is charged")
+		r.must(r.Remove("a", fence))
+		r.expect(r.memory.Held() == 0, "a removal gives all back")
 	})
 }

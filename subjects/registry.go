@@ -9,9 +9,11 @@ import (
 	"go.uber.org/zap"
 
 	"fastlet-egress/internal/background"
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/subjects/devices"
 	"fastlet-egress/subjects/enforce"
+	"fastlet-egress/subjects/leases"
 	"fastlet-egress/subjects/state"
 	"fastlet-egress/subjects/store"
 )
@@ -26,6 +28,11 @@ type Config struct {
 
 	// StateDir is a folder that no snapshot may be written to.
 	StateDir string
+
+	// StateInMemory says that the store does not outlast the process.
+	StateInMemory bool
+
+	LeaseGrace time.Duration
 
 	// ReplayWindow is how long an adopted subject is enforced without the Fastlet confirming it.
 	ReplayWindow time.Duration
@@ -63,7 +70,7 @@ type Configs interface {
 	Policy(id string) (*policy.Policy, bool)
 }
 
-// Parts are what a registry works with. All are required.
+// Parts are what a registry works with. All but Memory are required.
 type Parts struct {
 	Enforcer Enforcer
 	Store    *store.Store
@@ -78,15 +85,23 @@ type Parts struct {
 	// OnDeparture hears of each subject that leaves, before its UID can be bound again.
 	OnDeparture func(uid string)
 
+	// Memory pays for each subject what SubjectCost says of its policy, which may be nil.
+	Memory      *budget.Account
+	SubjectCost func(*policy.Policy) budget.Cost
+
+	// LeaseQuota is the enforcer's.
+	LeaseQuota *leases.Quota
+
 	Metrics prometheus.Registerer
 	Log     *zap.Logger
 }
 
 // Registry is the set of subjects. It is safe for concurrent use. Call Adopt once, then Run.
 type Registry struct {
-	cfg   Config
-	parts Parts
-	locks keyLocks
+	cfg    Config
+	parts  Parts
+	locks  keyLocks
+	memory *budget.MemoryQuota
 
 	// What is known about UIDs whether or not they are registered.
 	quarantined uidSet
@@ -96,7 +111,7 @@ type Registry struct {
 
 // New returns a registry with no subjects. It touches nothing yet.
 func New(cfg Config, parts Parts) *Registry {
-	r := &Registry{cfg: cfg, parts: parts}
+	r := &Registry{cfg: cfg, parts: parts, memory: newPolicyQuota(parts.Memory)}
 	registerMetrics(parts.Metrics, r)
 	return r
 }

@@ -26,6 +26,7 @@ import (
 	"fastlet-egress/subjects/configs"
 	"fastlet-egress/subjects/devices"
 	"fastlet-egress/subjects/enforce"
+	"fastlet-egress/subjects/leases"
 	"fastlet-egress/subjects/refresh"
 	"fastlet-egress/subjects/state"
 	"fastlet-egress/subjects/store"
@@ -47,11 +48,12 @@ type daemon struct {
 	resolver *resolver.Resolver
 	search   []policy.Name
 
-	enforcer  *enforce.Enforcer
-	views     state.Views
-	refresher *refresh.Refresher
-	lookups   subjects.Lookups
-	registry  *subjects.Registry
+	leaseQuota *leases.Quota
+	enforcer   *enforce.Enforcer
+	views      state.Views
+	refresher  *refresh.Refresher
+	lookups    subjects.Lookups
+	registry   *subjects.Registry
 
 	dns         *dns.Server
 	proxy       *proxy.Server
@@ -129,6 +131,7 @@ func (d *daemon) openEnforcer() error {
 	if err != nil {
 		return err
 	}
+	d.leaseQuota = leases.NewQuota(d.memory.Account(budget.Leases))
 	pod := d.pod()
 	pod.SearchDomains = d.search
 	d.guarded = newGuardedTable(d.table, d.log)
@@ -137,18 +140,20 @@ func (d *daemon) openEnforcer() error {
 		Resolvers: d.Upstreams, HadTable: d.hadTable,
 	}, enforce.Parts{
 		Table: d.guarded, Conntrack: conntrack, OpenMonitor: func() (enforce.Monitor, error) { return d.table.Monitor() },
-		ReadNamespace: d.readTopology, Metrics: d.metrics, Log: d.log,
+		ReadNamespace: d.readTopology, LeaseQuota: d.leaseQuota, Metrics: d.metrics, Log: d.log,
 	})
-	d.views, d.refresher = d.enforcer.View, refresh.New(d.enforcer, d.resolver)
+	d.views, d.refresher = d.enforcer.View, refresh.New(d.enforcer, d.resolver, d.LeaseGrace, d.memory.Account(budget.Lookups))
 	d.lookups = subjects.Lookups{Enforcer: d.enforcer, OnDeniedName: d.refresher.DenyName}
 	return nil
 }
 
 func (d *daemon) openRegistry() {
 	d.registry = subjects.New(subjects.Config{
-		PodPolicy: d.PodPolicy, WatchSlotPorts: d.Scope == nft.ScopeNode, StateDir: d.StateDir, ReplayWindow: subjects.DefaultReplayWindow,
+		PodPolicy: d.PodPolicy, WatchSlotPorts: d.Scope == nft.ScopeNode, StateDir: d.StateDir, StateInMemory: d.StateDir == "",
+		LeaseGrace: d.LeaseGrace, ReplayWindow: subjects.DefaultReplayWindow,
 	}, subjects.Parts{
 		Enforcer: d.enforcer, Store: d.store, Relays: d.proxy, Configs: d.configs, FindDevice: devices.Find, WatchDevices: d.watchDevices,
+		Memory: d.memory.Account(budget.Policies), SubjectCost: nft.SubjectCost, LeaseQuota: d.leaseQuota,
 		OnPolicy: d.refresher.DenyAllNames, OnDeparture: d.events.Forget, Metrics: d.metrics, Log: d.log,
 	})
 }

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"math"
 	"os"
 	"runtime/debug"
@@ -11,7 +12,7 @@ import (
 	"fastlet-egress/internal/budget"
 )
 
-// openBudget takes the container's memory limit or, without one, the machine's memory.
+// openBudget takes MEMORY_LIMIT, or the container's limit, or else the machine's memory.
 func (d *daemon) openBudget() {
 	limit, err := memlimit.ApplyFallback(memlimit.FromCgroup, memlimit.FromSystem)()
 	if err != nil {
@@ -21,7 +22,7 @@ func (d *daemon) openBudget() {
 	if debug.SetMemoryLimit(-1) != math.MaxInt64 {
 		setHeapLimit = nil // GOMEMLIMIT is set
 	}
-	d.memory = budget.New(budget.Bytes(limit), setHeapLimit)
+	d.memory = budget.New(cmp.Or(d.MemoryLimit, budget.Bytes(limit)), setHeapLimit)
 
 	usage := prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: "egress_memory_usage_bytes", Help: "The working set of the process's cgroup, or NaN if it cannot be read."}, func() float64 {
 		if usage, err := budget.CgroupUsage(os.DirFS("/")); err == nil {

@@ -5,7 +5,6 @@ import (
 	"math/rand/v2"
 	"net/netip"
 	"slices"
-	"time"
 
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/nft"
@@ -21,8 +20,8 @@ type Stored struct {
 	// SlotNets are the ranges that any record names.
 	SlotNets []netip.Prefix
 
-	// LoadBook returns a subject's saved leases, and the digest of the overlay that they were earned under.
-	LoadBook func(state.Registration) (claims []leases.Saved, overlay string)
+	// LoadBook returns a subject's saved lease book, and the digest of the rules that it was earned under.
+	LoadBook func(state.Registration) (book *leases.Book, digest string)
 }
 
 // Adopt puts the overlay in force, together with the stored subjects that the
@@ -102,23 +101,19 @@ func (p *planner) adopt(v *state.View, recorded state.Registration, left *nft.In
 		return s
 	}
 
-	claims, bookOverlay := stored.LoadBook(recorded)
+	book, earnedUnder := stored.LoadBook(recorded)
 	p.activations++
-	s.Activation, s.Book = p.activations, leases.Restore(p.leaseGrace, claims, time.Now())
+	s.Activation, s.Book = p.activations, book
 	now := fingerprintOf(&s.Registration, v.Overlay)
-	var reloaded, rejudge bool
+	rejudge := false
 	if left == nil {
 		s.Generation = p.generations.after(0)
 	} else {
-		revised := then.policy != now.policy
-		s.Generation, reloaded = uint16(left.Generation), then.overlay != now.overlay
+		revised, reloaded := then.policy != now.policy, then.overlay != now.overlay
+		s.Generation = uint16(left.Generation)
 		rejudge = left.HalfChanged || revised && s.DropEstablished || (revised || reloaded) && alwaysRejudges(v, s)
 	}
-	mode := leases.Keep
-	if reloaded || bookOverlay != v.Overlay.Digest {
-		mode = leases.DropAll
-	}
-	p.rework(v, s, rejudge, mode)
+	p.rework(v, s, rejudge, leaseMode(earnedUnder, v.Overlay)).editBook() // the rebuild sends the whole book
 	if then == now {
 		held := make([]leases.Element, len(left.Leases))
 		for i, lease := range left.Leases {

@@ -94,19 +94,16 @@ func (p *planner) admit(v *state.View, group *answerGroup) step {
 		answers, outcomes = append(answers, answer), append(outcomes, &group.outcomes[i])
 	}
 	edit, judged := s.Book.Admit(rules, answers, now)
+	result := p.leaseStep(s, edit)
+	isLeased := func(a policy.TimedAddr) bool { return len(rules.LeaseKeys(a.Addr, s.Book.Lease(a.Addr, now))) > 0 }
 	for i, outcome := range judged {
 		if outcome.Err == nil && outcome.Allowed {
 			outcome.Err = outcome.Fault
 		}
 		*outcomes[i] = outcome
+		// Under default deny even an answer with no address counts, so that an AAAA question fails with the name's A question.
+		needsLease := !s.Policy.DefaultAllow() || slices.ContainsFunc(answers[i].Addrs, isLeased)
+		result.reliesOnKernel = result.reliesOnKernel || outcome.Allowed && len(outcome.Servers) == 0 && needsLease
 	}
-	isLeased := func(a policy.TimedAddr) bool { return len(rules.LeaseKeys(a.Addr, s.Book.Lease(a.Addr, now))) > 0 }
-	return step{
-		change:         leaseChange(s, edit),
-		reliesOnKernel: slices.ContainsFunc(answers, func(a leases.Answer) bool { return slices.ContainsFunc(a.Addrs, isLeased) }),
-		editBook: func() {
-			edit.Apply()
-			p.metrics.countEvictions(edit)
-		},
-	}
+	return result
 }

@@ -23,6 +23,7 @@ import (
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/nft"
 	"fastlet-egress/subjects/devices"
+	"fastlet-egress/subjects/leases"
 	"fastlet-egress/subjects/state"
 )
 
@@ -73,6 +74,7 @@ type Parts struct {
 	OpenMonitor func() (Monitor, error)
 
 	ReadNamespace func(slotInterface string) (devices.Topology, error)
+	LeaseQuota    *leases.Quota
 	Metrics       prometheus.Registerer
 	Log           *zap.Logger
 }
@@ -96,7 +98,7 @@ type Enforcer struct {
 func New(cfg Config, parts Parts) *Enforcer {
 	e := &Enforcer{cfg: cfg, log: parts.Log, openMonitor: parts.OpenMonitor, answers: pendingAnswers{groups: map[uint64]*answerGroup{}}}
 	e.metrics = newMetrics(parts.Metrics, e.Status)
-	e.planner = &planner{leaseGrace: cfg.LeaseGrace, metrics: e.metrics}
+	e.planner = &planner{leaseGrace: cfg.LeaseGrace, leaseQuota: parts.LeaseQuota, metrics: e.metrics}
 	e.topology = &topology{cfg: cfg, readNamespace: parts.ReadNamespace}
 	e.sweeper = newSweeper(cfg, parts, e.View, &e.planner.generations, e.metrics)
 	e.writer = newWriter(cfg, parts, e.sweeper, &e.planner.generations, e.metrics)

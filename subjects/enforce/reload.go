@@ -11,7 +11,7 @@ import (
 )
 
 // Reload puts a new overlay in force: one transaction rewrites every subject and
-// the port cap, and drops the leases. If it fails, the old overlay stays. It returns
+// the port cap, and drops the leases unless the edit keeps them. If it fails, the old overlay stays. It returns
 // the subjects whose connections are to be judged again, as Put does. Calls must not overlap.
 func (e *Enforcer) Reload(ctx context.Context, overlay *policy.Overlay) (rejudge []netip.Addr, err error) {
 	if overlay == e.View().Overlay {
@@ -43,13 +43,15 @@ func (p *planner) reload(v *state.View, overlay *policy.Overlay) (_ step, rejudg
 	next := v.Edit()
 	next.Overlay = overlay
 	var change nft.Change
-	leasesStay := false
+	var bookEdits []func()
+	mode, leasesStay := leaseMode(v.Overlay.LeaseDigest, overlay), false
 	for prev := range v.Subjects() {
 		s := new(*prev)
 		if s.Active() {
 			rejudge := alwaysRejudges(next.View, s)
-			edit := p.rework(next.View, s, rejudge, leases.DropAll)
-			change.Grant, change.Revoke = append(change.Grant, edit.Grant...), append(change.Revoke, edit.Revoke...)
+			edit := p.rework(next.View, s, rejudge, mode)
+			bookEdits = append(bookEdits, edit.editBook)
+			change.Grant, change.Revoke = append(change.Grant, edit.change.Grant...), append(change.Revoke, edit.change.Revoke...)
 			leasesStay = leasesStay || len(s.Book.Held()) > 0
 			if rejudge {
 				rejudged = append(rejudged, s.Network.Addr)
@@ -62,5 +64,19 @@ func (p *planner) reload(v *state.View, overlay *policy.Overlay) (_ step, rejudg
 	if !leasesStay {
 		change.DropLeases, change.Revoke = true, nil
 	}
-	return step{change: change, editView: func(d state.Draft) { *d.View = *next.View }}, rejudged
+	editBooks := func() {
+		for _, edit := range bookEdits {
+			edit()
+		}
+	}
+	return step{change: change, editBook: editBooks, editView: func(d state.Draft) { *d.View = *next.View }}, rejudged
+}
+
+// leaseMode says what an overlay does to the leases that were earned under a digest.
+// Books of format 1 name the overlay's whole digest.
+func leaseMode(earnedUnder string, overlay *policy.Overlay) leases.Mode {
+	if overlay.KeepLeases || earnedUnder == overlay.LeaseDigest || earnedUnder == overlay.Digest {
+		return leases.Keep
+	}
+	return leases.DropAll
 }

@@ -52,10 +52,6 @@ func kernelLeases(s *state.Subject, elements []leases.Element) []nft.LeaseElemen
 	return list
 }
 
-func leaseChange(s *state.Subject, edit leases.Edit) nft.Change {
-	return nft.Change{Grant: kernelLeases(s, edit.Grant), Revoke: kernelLeases(s, edit.Revoke)}
-}
-
 // fingerprint is kept in the kernel with each subject. A record is written before
 // or after the kernel changes, never with it, so after a crash only the
 // fingerprint can say what the kernel was really enforcing.

@@ -30,8 +30,7 @@ func (e *Enforcer) renewLeases(ctx context.Context) {
 				if s == nil {
 					return step{}, nil
 				}
-				edit := s.Book.Renew(now.Rules(s.Policy), used, seen, time.Now())
-				return step{change: leaseChange(s, edit), editBook: edit.Apply}, nil
+				return e.planner.leaseStep(s, s.Book.Renew(now.Rules(s.Policy), used, seen, time.Now())), nil
 			}})
 		}
 		_ = e.writer.queue.do(jobs...) // the writer reports a failure, and the next period tries again
@@ -42,10 +41,8 @@ func (e *Enforcer) renewLeases(ctx context.Context) {
 func (e *Enforcer) readUses(v *state.View) (map[*state.Subject]map[netip.Addr]leases.Use, error) {
 	uses := map[*state.Subject]map[netip.Addr]leases.Use{}
 	for s := range v.Subjects() {
-		if s.Active() {
-			if addresses, aliases := s.Book.Size(); addresses+aliases > 0 {
-				uses[s] = map[netip.Addr]leases.Use{}
-			}
+		if s.Active() && !s.Book.Empty() {
+			uses[s] = map[netip.Addr]leases.Use{}
 		}
 	}
 	if len(uses) == 0 {
@@ -56,6 +53,8 @@ func (e *Enforcer) readUses(v *state.View) (map[*state.Subject]map[netip.Addr]le
 			use := leases.Open
 			if flow.Live {
 				use = leases.LiveTCP
+			} else if flow.To.TCP && !flow.Unanswered {
+				use = leases.ClosedTCP
 			}
 			uses[s][flow.To.Addr] = max(uses[s][flow.To.Addr], use)
 		}

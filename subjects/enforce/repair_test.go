@@ -164,6 +164,7 @@ func TestDriftIsRepairedWithTheLeases(t *testing.T) {
 func TestCachedAnswerFailsWhileItsLeaseIsLost(t *testing.T) {
 	r := newRig(t)
 	box, cached := r.create(r.Sandbox("a"), firstPolicy), answer("a.test", leased)
+	open := r.create(r.Sandbox("open"), lab.DefaultAllow())
 	admit := func(answer policy.Resolution) error {
 		asker, _ := r.ask(box, "a.test")
 		_, err := r.Admit(t.Context(), asker, answer)
@@ -177,7 +178,7 @@ func TestCachedAnswerFailsWhileItsLeaseIsLost(t *testing.T) {
 	r.Eventually("health shows it", func() bool { return r.Status().Require(state.Serving) != nil })
 	r.expect(admit(cached) != nil, "no answer is given for a lease that the kernel has lost")
 	r.expect(r.activate(box) != nil, "a replayed activation is not confirmed either")
-	r.expect(admit(policy.Resolution{Name: "a.test"}) == nil, "an answer that needs no lease is given")
+	r.expect(r.resolve(open, "a.test", leased) == nil, "an answer that needs no lease is given")
 
 	r.faults.clear()
 	r.awaitState(box, withLease)

@@ -19,6 +19,7 @@ import (
 	"fastlet-egress/subjects"
 	"fastlet-egress/subjects/devices"
 	"fastlet-egress/subjects/enforce"
+	"fastlet-egress/subjects/leases"
 	"fastlet-egress/subjects/state"
 	"fastlet-egress/subjects/store"
 	"fastlet-egress/verify/isolate"
@@ -75,13 +76,14 @@ func (r *rig) start() {
 	table := r.table
 	hadTable, err := table.EnsureClosed()
 	r.must(err)
-	metrics := prometheus.NewRegistry()
+	metrics, quota := prometheus.NewRegistry(), leases.NewQuota(nil)
 	enforcer := enforce.New(enforce.Config{SlotInterface: lab.Bridge, ProxyPort: 15354, LeaseGrace: time.Minute, HadTable: hadTable}, enforce.Parts{
 		Table: faultyTable{table, &r.faults}, Conntrack: faultyConntrack{conntrack, &r.faults},
-		OpenMonitor: func() (enforce.Monitor, error) { return monitor, nil }, ReadNamespace: devices.ReadTopology, Metrics: metrics, Log: zap.NewNop(),
+		OpenMonitor: func() (enforce.Monitor, error) { return monitor, nil }, ReadNamespace: devices.ReadTopology, LeaseQuota: quota, Metrics: metrics, Log: zap.NewNop(),
 	})
-	registry := subjects.New(subjects.Config{ReplayWindow: time.Hour}, subjects.Parts{
+	registry := subjects.New(subjects.Config{LeaseGrace: time.Minute, ReplayWindow: time.Hour}, subjects.Parts{
 		Enforcer: enforcer, Store: store.New(faultyFiles{r.disk, &r.faults}), Relays: outside{}, Configs: outside{},
+		SubjectCost: nft.SubjectCost, LeaseQuota: quota,
 		FindDevice: devices.Find, WatchDevices: devices.Watch, OnPolicy: func(string) {}, OnDeparture: func(string) {}, Metrics: metrics, Log: zap.NewNop(),
 	})
 	r.enforcer, r.Registry, r.Lookups = enforcer, registry, subjects.Lookups{Enforcer: enforcer, OnDeniedName: func(string, policy.Name) {}}
@@ -176,7 +178,8 @@ func overlay(deny, allow string) *policy.Overlay {
 		}
 		return builder.List()
 	}
-	return &policy.Overlay{Deny: list(deny), Allow: list(allow), Digest: fmt.Sprint(overlaysMade.Add(1))}
+	digest := fmt.Sprint(overlaysMade.Add(1))
+	return &policy.Overlay{Deny: list(deny), Allow: list(allow), Digest: digest, LeaseDigest: digest}
 }
 
 func answer(name policy.Name, address string) policy.Resolution {

@@ -37,13 +37,16 @@ func (e *Enforcer) Close(next state.Registration) error {
 func (e *Enforcer) Remove(uid string) error {
 	return e.writer.queue.do(&job{uid: uid, operation: opRemove, closes: true, plan: func(v *state.View) (step, error) {
 		s := v.Subject(uid)
-		return step{change: nft.Change{Remove: []string{uid}, Revoke: heldLeases(s)}, editView: func(d state.Draft) { d.Remove(s) }}, nil
+		removal := e.planner.revokeAll(uid, s)
+		removal.change.Remove, removal.editView = []string{uid}, func(d state.Draft) { d.Remove(s) }
+		return removal, nil
 	}})
 }
 
 // planner works out the steps that change subjects. It runs on the writer.
 type planner struct {
 	leaseGrace  time.Duration
+	leaseQuota  *leases.Quota
 	metrics     *metrics
 	activations uint64
 	generations generations
@@ -51,26 +54,31 @@ type planner struct {
 
 // put works out the step from a subject's state in v to next, and whether its
 // open flows are to be judged again.
-func (p *planner) put(v *state.View, next state.Registration) (_ step, rejudge bool) {
+func (p *planner) put(v *state.View, next state.Registration) (result step, rejudge bool) {
 	prev, s := v.Subject(next.UID), &state.Subject{Registration: next}
-	var change nft.Change
 	switch {
 	case !s.Active():
-		change.Revoke = heldLeases(prev)
+		result = p.revokeAll(s.UID, prev)
 	case !prev.Active():
 		p.activations++
-		s.Activation, s.Generation, s.Book = p.activations, p.generations.after(0), leases.NewBook(p.leaseGrace)
+		s.Activation, s.Generation, s.Book = p.activations, p.generations.after(0), p.leaseQuota.NewBook(s.UID, p.leaseGrace)
 	default:
 		s.Activation, s.Generation, s.Book = prev.Activation, prev.Generation, prev.Book
 		if prev.Portable != next.Portable {
 			rejudge = next.DropEstablished || alwaysRejudges(v, s) || prev.Policy.AlwaysDropsEstablished()
-			change = p.rework(v, s, rejudge, leases.Keep)
+			result = p.rework(v, s, rejudge, leases.Keep)
 		}
 	}
 	if installed := kernelSubject(v, s); prev == nil || installed != kernelSubject(v, prev) {
-		change.Put = []nft.Subject{installed}
+		result.change.Put = []nft.Subject{installed}
 	}
-	return step{change: change, reliesOnKernel: true, editView: func(d state.Draft) { d.Put(s) }}, rejudge
+	result.reliesOnKernel, result.editView = true, func(d state.Draft) { d.Put(s) }
+	return result, rejudge
+}
+
+// revokeAll takes away the leases of a subject, which may be absent or not active.
+func (p *planner) revokeAll(uid string, s *state.Subject) step {
+	return step{change: nft.Change{Revoke: heldLeases(s)}, editBook: func() { p.leaseQuota.Release(uid) }}
 }
 
 // alwaysRejudges reports whether every change is to end the open flows that it forbids.
@@ -80,14 +88,20 @@ func alwaysRejudges(v *state.View, s *state.Subject) bool {
 
 // rework gives s, which is not yet published, the leases that are due under the
 // rules of v, and a new generation if its flows are to be judged again.
-func (p *planner) rework(v *state.View, s *state.Subject, rejudge bool, mode leases.Mode) nft.Change {
+func (p *planner) rework(v *state.View, s *state.Subject, rejudge bool, mode leases.Mode) step {
 	if rejudge {
 		mode, s.Generation = leases.Rejudge, p.generations.after(s.Generation)
 	}
 	var edit leases.Edit
 	s.Book, edit = s.Book.Rework(v.Rules(s.Policy), mode, time.Now())
-	p.metrics.countEvictions(edit)
-	return leaseChange(s, edit)
+	return p.leaseStep(s, edit)
+}
+
+func (p *planner) leaseStep(s *state.Subject, edit leases.Edit) step {
+	return step{change: nft.Change{Grant: kernelLeases(s, edit.Grant), Revoke: kernelLeases(s, edit.Revoke)}, editBook: func() {
+		edit.Apply()
+		p.metrics.countEvictions(edit)
+	}}
 }
 
 // generations issues the numbers that subjects put in the conntrack marks of their flows.

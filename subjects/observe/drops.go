@@ -86,9 +86,13 @@ func (d Drops) eventOf(sample nft.Sample) events.Event {
 	}
 	flow := policy.Flow{Addr: sample.Destination.Addr(), TCP: sample.Protocol == unix.IPPROTO_TCP, Port: sample.Destination.Port()}
 	event.Name, _ = s.Book.Name(flow.Addr)
+	rules := v.Rules(s.Policy)
+	if name, dropped := s.Book.DroppedByReload(rules, flow, now); dropped {
+		event.Name, event.Error = name, "a reload of the operator's rules dropped its lease; the client has to look the name up again"
+	}
 
 	// The rules may have changed since the drop, so the evaluator has to agree.
-	verdict := v.Rules(s.Policy).Flow(flow, s.Book.Lease(flow.Addr, now))
+	verdict := rules.Flow(flow, s.Book.LeaseFor(flow, now))
 	agrees := verdict.Reason == policy.ReasonDenyAlways && sample.Reason == nft.DropDenyAlways ||
 		verdict.Reason == policy.ReasonRule && (sample.Reason == nft.DropDenySet || sample.Reason == nft.DropPortDeny)
 	if agrees && !verdict.Allowed && verdict.Place.File != "" {

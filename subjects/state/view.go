@@ -126,6 +126,14 @@ func (current Views) Lease(of policy.Subject, addr netip.Addr) policy.Lease {
 	return policy.Lease{}
 }
 
+// LeasedNames lists the names through which a subject holds a lease for an address.
+func (current Views) LeasedNames(of policy.Subject, addr netip.Addr) []policy.Name {
+	if s := current().StillActive(of); s != nil {
+		return s.Book.LeasedNames(of.Rules, addr, time.Now())
+	}
+	return nil
+}
+
 // Remembered is Lease for a connection that is already open.
 func (current Views) Remembered(of policy.Subject, addr netip.Addr) policy.Lease {
 	if s := current().StillActive(of); s != nil {

@@ -1,10 +1,12 @@
 package store
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"io"
 	"io/fs"
+	"math"
 	"os"
 	"path"
 	"path/filepath"
@@ -14,13 +16,15 @@ import (
 	"time"
 )
 
-// maxFileSize is well above the largest lease book.
-const maxFileSize = 64 << 20
+// maxFileSize is for what is read at once. It is above the record of the largest policy.
+const maxFileSize = 16 << 20
 
 // Files is where state is kept, by slash-separated name.
 type Files interface {
 	// Read fails with fs.ErrNotExist for a missing file.
 	Read(name string) ([]byte, error)
+	// Open is Read for a file of any size.
+	Open(name string) (io.ReadCloser, error)
 	// Write replaces a file wholly or not at all.
 	Write(name string, data []byte, durability Durability) error
 	// Remove succeeds for a missing file.
@@ -70,6 +74,11 @@ func (d *Disk) Read(name string) ([]byte, error) {
 	return readRegular(filepath.Join(d.dir, name), maxFileSize)
 }
 
+// Open implements Files.
+func (d *Disk) Open(name string) (io.ReadCloser, error) {
+	return openRegular(filepath.Join(d.dir, name), math.MaxInt64)
+}
+
 func (d *Disk) Write(name string, data []byte, durability Durability) error {
 	target, scratch := filepath.Join(d.dir, name), filepath.Join(d.dir, scratchFolder)
 	err := replaceFile(target, scratch, data, durability)
@@ -108,22 +117,32 @@ var (
 	errTooLarge   = errors.New("too large")
 )
 
-// readRegular follows no final symlink, and does not wait for a FIFO's writer.
-func readRegular(name string, limit int64) ([]byte, error) {
+// openRegular follows no final symlink, and does not wait for a FIFO's writer.
+func openRegular(name string, limit int64) (io.ReadCloser, error) {
 	file, err := os.OpenFile(name, os.O_RDONLY|syscall.O_NOFOLLOW|syscall.O_NONBLOCK, 0)
 	if err != nil {
 		return nil, err
 	}
-	defer file.Close()
 	info, err := file.Stat()
 	switch {
 	case err != nil:
-		return nil, err
 	case !info.Mode().IsRegular():
-		return nil, errNotRegular
+		err = errNotRegular
 	case info.Size() > limit:
-		return nil, fmt.Errorf("%w: over %d bytes", errTooLarge, limit)
+		err = fmt.Errorf("%w: over %d bytes", errTooLarge, limit)
+	default:
+		return file, nil
 	}
+	file.Close()
+	return nil, err
+}
+
+func readRegular(name string, limit int64) ([]byte, error) {
+	file, err := openRegular(name, limit)
+	if err != nil {
+		return nil, err
+	}
+	defer file.Close()
 	return io.ReadAll(io.LimitReader(file, limit))
 }
 
@@ -172,6 +191,12 @@ func (m *Memory) Read(name string) ([]byte, error) {
 		return file.data, nil
 	}
 	return nil, fs.ErrNotExist
+}
+
+// Open implements Files.
+func (m *Memory) Open(name string) (io.ReadCloser, error) {
+	data, err := m.Read(name)
+	return io.NopCloser(bytes.NewReader(data)), err
 }
 
 func (m *Memory) Write(name string, data []byte, _ Durability) error {

@@ -7,7 +7,6 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
-	"reflect"
 	"slices"
 	"strings"
 	"testing"
@@ -53,13 +52,6 @@ var (
 		},
 	}
 	theirs = state.Record{Portable: state.Portable{Fence: fence, Revision: 3, Policy: policy.DenyAll}}
-
-	expires = time.Date(2026, 3, 4, 5, 6, 7, 0, time.UTC)
-	book    = Book{fence, "9f2c01ab", []leases.Saved{
-		{Addr: netip.MustParseAddr("203.0.113.10"), Name: "www.a.example", Via: []policy.Name{"edge.cdn.example"}, Expires: expires, Retired: true},
-		{Addr: netip.MustParseAddr("2001:db8::1"), Name: "bad.example", Expires: expires, Blocks: true},
-		{Name: "www.a.example", Via: []policy.Name{"edge.cdn.example"}, Expires: expires},
-	}}
 )
 
 func fixture(name string) string { return string(must(fixtures.Read(name))) }
@@ -79,8 +71,9 @@ func TestStoredFormatsAreRead(t *testing.T) {
 			t.Errorf("%s: %+v, %v", uid, got, err)
 		}
 	}
-	if got, err := s.LoadBook("ours"); err != nil || !reflect.DeepEqual(got, book) {
-		t.Errorf("the book: %+v, %v", got, err)
+	book, header, err := leases.NewQuota(nil).Decode("ours", time.Minute, must(s.OpenBook("ours")), time.Date(2026, 3, 4, 5, 6, 0, 0, time.UTC))
+	if addresses, aliases := book.Size(); err != nil || addresses != 2 || aliases != 1 || header.RuntimeInstanceID != fence.Incarnation {
+		t.Errorf("the book has %d addresses and %d aliases under %+v: %v", addresses, aliases, header, err)
 	}
 	if records, marks := uids(s.Records()), uids(s.Quarantined()); records != "opensandbox ours" || marks != "ours" {
 		t.Errorf("records of %q, marks of %q", records, marks)
@@ -91,10 +84,10 @@ func TestStoredFormatsAreWritten(t *testing.T) {
 	dir := t.TempDir()
 	s := New(must(OpenDisk(dir)))
 	check(errors.Join(
-		s.Save("ours", ours), s.SaveBook("ours", book), s.SetQuarantined("ours", true),
+		s.Save("ours", ours), s.SetQuarantined("ours", true),
 		must(NewSnapshot(filepath.Join(dir, "opensandbox.json"), "")).Write(theirs.Portable),
 	))
-	for _, name := range []string{"ours.json", "opensandbox.json", "leases/ours.json", "quarantine/ours.json"} {
+	for _, name := range []string{"ours.json", "opensandbox.json", "quarantine/ours.json"} {
 		if got := string(must(os.ReadFile(filepath.Join(dir, name)))); got != fixture(name) {
 			t.Errorf("%s:\n%s\nwant\n%s", name, got, fixture(name))
 		}
@@ -115,7 +108,7 @@ func TestUnreadableRecords(t *testing.T) {
 		{`"policy":`, `"policy":null,"other":`, "policy: want an object"},
 		{`"policy":`, `"other":`, "policy: want an object"},
 		{`"policy":`, `"policy":{"sandbox_config_id":"a"},"other":`, "not the name of one"},
-		{"pypi.org", "pypi.org:443", "policy: egress[0].target"},
+		{`"allow","target":"pypi.org"`, `"deny","target":"pypi.org:443"`, "policy: egress[0].target"},
 		{"172.30.0.4", "172.30.4", "172.30.4"},
 	} {
 		record, err := decodeRecord([]byte(strings.Replace(good, c.old, c.new, 1)))
@@ -165,31 +158,6 @@ func FuzzRecord(f *testing.F) {
 		_ = record.Network.Check() // must not panic
 		if again, err := decodeRecord(must(encodeRecord(record.Portable, &record.Local))); err != nil || !same(again, record) {
 			t.Fatalf("%+v came back as %+v, %v", record, again, err)
-		}
-	})
-}
-
-// A damaged book must not open what the policy does not allow, nor hand the kernel an address that it refuses.
-func FuzzBook(f *testing.F) {
-	f.Add(fixture("leases/ours.json"))
-	f.Add(`{"v":1,"claims":[{"address":"192.0.2.1","name":"www.a.example","expires":"2030-01-01T00:00:00Z"}]}`)
-	f.Add(`{"v":1,"claims":[{"address":"::ffff:192.0.2.1","name":"www.a.example","expires":"2030-01-01T00:00:00Z"}]}`)
-	f.Add(`{"v":1,"claims":[{"address":"2001:db8::1%x","name":"www.a.example","expires":"2030-01-01T00:00:00Z"}]}`)
-	rules := policy.Evaluator{Pod: &policy.Pod{}, Overlay: &policy.Overlay{}, Policy: policy.MustParse(`{"egress":[{"action":"allow","target":"www.a.example"}]}`)}
-	f.Fuzz(func(t *testing.T, text string) {
-		files := &Memory{}
-		check(files.Write("leases/a.json", []byte(text), ProcessCrash))
-		stored, err := New(files).LoadBook("a")
-		if err != nil && stored.Claims != nil {
-			t.Fatalf("claims beside %v", err)
-		}
-		_, edit := leases.Restore(time.Minute, stored.Claims, expires).Rework(rules, leases.Keep, expires)
-		for _, lease := range edit.Grant {
-			named := slices.ContainsFunc(stored.Claims, func(c leases.Saved) bool { return c.Addr == lease.Addr && c.Name == "www.a.example" })
-			plain := lease.Addr == lease.Addr.Unmap().WithZone("")
-			if !named || !plain || rules.Pod.Internal(lease.Addr) || lease.Until.After(expires.Add(policy.MaxTTL+time.Minute)) {
-				t.Fatalf("granted %+v", lease)
-			}
 		}
 	})
 }

@@ -3,9 +3,10 @@
 package store
 
 import (
-	"encoding/json"
+	"bytes"
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"path"
 	"strings"
@@ -22,7 +23,6 @@ const (
 	unreadableFolder = "unreadable"
 	extension        = ".json"
 
-	bookVersion      = 1
 	quarantineMarker = `{"v":1}`
 )
 
@@ -102,41 +102,18 @@ func (s *Store) list(folder string) (map[string]time.Time, error) {
 	return uids, err
 }
 
-// Book is a lease book, and the fence and overlay that it was written under.
-type Book struct {
-	state.Fence
-	Overlay string         `json:"overlay"`
-	Claims  []leases.Saved `json:"claims"`
-}
-
-type bookFile struct {
-	Version int `json:"v"`
-	Book
-}
-
-// SaveBook replaces a subject's book.
-func (s *Store) SaveBook(uid string, book Book) error {
-	data, err := json.Marshal(bookFile{bookVersion, book})
-	if err != nil {
+// SaveBook replaces a subject's lease book.
+func (s *Store) SaveBook(uid string, book *leases.Book, header leases.Header) error {
+	var data bytes.Buffer
+	if err := book.Encode(&data, header); err != nil {
 		return err
 	}
-	return s.files.Write(file(booksFolder, uid), data, ProcessCrash)
+	return s.files.Write(file(booksFolder, uid), data.Bytes(), ProcessCrash)
 }
 
-// LoadBook returns the zero Book if there is none.
-func (s *Store) LoadBook(uid string) (Book, error) {
-	data, err := s.files.Read(file(booksFolder, uid))
-	if err != nil {
-		return Book{}, ignoreMissing(err)
-	}
-	var stored bookFile
-	if err := json.Unmarshal(data, &stored); err != nil {
-		return Book{}, err
-	}
-	if stored.Version != bookVersion {
-		return Book{}, fmt.Errorf("format %d is not known to this release", stored.Version)
-	}
-	return stored.Book, nil
+// OpenBook returns the file of a subject's lease book, or fs.ErrNotExist. It may be too large to read at once.
+func (s *Store) OpenBook(uid string) (io.ReadCloser, error) {
+	return s.files.Open(file(booksFolder, uid))
 }
 
 // DeleteBook removes a subject's book, if it has one.

@@ -10,8 +10,10 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"fastlet-egress/internal/policy"
+	"fastlet-egress/subjects/leases"
 	"fastlet-egress/subjects/state"
 )
 
@@ -19,11 +21,11 @@ func TestLifeOfASubject(t *testing.T) {
 	for _, files := range []Files{&Memory{}, must(OpenDisk(filepath.Join(t.TempDir(), "new", "folder")))} {
 		s := New(files)
 		for _, uid := range []string{"a", "tmp", "leases", "b.json"} {
-			check(errors.Join(s.Save(uid, theirs), s.Save(uid, ours), s.SaveBook(uid, book), s.SetQuarantined(uid, true)))
+			check(errors.Join(s.Save(uid, theirs), s.Save(uid, ours), s.SaveBook(uid, leases.NewBook(0), leases.Header{}), s.SetQuarantined(uid, true)))
 		}
 		check(errors.Join(s.Delete("a"), s.Delete("a"), s.SetQuarantined("tmp", false), s.SetQuarantined("unknown", false)))
 
-		if _, err := s.Load("a"); !errors.Is(err, fs.ErrNotExist) || must(s.LoadBook("a")).Claims != nil {
+		if _, err := s.Load("a"); !errors.Is(err, fs.ErrNotExist) || hasBook(s, "a") {
 			t.Errorf("%T: a deleted subject: %v", files, err)
 		}
 		if !same(must(s.Load("tmp")), ours) {
@@ -55,7 +57,7 @@ func TestDamageStaysWithItsFile(t *testing.T) {
 		}
 	}
 	for _, uid := range []string{"torn", "newer"} {
-		if _, err := s.LoadBook(uid); err == nil {
+		if hasBook(s, uid) {
 			t.Errorf("the book of %s was read", uid)
 		}
 	}
@@ -168,4 +170,14 @@ func TestNetworkCheck(t *testing.T) {
 			t.Errorf("%+v: %v, want %s", n, n.Check(), c.want)
 		}
 	}
+}
+
+func hasBook(s *Store, uid string) bool {
+	file, err := s.OpenBook(uid)
+	if err != nil {
+		return false
+	}
+	defer file.Close()
+	_, _, err = leases.NewQuota(nil).Decode(uid, 0, file, time.Now())
+	return err == nil
 }

@@ -6,9 +6,11 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/google/go-cmp/cmp"
 
+	"fastlet-egress/subjects/leases"
 	"fastlet-egress/subjects/store"
 )
 
@@ -73,9 +75,9 @@ func TestStoredFilesReadBackAsShown(t *testing.T) {
 	record, err := s.Load("a")
 	must(t, err)
 	must(t, s.Save("a", record))
-	book, err := s.LoadBook("a")
+	book, header, err := leases.NewQuota(nil).Decode("a", time.Minute, strings.NewReader(shown["leases/a.json"]), time.Date(2026, 3, 4, 5, 6, 0, 0, time.UTC))
 	must(t, err)
-	must(t, s.SaveBook("a", book))
+	must(t, s.SaveBook("a", book, header))
 	for name, text := range shown {
 		written, err := files.Read(name)
 		must(t, err)
