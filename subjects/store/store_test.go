@@ -46,7 +46,7 @@ func TestDamageStaysWithItsFile(t *testing.T) {
 		check(disk.Write(name, []byte(`{"v`), ProcessCrash))
 	}
 	check(errors.Join(
-		disk.Write("leases/newer.json", []byte(`{"v":2}`), PowerLoss), os.Truncate(dir+"/huge.json", maxFileSize+1),
+		disk.Write("leases/newer.json", []byte(`{"v":3}`), PowerLoss), os.Truncate(dir+"/huge.json", maxFileSize+1),
 		os.Symlink("good.json", dir+"/link.json"), syscall.Mkfifo(dir+"/fifo.json", 0o600), os.Mkdir(dir+"/folder.json", 0o700),
 	))
 
