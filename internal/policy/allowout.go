@@ -81,8 +81,8 @@ func (p *Policy) deniesAllItAllows() bool {
 	return true
 }
 
-// ExactLeases reports whether leases last exactly their TTL and are checked on
-// every packet that is not TCP.
+// ExactLeases reports whether leases last exactly their TTL for what is not TCP, and
+// are checked on each such packet. TCP gets the grace and renewal of the other dialects.
 func (p *Policy) ExactLeases() bool { return p.dialect == AllowOut }
 
 // AlwaysDropsEstablished reports whether a change to this policy judges open

@@ -170,10 +170,5 @@ func (p *Policy) Len() int { return p.size }
 // DefaultAllow reports whether traffic that no rule matches passes.
 func (p *Policy) DefaultAllow() bool { return p.defaultAllow }
 
-// NamesHavePorts reports whether any name is allowed on some ports only.
-func (p *Policy) NamesHavePorts() bool {
-	return slices.ContainsFunc(p.nameRules, func(r nameRule) bool { return len(r.ports) > 0 })
-}
-
 // Addresses returns the address and port rules in the form the kernel takes.
 func (p *Policy) Addresses() AddressPlan { return p.plan }

@@ -94,6 +94,9 @@ func TestExplainChangesNothing(t *testing.T) {
 	box.Passes(lab.Web, 443)
 	op.says("explain a "+lab.Web, 0, "held now through web.test")
 	op.says("subjects a", 0, "State active", "Lookups 1, 0 denied", lab.Web+" all 1m", "web.test")
+
+	op.ConfigMap.Publish(lab.Rules{lab.DenyAlways: "10.96.0.0/12\nnew.test\n"})
+	op.soonSays("explain a "+lab.Web, "denied: ", "a reload dropped the lease through web.test")
 }
 
 func TestBadRequestsGetOneLine(t *testing.T) {

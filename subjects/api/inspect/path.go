@@ -117,7 +117,7 @@ type leaseState struct {
 }
 
 func (q *explainer) lease(addr netip.Addr) leaseState {
-	s := leaseState{held: q.Subject.Book.Lease(addr, q.now)}
+	s := leaseState{held: q.Subject.Book.LeaseFor(q.flow(addr), q.now)}
 	known, named := q.Subject.Book.Name(addr)
 	var earned policy.Lease
 	// An alias's leases belong to the name that was first asked.
@@ -147,6 +147,7 @@ func (q *explainer) leaseLayer(addr netip.Addr, s leaseState) Layer {
 	if s.name != "" {
 		through = " through " + string(s.name)
 	}
+	droppedName, droppedByReload := q.Subject.Book.DroppedByReload(q.rules, q.flow(addr), q.now)
 	switch {
 	case s.Blocked && !s.Always:
 		return Layer{LayerLease, Deny, s.cause.Rule(), "closed as the address of a denied name" + through}
@@ -156,6 +157,8 @@ func (q *explainer) leaseLayer(addr netip.Addr, s leaseState) Layer {
 		return Layer{LayerLease, Allow, s.rule(), "held now" + through}
 	case q.opens(s.Lease):
 		return Layer{LayerLease, Allow, s.rule(), "none yet; the sandbox's own lookup earns one"}
+	case droppedByReload:
+		return undecided(LayerLease, fmt.Sprintf("a reload dropped the lease through %s, which keep.leases would have kept; a new lookup would be needed", droppedName))
 	case len(s.Ports) > 0:
 		return undecided(LayerLease, fmt.Sprintf("opens only TCP %s%s", s.Ports, through))
 	case s.name != "" && q.isInternal(addr):
@@ -163,7 +166,7 @@ func (q *explainer) leaseLayer(addr netip.Addr, s leaseState) Layer {
 	case q.rules.Policy.Dialect() == policy.Tenant:
 		return undecided(LayerLease, "names earn none under a tenant policy")
 	case s.name != "":
-		return undecided(LayerLease, "the one"+through+" has ended; a new lookup would be needed")
+		return undecided(LayerLease, "the lease"+through+" has ended; a new lookup would be needed")
 	}
 	return undecided(LayerLease, "no lookup has led to this address")
 }
