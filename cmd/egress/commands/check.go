@@ -80,7 +80,7 @@ func loadRules(out *output, path, other string) (*lint.Result, error) {
 	if path == lint.Stdin && other == lint.Stdin {
 		return nil, errors.New("standard input can be read only once")
 	}
-	rules, err := lint.Check(path, lint.Options{Stdin: out.cmd.InOrStdin()})
+	rules, err := lint.Check(path, lint.Options{Stdin: out.cmd.InOrStdin(), LikeDaemon: true})
 	switch {
 	case err != nil:
 		return nil, fmt.Errorf("--rules: %w", err)

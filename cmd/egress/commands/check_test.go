@@ -61,6 +61,7 @@ func TestCheckWarnsOfFeeds(t *testing.T) {
 func TestCheckRefusesARegularExpressionOutsideAFeed(t *testing.T) {
 	const lines = metadataRule + `^paste\.test$`
 	egress(t, "check", folder(t, "deny.always", lines)).want(1, "error: deny.always:2: this is a regular expression")
+	egress(t, "explain", "--rules", folder(t, "deny.always", lines), "paste.test").want(0)
 	egress(t, "check", folder(t, "deny.always.feed", lines)).want(0, "1 line(s) (2) of regular expressions")
 }
 

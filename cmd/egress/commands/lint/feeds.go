@@ -15,10 +15,7 @@ var switchedOffEndings = []string{"disabled", "disable", "off", "inactive", "unu
 // adviseOnFeeds warns of feeds that block less, or more, than they seem to. The operator
 // cannot edit a feed line by line, so each gets one warning of a kind.
 func (r *Result) adviseOnFeeds(files []overlay.FileReport) {
-	openApexes := map[string][]policy.RuleSummary{}
-	for _, rule := range patternsOf(&r.Overlay.Deny, r.leavesApexOpen) {
-		openApexes[rule.Place.File] = append(openApexes[rule.Place.File], rule)
-	}
+	apexesByFile := findOpenApexes(&r.Overlay.Deny)
 	for _, file := range files {
 		if !file.Feed {
 			continue
@@ -29,21 +26,38 @@ func (r *Result) adviseOnFeeds(files []overlay.FileReport) {
 		if looksSwitchedOff(file.Key) {
 			r.warn(file.Key, 0, "is in force despite its name; to switch a feed off, remove it or end its name in .bak")
 		}
-		if open := openApexes[file.Key]; len(open) > 0 {
-			first := open[0].Target.Pattern
-			r.warn(file.Key, open[0].Place.Number,
+		if open := apexesByFile[file.Key]; open.count > 0 {
+			r.warn(file.Key, open.firstLine,
 				`%s does not match %s itself, and the feed has %d such wildcard(s); to deny those domains too, turn "*." into ".", as with sed 's/^\*\././'`,
-				first, first.Name, len(open))
+				open.first, open.first.Name, open.count)
 		}
 	}
 }
 
-func (r *Result) leavesApexOpen(p policy.Pattern, _ policy.Place) bool {
-	if !hasApex(policy.Target{Pattern: p}) {
-		return false
+// openApexes counts the wildcards of one file whose parent names are not denied.
+type openApexes struct {
+	count     int
+	first     policy.Pattern
+	firstLine int
+}
+
+func findOpenApexes(deny *policy.List) map[string]openApexes {
+	byFile := map[string]openApexes{}
+	for pattern, place := range deny.Patterns() {
+		if !hasApex(policy.Target{Pattern: pattern}) {
+			continue
+		}
+		if _, denied := deny.MatchName(pattern.Name); denied {
+			continue
+		}
+		open := byFile[place.File]
+		if open.count == 0 || place.Number < open.firstLine {
+			open.first, open.firstLine = pattern, place.Number
+		}
+		open.count++
+		byFile[place.File] = open
 	}
-	_, denied := r.Overlay.Deny.MatchName(p.Name)
-	return !denied
+	return byFile
 }
 
 func looksSwitchedOff(key string) bool {

@@ -46,6 +46,9 @@ type Options struct {
 	// As overrides the guess: a rules key, or one of Manifest, Policy and Config.
 	As string
 
+	// LikeDaemon accepts every rule file that the daemon loads, although check is stricter.
+	LikeDaemon bool
+
 	// OperatorRules holds the operator's rules that a policy or config is to run under. It may be nil.
 	OperatorRules *Result
 }
@@ -116,7 +119,7 @@ func Check(path string, opts Options) (*Result, error) {
 			return nil, err
 		}
 		r.Kind = Folder
-		r.checkRules(files)
+		r.checkRules(files, opts)
 		return r, nil
 	}
 	data, err := read(path, opts.Stdin)
@@ -156,7 +159,7 @@ func (r *Result) checkFile(data []byte, opts Options) error {
 	case as == string(Manifest):
 		r.Kind = Manifest
 		if files := r.readManifest(data); len(files) > 0 {
-			r.checkRules(files)
+			r.checkRules(files, opts)
 		}
 	case as == string(Policy):
 		r.Kind = Policy
@@ -171,7 +174,7 @@ func (r *Result) checkFile(data []byte, opts Options) error {
 		if opts.As == "" && as == anyFeed && r.name() != anyFeed {
 			r.warn(as, 0, "checked as a feed, which egress reads under a name such as %s; --as names another key", anyFeed)
 		}
-		r.checkRules(overlay.Files{as: data})
+		r.checkRules(overlay.Files{as: data}, opts)
 	default:
 		return fmt.Errorf("--as: %s: want policy, config, manifest, or a key such as deny.always or deny.always.feed", policy.Quote(as))
 	}
@@ -213,13 +216,13 @@ func configID(key string) (id string, ok bool) {
 	return strings.TrimSuffix(id, ".json"), true
 }
 
-func (r *Result) checkRules(files overlay.Files) {
+func (r *Result) checkRules(files overlay.Files, opts Options) {
 	revision, report := overlay.Parse(files)
 	for _, p := range report.Errors {
 		r.fail(p.File, p.Line, "%s", p.Cause)
 	}
 	for _, p := range report.Warnings {
-		if p.FailsCheck {
+		if p.FailsCheck && !opts.LikeDaemon {
 			r.fail(p.File, p.Line, "%s", p.Cause)
 		} else {
 			r.warn(p.File, p.Line, "%s", p.Cause)
