@@ -69,7 +69,7 @@ func (c constant) Dial(ctx context.Context, _ netip.AddrPort) (*net.TCPConn, err
 func BenchmarkConnection(b *testing.B) {
 	to := netip.MustParseAddrPort("192.0.2.1:443")
 	var origin netip.AddrPort
-	w := newWorld(b, limits(DefaultMaxRelays, DefaultMaxRelays), func(s *Server) {
+	w := newWorld(b, configured(Config{Sidecar: true}), func(s *Server) {
 		origin = addrPortOf(s.subjects.(*world).origin.Addr())
 		stub := constant{policy.Resolution{Addrs: []policy.TimedAddr{{Addr: to.Addr()}}}, origin}
 		s.resolver, s.recorder, s.dialer, s.timeouts = stub, stub, stub, defaultTimeouts()

@@ -8,17 +8,15 @@ import (
 	"net/netip"
 	"time"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
 )
 
 // Port is where the kernel rules redirect TCP to.
 const Port = 15354
 
-// The defaults of Config.
-const (
-	DefaultMaxRelays           = 4096
-	DefaultMaxRelaysPerSubject = 64
-)
+// DefaultMaxRelays is the default of Config.MaxRelays.
+const DefaultMaxRelays = 4096
 
 // Config holds the proxy's settings.
 type Config struct {
@@ -29,9 +27,17 @@ type Config struct {
 	// the same namespace can leave them alone.
 	Mark uint32
 
-	// The limits count connections from accept to close. Zero means the default.
-	MaxRelays           int
+	// MaxRelays counts connections from accept to close. Zero means the default.
+	MaxRelays int
+
+	// MaxRelaysPerSubject, unless zero, replaces the cap on what one subject may borrow.
 	MaxRelaysPerSubject int
+
+	// Sidecar says that there is only one subject, which may use all of every resource.
+	Sidecar bool
+
+	// Memory pays for relays and their buffers. Nil means no limit.
+	Memory *budget.Account
 }
 
 func (c Config) withDefaults() (Config, error) {
@@ -42,7 +48,6 @@ func (c Config) withDefaults() (Config, error) {
 		return c, fmt.Errorf("relay limits cannot be negative: %d in all, %d a subject", c.MaxRelays, c.MaxRelaysPerSubject)
 	}
 	c.MaxRelays = cmp.Or(c.MaxRelays, DefaultMaxRelays)
-	c.MaxRelaysPerSubject = cmp.Or(c.MaxRelaysPerSubject, DefaultMaxRelaysPerSubject)
 	return c, nil
 }
 
@@ -57,6 +62,9 @@ type Subjects interface {
 	// Remembered is Lease for judging an open connection again: it also counts
 	// leases that have expired or were reloaded away, if their name is still allowed.
 	Remembered(subject policy.Subject, addr netip.Addr) policy.Lease
+
+	// LeasedNames lists the names through which the subject has a lease for addr.
+	LeasedNames(subject policy.Subject, addr netip.Addr) []policy.Name
 }
 
 // Resolver looks up the names that rules allow.
@@ -70,21 +78,25 @@ type Resolver interface {
 
 // timeouts is a value so that tests need not wait for the real ones.
 type timeouts struct {
-	silence     time.Duration // until a client that says nothing counts as nameless
-	slowStarter time.Duration // added if nameless means a reset: curl and git load their CAs after connecting
-	preamble    time.Duration // to finish a ClientHello or request head
-	connect     time.Duration // to resolve a name and reach one of its addresses
-	attempt     time.Duration // for one address, while others remain
-	flush       time.Duration // to deliver what a peer sent before it reset
+	silence       time.Duration // until a client that says nothing counts as nameless
+	slowStarter   time.Duration // added if nameless means a reset: curl and git load their CAs after connecting
+	leasedSilence time.Duration // added instead, if the address is leased
+	preamble      time.Duration // to finish a ClientHello or request head
+	connect       time.Duration // to resolve a name and reach one of its addresses
+	attempt       time.Duration // for one address, while others remain
+	flush         time.Duration // to deliver what a peer sent before it reset
+	review        time.Duration // between checks of whether large buffers are still used
 }
 
 func defaultTimeouts() timeouts {
 	return timeouts{
-		silence:     500 * time.Millisecond,
-		slowStarter: time.Second,
-		preamble:    5 * time.Second,
-		connect:     10 * time.Second,
-		attempt:     2 * time.Second, // survives one lost SYN, which is resent after 1 s
-		flush:       time.Second,
+		silence:       500 * time.Millisecond,
+		slowStarter:   time.Second,
+		leasedSilence: time.Minute,
+		review:        time.Second,
+		preamble:      5 * time.Second,
+		connect:       10 * time.Second,
+		attempt:       2 * time.Second, // survives one lost SYN, which is resent after 1 s
+		flush:         time.Second,
 	}
 }

@@ -26,14 +26,16 @@ type conn struct {
 	cancel context.CancelFunc
 
 	// Only serve's goroutine uses these fields.
-	destination netip.AddrPort // where the client sent the connection
+	destination netip.AddrPort // where the client sent the connection, or the fallback for that
 	download    *direction
-	earlyError  error // why dialEarly failed
-	reported    bool  // an event has recorded the connection as allowed
+	fallback    *fallback // nil unless destination has been replaced
+	earlyError  error     // why dialEarly failed
+	reported    bool      // an event has recorded the connection as allowed
 
-	halvesClosed atomic.Int32
+	halvesClosed atomic.Int32 // directions that have passed on their FIN
+	socketsEnded atomic.Int32 // sockets that the kernel has finished with
 
-	// mu guards the fields below, and is taken before the registry's lock. Only serve's
+	// mu guards the fields below, and is taken before the locks of the registry and the quotas. Only serve's
 	// goroutine writes upstream, relay and verdict, so it may read them without the lock.
 	mu       sync.Mutex
 	ended    bool
@@ -49,46 +51,53 @@ func newConn(s *Server, client *socket, source netip.Addr, subject policy.Subjec
 }
 
 func (c *conn) serve() {
-	name, err := c.open()
+	relay, read, err := c.open()
 	if err == nil {
 		// Judging and dialling have grown this goroutine's stack. A new goroutine idles in less memory.
 		c.startUpload()
 		return
 	}
 	if r, ok := errors.AsType[*refusal](err); ok && c.ctx.Err() == nil {
-		c.reportRefusal(name, r)
+		c.reportRefusal(relay.Name, r)
+		if r.denial != nil && read.protocol == protocolHTTP1 {
+			c.reject(*r.denial)
+		}
 	}
 	c.reset()
 }
 
-// open reads the name, judges it, dials and forwards the preamble. It returns the name.
+// open reads the name, judges it, dials and forwards the preamble. It returns what it judged last.
 //
-// Most connections take these steps once. But bytes that may or may not grow into an
-// HTTP request are forwarded as nameless, so that other protocols are not held up. The
-// steps then repeat for the bytes that follow, until the preamble shows a name or never can.
-func (c *conn) open() (name policy.Name, err error) {
+// Most connections take these steps once. But a greeting, and bytes that may or may not grow into
+// an HTTP request, are forwarded as nameless, so that the server can answer them. The steps then
+// repeat for the bytes that follow, until the preamble shows a name or never can.
+func (c *conn) open() (relay policy.Relay, read reading, err error) {
 	if c.destination, err = c.server.destination(c.client); err != nil {
-		return "", &refusal{rule: policy.ReasonLocal.String(), cause: err}
+		return relay, read, &refusal{rule: policy.ReasonLocal.String(), cause: err}
+	}
+	if err := c.client.startSmall(); err != nil {
+		return relay, read, err
 	}
 	c.dialEarly()
 	var first preamble
-	for final := false; !final; {
-		if name, final, err = c.readName(&first); err != nil {
-			return "", err
+	defer c.releasePreamble(&first)
+	for {
+		if read, err = c.readName(&first); err != nil {
+			return relay, read, err
 		}
-		route := c.route(name)
+		relay = c.relayFor(read)
+		route := c.route(relay)
 		if !route.Allowed {
-			return name, denied(route.Verdict)
+			return relay, read, denied(route.Verdict)
 		}
-		if err := c.connect(name, route); err != nil {
-			return name, err
+		if err := c.connect(relay, route); err != nil {
+			return relay, read, err
 		}
 		c.reportAllowed()
-		if err := c.forward(&first); err != nil {
-			return name, err
+		if err := c.forward(&first); err != nil || read.stage == settled {
+			return relay, read, err
 		}
 	}
-	return name, nil
 }
 
 // setUpstream resets the previous upstream, if there is one.
@@ -124,4 +133,5 @@ func (c *conn) endLocked(closeSocket func(*socket)) {
 	}
 	closeSocket(c.client)
 	c.server.conns.remove(c)
+	c.server.relays.Release(c.uid, 1)
 }

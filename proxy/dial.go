@@ -9,7 +9,11 @@ import (
 	"time"
 
 	"fastlet-egress/internal/policy"
+	"fastlet-egress/internal/resolver"
 )
+
+// maxAttempts bounds the addresses that one connection tries, since whoever owns a name chooses their number.
+const maxAttempts = 32
 
 var errNoAddress = errors.New("the name has no address")
 
@@ -20,23 +24,26 @@ func (c *conn) dialEarly() {
 	if policy.WebPort(c.destination.Port()) {
 		return
 	}
-	if route := c.route(""); route.Allowed {
-		c.earlyError = c.connect("", route)
+	relay := policy.Relay{Destination: c.destination}
+	if route := c.route(relay); route.Allowed {
+		c.earlyError = c.connect(relay, route)
 	}
 }
 
-// connect makes sure that the connection has an upstream that the current rules allow for name.
-func (c *conn) connect(name policy.Name, route policy.Route) error {
-	relay := policy.Relay{Destination: c.destination, Name: name, Peer: c.destination.Addr(), ByAddress: true}
+// connect makes sure that the connection has an upstream that the current rules allow for the relay.
+func (c *conn) connect(relay policy.Relay, route policy.Route) error {
+	relay.Peer, relay.ByAddress = c.destination.Addr(), true
 	switch {
 	case route.ByName:
 		return c.connectByName(relay, route.Verdict)
+	case c.fallback != nil && len(relay.FallbackNames(c.fallback.names)) == 0:
+		return c.fallback.cause // the preamble shows that only the client's own address would do
 	case c.upstream != nil:
 		return c.admit(relay)
 	case c.earlyError != nil:
 		return c.earlyError
 	}
-	return c.dial(relay, time.Now().Add(c.server.timeouts.connect))
+	return c.dialByAddress(relay)
 }
 
 func (c *conn) connectByName(relay policy.Relay, verdict policy.Verdict) error {
@@ -60,7 +67,10 @@ func (c *conn) connectByName(relay policy.Relay, verdict policy.Verdict) error {
 		return failed(verdict, errNoAddress)
 	}
 	relay.ByName, relay.ByAddress = true, false
-	return c.dialAny(relay, answers, deadline)
+	return c.dialAny(answers, deadline, func(answer netip.Addr) policy.Relay {
+		relay.Peer = answer
+		return relay
+	})
 }
 
 // resolve tries the cache first, which saves setting up a timer.
@@ -69,7 +79,7 @@ func (c *conn) resolve(name policy.Name, deadline time.Time) (policy.Resolution,
 	if resolution, cached := c.server.resolver.CachedAddresses(name, ipv6); cached {
 		return resolution, nil
 	}
-	ctx, cancel := context.WithDeadline(c.ctx, deadline)
+	ctx, cancel := context.WithDeadline(resolver.WithSubject(c.ctx, c.uid), deadline)
 	defer cancel()
 	return c.server.resolver.Addresses(ctx, name, ipv6)
 }
@@ -87,29 +97,26 @@ func inDialOrder(answers []policy.TimedAddr, chosen netip.Addr) []netip.Addr {
 	return addrs
 }
 
-// dialAny tries the allowed answers in turn.
-func (c *conn) dialAny(relay policy.Relay, answers []netip.Addr, deadline time.Time) (err error) {
-	if len(answers) > 1 {
-		// The last allowed answer gets all the time that is left. If no answer is
-		// allowed, the first one is kept so that its verdict is reported.
-		allowed := slices.DeleteFunc(slices.Clone(answers), func(answer netip.Addr) bool {
-			relay.Peer = answer
-			return !c.judge(relay).Allowed
-		})
-		answers = answers[:1]
-		if len(allowed) > 0 {
-			answers = allowed
+// dialAny tries in turn the addresses that the rules allow. The last of them gets all the
+// time that is left. If none is allowed, the verdict on the first address is the error.
+func (c *conn) dialAny(addrs []netip.Addr, deadline time.Time, relayTo func(netip.Addr) policy.Relay) error {
+	var allowed []netip.Addr
+	for _, addr := range addrs {
+		if len(addrs) > 1 && len(allowed) < maxAttempts && c.judge(relayTo(addr)).Allowed {
+			allowed = append(allowed, addr)
 		}
 	}
-	last := len(answers) - 1
-	for _, relay.Peer = range answers[:last] {
-		err = c.dial(relay, time.Now().Add(min(c.server.timeouts.attempt, time.Until(deadline))))
+	if len(allowed) == 0 {
+		return c.dial(relayTo(addrs[0]), deadline)
+	}
+	last := len(allowed) - 1
+	for _, addr := range allowed[:last] {
+		err := c.dial(relayTo(addr), time.Now().Add(min(c.server.timeouts.attempt, time.Until(deadline))))
 		if err == nil || c.ctx.Err() != nil || time.Until(deadline) <= 0 {
 			return err
 		}
 	}
-	relay.Peer = answers[last]
-	return c.dial(relay, deadline)
+	return c.dial(relayTo(allowed[last]), deadline)
 }
 
 // dial is the only caller of the Dialer. So admit, which refuses loopback, the pod
@@ -118,17 +125,37 @@ func (c *conn) dial(relay policy.Relay, deadline time.Time) error {
 	if err := c.admit(relay); err != nil {
 		return err
 	}
-	ctx, cancel := context.WithDeadline(c.ctx, deadline)
-	defer cancel()
-	upstream, err := c.server.dialer.Dial(ctx, peerOf(relay))
+	upstream, err := c.dialWithPort(peerOf(relay), deadline)
 	if err != nil {
-		return failed(c.verdict, err)
+		return err
 	}
-	c.setUpstream(newSocket(upstream))
+	c.setUpstream(upstream)
 	if err := c.admit(relay); err != nil {
 		c.setUpstream(nil)
 		return err
 	}
 	c.startDownload()
 	return nil
+}
+
+// dialWithPort counts the connection's source port against the subject until the kernel has freed it.
+func (c *conn) dialWithPort(to netip.AddrPort, deadline time.Time) (*socket, error) {
+	ports, uid := c.server.ports, c.uid
+	if err := ports.take(uid, to); err != nil {
+		return nil, c.server.turnAway(uid, c.server.limits.sourcePorts, ports.all.Held(uid))
+	}
+	ctx, cancel := context.WithDeadline(c.ctx, deadline)
+	defer cancel()
+	dialled, err := c.server.dialer.Dial(ctx, to)
+	if err != nil {
+		ports.release(uid, to, false)
+		return nil, failed(c.verdict, err)
+	}
+	upstream := newSocket(dialled)
+	upstream.afterClose = func() { ports.release(uid, to, upstream.closedFirst.Load()) }
+	if err := upstream.startSmall(); err != nil {
+		upstream.reset()
+		return nil, failed(c.verdict, err)
+	}
+	return upstream, nil
 }

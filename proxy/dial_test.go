@@ -9,6 +9,8 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	"fastlet-egress/internal/policy"
 )
 
 func TestNamesOnOneAddressAreToldApart(t *testing.T) {
@@ -62,9 +64,161 @@ func TestAnAllowedNameSteers(t *testing.T) {
 	})
 }
 
+func TestAnAddressThatARuleAllowsIsKept(t *testing.T) {
+	w := newWorld(t)
+	w.bind(boxA, "deny", "allow a.test", "deny b.test", "allow 192.0.2.9")
+	w.publish("a.test", "192.0.2.1")
+	w.lease("192.0.2.8") // a lease is no such rule
+	w.passes(boxA, "192.0.2.9:443", hello("a.test"))
+	w.refuses(boxA, "192.0.2.9:443", hello("b.test"))
+	w.passes(boxA, "192.0.2.8:443", hello("a.test"))
+	w.wantDialled("192.0.2.9:443", "192.0.2.1:443")
+}
+
+func connectRequest(target string) string {
+	return "CONNECT " + target + " HTTP/1.1\r\nHost: " + target + "\r\n\r\n"
+}
+
+func TestAProxyRequestGoesOnlyToTheClientsAddress(t *testing.T) {
+	w := newWorld(t)
+	w.bind(boxA, "deny", "allow a.test", "allow proxy.test")
+	w.publish("a.test", "192.0.2.1")
+	w.lease("192.0.2.8", "proxy.test")
+	for _, first := range []func(string) string{
+		func(host string) string { return connectRequest(host + ":443") },
+		func(host string) string { return "GET http://" + host + "/ HTTP/1.1\r\nHost: " + host + "\r\n\r\n" },
+	} {
+		w.passes(boxA, "192.0.2.8:80", first("a.test"))
+		w.refuses(boxA, "192.0.2.8:80", first("neighbour.test"))
+		w.refuses(boxA, "192.0.2.8:80", first("192.0.2.7"))
+		w.refuses(boxA, "192.0.2.8:80", first("192.0.2.8"))
+		w.refuses(boxA, "192.0.2.9:80", first("a.test"))
+	}
+	w.wantDialled("192.0.2.8:80", "192.0.2.8:80")
+}
+
+func TestAShortNameIsJudgedAsItsFullName(t *testing.T) {
+	w := newWorld(t)
+	w.bind(boxA, "deny", "allow store.svc.test", "allow shop.other.test")
+	w.publish("store.svc.test", "192.0.2.1")
+	w.lease("192.0.2.1", "store.svc.test", "shop.other.test")
+	w.lease("192.0.2.2")
+	w.passes(boxA, "192.0.2.1:80", request("store"))
+	w.refuses(boxA, "192.0.2.1:80", request("shop"))
+	w.refuses(boxA, "192.0.2.2:80", request("store"))
+	w.wantEvents("allowed store.svc.test 192.0.2.1:80 egress[0]", "denied shop 192.0.2.1:80 default", "denied store 192.0.2.2:80 default")
+}
+
+func TestSSHOnAWebPort(t *testing.T) {
+	const banner = "SSH-2.0-client\r\n"
+	w := newWorld(t, shortSilence)
+	w.bind(boxA, "deny", "allow git.test")
+	w.lease("192.0.2.1")
+	client, origin := w.passes(boxA, "192.0.2.1:443", banner)
+	talk(client, origin)
+	if ended := w.server.Rejudge(boxA); ended != 0 {
+		t.Errorf("judging again ended %d relays", ended)
+	}
+	w.refuses(boxA, "192.0.2.2:443", banner)
+
+	w.refuses(boxA, "192.0.2.1:80", "SSH-2.0-x / HTTP/1.1\r\nHost: neighbour.test\r\n\r\n")
+	for _, next := range []string{request("neighbour.test"), "GET / HTTP/1.0\r\n\r\n", hello("neighbour.test"), hello("")} {
+		w.refuses(boxA, "192.0.2.1:443", banner+next)
+		client, origin := w.passes(boxA, "192.0.2.1:443", banner)
+		client.send(next)
+		client.expectReset()
+		origin.expectReset()
+	}
+}
+
+func TestCleartextHTTP2(t *testing.T) {
+	w := newWorld(t, shortSilence)
+	w.bind(boxA, "deny", "allow a.test")
+	w.publish("a.test", "192.0.2.1")
+	w.lease("192.0.2.1")
+	for _, to := range []string{"192.0.2.1:80", "192.0.2.1:50051"} {
+		for _, authority := range []string{"a.test", "neighbour.test"} {
+			// As gRPC does, the client waits for the server's answer to its greeting.
+			client, origin := w.passes(boxA, to, http2Greeting)
+			headers := http2Request(":authority", authority)
+			client.send(headers[:len(headers)-1])
+			origin.expectNothing()
+			client.send(headers[len(headers)-1:])
+			if authority == "a.test" {
+				origin.expect(headers)
+			} else {
+				client.expectReset()
+				origin.expectReset()
+			}
+		}
+	}
+	w.refuses(boxA, "192.0.2.2:80", http2Greeting)
+	w.refuses(boxA, "192.0.2.1:80", http2Greeting+http2Request())
+	w.passes(boxA, "192.0.2.2:80", http2Greeting+http2Request(":authority", "a.test"))
+	w.wantDialled("192.0.2.1:80", "192.0.2.1:80", "192.0.2.1:50051", "192.0.2.1:50051", "192.0.2.1:80")
+
+	// No amount of control frames ends the watch for the first request.
+	const unknownFrame = 0xf0
+	client, origin := w.passes(boxA, "192.0.2.1:80", http2Greeting)
+	filler := http2Frame(unknownFrame, 0, 0, strings.Repeat("x", maxFirstLine))
+	client.send(filler)
+	origin.expect(filler)
+	client.send(http2Request(":authority", "neighbour.test"))
+	origin.expectReset()
+}
+
+func TestADeadAddressGivesWayToAnotherOfItsName(t *testing.T) {
+	const dead = "192.0.2.1:5432"
+	start := func(t *testing.T, through ...policy.Name) *world {
+		w := newWorld(t)
+		w.bind(boxA, "deny", "allow *.test", "deny 192.0.2.2")
+		w.publish("db.test", "192.0.2.1", "192.0.2.2", "192.0.2.3", "192.0.2.4", "192.0.2.5")
+		w.publish("other.test", "192.0.2.1", "192.0.2.5")
+		w.publish("alone.test", "192.0.2.1")
+		for _, addr := range []string{"192.0.2.1", "192.0.2.2", "192.0.2.4", "192.0.2.5"} {
+			w.lease(addr, through...)
+		}
+		w.with(func() {
+			w.beforeDial = func(_ context.Context, to netip.AddrPort) error {
+				if to.String() == dead {
+					return syscall.ECONNREFUSED
+				}
+				return nil
+			}
+		})
+		return w
+	}
+	t.Run("that is allowed and leased", func(t *testing.T) {
+		w := start(t, "db.test")
+		client, origin := w.passes(boxA, dead, "\x00ping")
+		w.server.Rejudge(boxA)
+		talk(client, origin)
+		w.wantDialled(dead, "192.0.2.4:5432")
+		w.wantEvents("allowed  192.0.2.4:5432 lease")
+	})
+	t.Run("that all its names have", func(t *testing.T) {
+		w := start(t, "db.test", "other.test")
+		w.passes(boxA, dead, "\x00ping")
+		w.wantDialled(dead, "192.0.2.5:5432")
+	})
+	t.Run("but to no address of a neighbour", func(t *testing.T) {
+		w := start(t, "db.test", "alone.test")
+		w.refuses(boxA, dead, "\x00ping")
+		w.wantDialled(dead)
+		w.wantEvents("failed  " + dead + " lease")
+	})
+	t.Run("but not for a proxy request", func(t *testing.T) {
+		w := start(t, "db.test")
+		client, origin := w.connect(boxA, dead), w.accept()
+		client.send(connectRequest("db.test:443"))
+		client.expectReset()
+		origin.expectReset()
+	})
+}
+
 func TestThePodIsNeverDialled(t *testing.T) {
 	w := newWorld(t)
-	w.bind(boxA, "allow", "allow a.test", "allow 0.0.0.0/0", "allow ::/0")
+	w.bind(boxA, "allow", "allow a.test", "allow 0.0.0.0/1", "allow 198.0.0.0/8", "allow ::/0")
 	for _, own := range []string{"127.0.0.1", "0.0.0.0", "0.1.2.3", "10.99.0.7", "198.51.100.9", "::1", "::", "::ffff:127.0.0.1", "::ffff:198.51.100.9"} {
 		w.publish("a.test", own)
 		w.refuses(boxA, "192.0.2.1:443", hello("a.test"))
@@ -181,13 +335,31 @@ func TestASlowStarterIsHeardBeforeItIsRefused(t *testing.T) {
 	w.accept().expect(request("a.test"))
 }
 
+func TestSilenceTowardsALeasedAddressIsWaitedFor(t *testing.T) {
+	w := newWorld(t, shortSilence, func(s *Server) { s.timeouts.leasedSilence = time.Minute })
+	w.bind(boxA, "deny", "allow a.test")
+	w.publish("a.test", "192.0.2.1")
+	w.lease("192.0.2.1")
+	allowed, neighbour, nameless := w.connect(boxA, "192.0.2.1:443"), w.connect(boxA, "192.0.2.1:443"), w.connect(boxA, "192.0.2.1:443")
+	w.refuses(boxA, "192.0.2.2:443", "")
+	allowed.expectNothing()
+	w.wantDialled()
+	neighbour.send(hello("b.test"))
+	neighbour.expectReset()
+	nameless.send(hello(""))
+	nameless.expectReset()
+	allowed.send(request("a.test"))
+	w.accept().expect(request("a.test"))
+}
+
 func TestSilenceIsNamelessForNow(t *testing.T) {
 	w := newWorld(t, shortSilence)
-	w.bind(boxA, "deny", "allow a.test", "deny bad.test", "allow 192.0.2.1")
+	w.bind(boxA, "deny", "allow a.test")
 	w.publish("a.test", "192.0.2.2")
 	w.lease("192.0.2.2")
 	w.refuses(boxA, "192.0.2.2:443", "")
 
+	w.bind(boxA, "allow", "allow a.test", "deny bad.test")
 	client, origin := w.connect(boxA, "192.0.2.1:443"), w.accept()
 	client.send(hello("bad.test"))
 	client.expectReset()
@@ -242,7 +414,7 @@ func TestAnIncompletePreambleIsReset(t *testing.T) {
 func TestOtherProtocolsAreNotHeldUp(t *testing.T) {
 	w := newWorld(t)
 	w.bind(boxA, "allow", "deny bad.test")
-	for _, first := range []string{"SSH-2.0-x\r\n", "EHLO x\r\n", "GET key\r\n", "ping", "SET key " + strings.Repeat("v", 2*maxPreamble)} {
+	for _, first := range []string{"SSH-2.0-x\r\n", "EHLO x\r\n", "GET key\r\n", "ping", "SET key " + strings.Repeat("v", 2*maxFirstLine)} {
 		talk(w.passes(boxA, "192.0.2.1:6379", first))
 		talk(w.passes(boxA, "192.0.2.1:443", first))
 	}

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"net"
 	"net/netip"
-	"os"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -50,10 +49,12 @@ func (d directDialer) connect(ctx context.Context, to netip.AddrPort) (*net.TCPC
 }
 
 func (d directDialer) prepare(_, _ string, raw syscall.RawConn) error {
-	if d.mark == 0 {
-		return nil
-	}
 	return control(raw, func(fd int) error {
-		return os.NewSyscallError("setsockopt", unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_MARK, int(d.mark)))
+		if d.mark != 0 {
+			if err := setOption(fd, unix.SOL_SOCKET, unix.SO_MARK, int(d.mark)); err != nil {
+				return err
+			}
+		}
+		return prepareHandshake(fd)
 	})
 }

@@ -7,8 +7,11 @@
 //	accept         server.go    find its subject and count it (registry.go)
 //	read the name  preamble.go  hold its first bytes until they show a host name or none (sniff*.go)
 //	judge          judge.go     ask policy.Evaluator, and ask again when the policy changes
-//	dial           dial.go      choose an address and connect to it through a Dialer
+//	dial           dial.go      choose an address and connect to it through a Dialer (fallback.go)
 //	relay          relay.go     copy bytes both ways (pump.go) and pass on how each side ended
 //
-// A connection that is refused gets a TCP reset.
+// A connection that is refused gets a TCP reset, or a 403 (reject.go).
+//
+// Subjects share the relays (quotas.go), the socket buffers (tuner.go) and the source ports
+// (sourceports.go). Each is charged to the subject and to the memory budget before it is used.
 package proxy

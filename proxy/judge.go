@@ -23,13 +23,37 @@ func (c *conn) lease(subject policy.Subject, destination netip.AddrPort) policy.
 	return c.server.subjects.Lease(subject, destination.Addr())
 }
 
-// route judges the connection under a name, before an address is chosen.
-func (c *conn) route(name policy.Name) policy.Route {
+func (c *conn) leasedNames() []policy.Name {
+	subject, ok := c.subject()
+	if !ok {
+		return nil
+	}
+	return c.server.subjects.LeasedNames(subject, c.destination.Addr())
+}
+
+// relayFor describes the connection to the evaluator, with a short name made full.
+func (c *conn) relayFor(read reading) policy.Relay {
+	relay := policy.Relay{Destination: c.destination, Name: read.host.name, Preamble: read.preamble}
+	if read.preamble == policy.ProxyRequest {
+		relay.TargetAddr, relay.TargetPort = canonical(read.host.addr), read.port
+	}
+	if subject, ok := c.subject(); ok && relay.Name != "" && len(subject.Rules.Pod.SearchDomains) > 0 {
+		relay.Name = subject.Rules.FullName(relay.Name, c.destination.Addr(), c.leasedNames())
+	}
+	return relay
+}
+
+// route judges the connection before an address is chosen.
+func (c *conn) route(relay policy.Relay) policy.Route {
 	subject, ok := c.subject()
 	if !ok {
 		return policy.Route{}
 	}
-	return subject.Rules.Connection(c.destination, name, c.lease(subject, c.destination))
+	return subject.Rules.Route(relay, c.lease(subject, relay.Destination))
+}
+
+func (c *conn) allowsNameless(preamble policy.Preamble) bool {
+	return c.route(policy.Relay{Destination: c.destination, Preamble: preamble}).Allowed
 }
 
 // judge judges the connection together with the address that was chosen for it.

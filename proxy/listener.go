@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"syscall"
 
 	"golang.org/x/sys/unix"
 )
@@ -20,6 +21,7 @@ type listener interface {
 
 func listen(addr netip.AddrPort) (*net.TCPListener, error) {
 	config := net.ListenConfig{KeepAliveConfig: keepAlive}
+	config.Control = func(_, _ string, raw syscall.RawConn) error { return control(raw, prepareHandshake) }
 	config.SetMultipathTCP(false) // MPTCP sockets do not answer SO_ORIGINAL_DST
 	network := "tcp6"
 	if addr.Addr().Is4() {

@@ -8,7 +8,7 @@ import (
 type metrics struct {
 	relays                  prometheus.Gauge
 	allowed, denied, failed prometheus.Counter
-	overTotal, overSubject  prometheus.Counter
+	turnedAway              *prometheus.CounterVec
 	sent, received          prometheus.Counter
 	cut, acceptErrors       prometheus.Counter
 }
@@ -21,7 +21,7 @@ func newMetrics(registerer prometheus.Registerer) metrics {
 	connections := factory.NewCounterVec(opts("connections_total",
 		"Decisions on connections: allowed, denied, or failed (allowed, but not resolved or reached)."), []string{"verdict"})
 	turnedAway := factory.NewCounterVec(opts("turned_away_total",
-		"Connections reset because a relay limit was reached."), []string{"limit"})
+		"Connections reset because a limit was reached: subject or total (relays), memory or source_ports."), []string{"limit"})
 	bytes := factory.NewCounterVec(opts("bytes_total",
 		"Bytes relayed, as sent or received by sandboxes."), []string{"direction"})
 	return metrics{
@@ -29,8 +29,7 @@ func newMetrics(registerer prometheus.Registerer) metrics {
 		allowed:      connections.WithLabelValues("allowed"),
 		denied:       connections.WithLabelValues("denied"),
 		failed:       connections.WithLabelValues("failed"),
-		overTotal:    turnedAway.WithLabelValues("total"),
-		overSubject:  turnedAway.WithLabelValues("subject"),
+		turnedAway:   turnedAway,
 		sent:         bytes.WithLabelValues("sent"),
 		received:     bytes.WithLabelValues("received"),
 		cut:          factory.NewCounter(opts("relays_cut_total", "Connections reset by a policy change, removal or rebind.")),

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"io"
 	"os"
+	"slices"
 	"time"
 
 	"fastlet-egress/internal/policy"
@@ -24,7 +25,7 @@ const (
 
 var (
 	errTooSlow  = errors.New("the ClientHello or request head took too long")
-	errTooLarge = errors.New("the ClientHello or request head is larger than 16 KiB")
+	errTooLarge = errors.New("the ClientHello or request head is larger than 64 KiB")
 	errCutShort = errors.New("the client stopped within its ClientHello or request head")
 )
 
@@ -32,47 +33,52 @@ var (
 type preamble struct {
 	data      []byte
 	reads     int
+	large     bool      // data has outgrown one chunk, and counts against the quota of preambles
 	forwarded int       // how much of data has gone upstream
 	heldSince time.Time // when the oldest byte that is still held arrived
 }
 
-// readName reads until the held bytes are to be judged. The result is final if no
+// readName reads until the held bytes are to be judged. The reading is settled if no
 // later byte can show a name.
-func (c *conn) readName(first *preamble) (name policy.Name, final bool, err error) {
+func (c *conn) readName(first *preamble) (reading, error) {
 	var deadline time.Time
 	if first.reads == 0 {
 		deadline = time.Now().Add(c.server.timeouts.silence)
 	}
 	for {
+		if err := c.makeRoom(first); err != nil {
+			return reading{}, err
+		}
 		err := c.read(first, deadline)
 		late, finished := errors.Is(err, os.ErrDeadlineExceeded), errors.Is(err, io.EOF)
 		if err != nil && !late && !finished {
 			if c.upstream != nil {
 				c.reportAllowed() // the server has been reached, and may have spoken
 			}
-			return "", false, err
+			return reading{}, err
 		}
-		if late && first.reads == 1 && !c.route("").Allowed {
-			deadline = time.Now().Add(c.server.timeouts.slowStarter)
+		if late && first.reads == 1 && !c.allowsNameless(policy.Ordinary) {
+			deadline = time.Now().Add(c.extraSilence())
 			continue
 		}
-		name, stage, err := sniff(first.data)
-		full := len(first.data) == maxPreamble
+		read, err := sniff(first.data)
+		endlessLine := read.stage == possible && read.protocol == protocolOther && len(first.data) >= maxFirstLine
 		switch {
 		case err != nil:
-			return "", false, &refusal{rule: ruleMalformed, cause: err}
-		case stage == settled, full && stage == possible, finished && stage != begun:
-			return name, true, nil
-		case full:
-			return "", false, &refusal{rule: ruleIncomplete, cause: errTooLarge}
+			return reading{}, &refusal{rule: ruleMalformed, cause: err}
+		case read.stage == settled, endlessLine, finished && read.stage != begun:
+			read.stage = settled
+			return read, nil
+		case len(first.data) == maxPreamble:
+			return reading{}, &refusal{rule: ruleIncomplete, cause: errTooLarge}
 		case finished:
-			return "", false, &refusal{rule: ruleIncomplete, cause: errCutShort}
-		case late && stage == begun:
-			return "", false, &refusal{rule: ruleIncomplete, cause: errTooSlow}
+			return reading{}, &refusal{rule: ruleIncomplete, cause: errCutShort}
+		case late && read.stage == begun:
+			return reading{}, &refusal{rule: ruleIncomplete, cause: errTooSlow}
 		}
-		wait := c.holdTime(stage)
+		wait := c.holdTime(read)
 		if late || wait == 0 {
-			return "", false, nil
+			return read, nil
 		}
 		deadline = first.heldSince.Add(wait)
 		if first.reads > eagerReads {
@@ -81,20 +87,60 @@ func (c *conn) readName(first *preamble) (name policy.Name, final bool, err erro
 	}
 }
 
+// extraSilence is how much longer a client may stay silent if it would be reset without a
+// name. Browsers and pools connect ahead of need, to an address that they have looked up.
+func (c *conn) extraSilence() time.Duration {
+	if c.allowsNameless(policy.Greeting) {
+		return c.server.timeouts.leasedSilence
+	}
+	return c.server.timeouts.slowStarter
+}
+
 // holdTime is how long bytes are held in case a name follows. It is longer if the
 // connection would be reset without a name.
-func (c *conn) holdTime(stage stage) time.Duration {
-	if stage == begun {
+func (c *conn) holdTime(read reading) time.Duration {
+	if read.stage == begun {
 		return c.server.timeouts.preamble
 	}
-	needsName := c.earlyError != nil || !c.route("").Allowed
+	if read.stage == possible && read.preamble == policy.Greeting && read.protocol != protocolHTTP2 {
+		return 0 // SSH never shows a name
+	}
+	needsName := c.earlyError != nil || !c.allowsNameless(read.preamble)
 	switch {
-	case stage == likely && needsName:
+	case read.stage == likely && needsName:
 		return c.server.timeouts.preamble
-	case stage == likely || needsName:
+	case read.stage == likely || needsName:
 		return c.server.timeouts.silence
 	}
 	return 0
+}
+
+// makeRoom charges for a preamble that is about to outgrow one chunk. The first chunk is
+// part of relayCost, as the upload borrows no buffer until the preamble has been forwarded.
+func (c *conn) makeRoom(first *preamble) error {
+	if first.large || len(first.data) < chunkSize {
+		return nil
+	}
+	if err := c.server.preambles.Take(c.uid, 1); err != nil {
+		return c.server.turnAway(c.uid, c.server.limits.memory, c.server.preambles.Held(c.uid))
+	}
+	first.large = true
+	first.data = slices.Grow(first.data, maxPreamble-len(first.data))
+	return nil
+}
+
+func (c *conn) releasePreamble(first *preamble) {
+	if first.large {
+		c.server.preambles.Release(c.uid, 1)
+	}
+}
+
+// room is how many bytes the next read may add.
+func (p *preamble) room() int {
+	if p.large {
+		return min(chunkSize, maxPreamble-len(p.data))
+	}
+	return chunkSize - len(p.data)
 }
 
 // read adds to the preamble. It borrows no buffer while it waits.
@@ -104,7 +150,7 @@ func (c *conn) read(first *preamble, deadline time.Time) (err error) {
 		buf := c.server.pools.getBuffer()
 		defer c.server.pools.putBuffer(buf)
 		var n int
-		n, err = readNow(fd, buf[:maxPreamble-len(first.data)])
+		n, err = readNow(fd, buf[:first.room()])
 		if n > 0 && first.forwarded == len(first.data) {
 			first.heldSince = time.Now()
 		}
@@ -137,7 +183,7 @@ func (c *conn) forward(first *preamble) error {
 	first.forwarded = len(first.data)
 	c.download.use()
 	c.upstream.writing.Store(true)
-	if _, err := c.upstream.Write(held); err != nil {
+	if _, err := c.upstream.send(held); err != nil {
 		return err
 	}
 	c.upstream.writing.Store(false)

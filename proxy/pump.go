@@ -16,6 +16,9 @@ type pump struct {
 	pools    *pools
 	bytes    prometheus.Counter
 
+	// maySplice is set while the quota pays for a pipe.
+	maySplice bool
+
 	// bulk is set if the last chunk was large. Only then is splice faster than a copy.
 	bulk bool
 
@@ -34,7 +37,7 @@ func (p *pump) read() error {
 
 // tryRead returns false, with nothing borrowed, if no bytes have arrived.
 func (p *pump) tryRead(fd uintptr) (done bool) {
-	if !p.bulk || !p.trySplice(fd) {
+	if !p.maySplice || !p.bulk || !p.trySplice(fd) {
 		p.buf = p.pools.getBuffer()
 		p.size, p.err = readNow(fd, p.buf[:])
 	}
@@ -42,7 +45,7 @@ func (p *pump) tryRead(fd uintptr) (done bool) {
 		p.release()
 		return !wouldBlock(p.err)
 	}
-	p.bulk = p.size >= len(buffer{})
+	p.bulk = p.size >= chunkSize
 	return true
 }
 
@@ -69,7 +72,7 @@ func (p *pump) write() error {
 	if p.pipe != nil {
 		waitErr = p.to.raw.Write(p.tryEmptyPipe)
 	} else {
-		p.written, p.err = p.to.Write(p.buf[:p.size])
+		p.written, p.err = p.to.send(p.buf[:p.size])
 	}
 	p.bytes.Add(float64(p.written))
 	if err := cmp.Or(waitErr, p.err); err != nil {

@@ -1,7 +1,6 @@
 package proxy
 
 import (
-	"errors"
 	"maps"
 	"net/netip"
 	"slices"
@@ -10,64 +9,36 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 )
 
-var (
-	errFull        = errors.New("the proxy is at its limit of relays")
-	errSubjectFull = errors.New("a subject is at its limit of relays")
-)
-
-// registry knows every open connection and enforces the limits on their number.
+// registry knows every open connection.
 type registry struct {
-	maxTotal, maxPerSubject int
-	gauge                   prometheus.Gauge
+	gauge prometheus.Gauge
 
-	mu         sync.Mutex // guards the fields below
-	total      int
-	perSubject map[string]int // by UID, which may change address while its old relays end
-	bySubject  map[netip.Addr]map[*conn]struct{}
+	mu        sync.Mutex // guards bySubject
+	bySubject map[netip.Addr]map[*conn]struct{}
 }
 
-func newRegistry(cfg Config, gauge prometheus.Gauge) registry {
-	return registry{
-		maxTotal: cfg.MaxRelays, maxPerSubject: cfg.MaxRelaysPerSubject, gauge: gauge,
-		perSubject: map[string]int{}, bySubject: map[netip.Addr]map[*conn]struct{}{},
-	}
+func newRegistry(gauge prometheus.Gauge) registry {
+	return registry{gauge: gauge, bySubject: map[netip.Addr]map[*conn]struct{}{}}
 }
 
-func (r *registry) add(c *conn) error {
+func (r *registry) add(c *conn) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	switch {
-	case r.perSubject[c.uid] >= r.maxPerSubject:
-		return errSubjectFull
-	case r.total >= r.maxTotal:
-		return errFull
-	}
 	if r.bySubject[c.subjectAddr] == nil {
 		r.bySubject[c.subjectAddr] = map[*conn]struct{}{}
 	}
 	r.bySubject[c.subjectAddr][c] = struct{}{}
-	r.perSubject[c.uid]++
-	r.total++
 	r.gauge.Inc()
-	return nil
 }
 
 func (r *registry) remove(c *conn) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	conns := r.bySubject[c.subjectAddr]
-	if _, known := conns[c]; !known {
-		return
-	}
 	delete(conns, c)
 	if len(conns) == 0 {
 		delete(r.bySubject, c.subjectAddr)
 	}
-	r.perSubject[c.uid]--
-	if r.perSubject[c.uid] == 0 {
-		delete(r.perSubject, c.uid)
-	}
-	r.total--
 	r.gauge.Dec()
 }
 

@@ -3,13 +3,19 @@ package proxy
 import (
 	"errors"
 	"io"
+	"os"
 	"sync/atomic"
 	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"fastlet-egress/internal/budget"
 )
 
 // direction is one half of a relay: the upload from the client, or the download to it.
 type direction struct {
 	pump
+	tuner tuner
 	conn  *conn
 	state atomic.Int32
 }
@@ -22,14 +28,20 @@ const (
 	abandoned
 )
 
-func (c *conn) startUpload() {
-	upload := &direction{conn: c, pump: pump{from: c.client, to: c.upstream, pools: &c.server.pools, bytes: c.server.metrics.sent}}
-	c.server.workers.Go(upload.run)
-}
+func (c *conn) startUpload() { c.startDirection(c.client, c.upstream, c.server.metrics.sent) }
 
 func (c *conn) startDownload() {
-	c.download = &direction{conn: c, pump: pump{from: c.upstream, to: c.client, pools: &c.server.pools, bytes: c.server.metrics.received}}
-	c.server.workers.Go(c.download.run)
+	c.download = c.startDirection(c.upstream, c.client, c.server.metrics.received)
+}
+
+func (c *conn) startDirection(from, to *socket, bytes prometheus.Counter) *direction {
+	d := &direction{
+		conn:  c,
+		pump:  pump{from: from, to: to, pools: &c.server.pools, bytes: bytes},
+		tuner: tuner{conn: c, from: from, to: to, size: smallBuffer},
+	}
+	c.server.workers.Go(d.run)
+	return d
 }
 
 // use keeps the direction from being abandoned. It returns false if that has happened already.
@@ -42,8 +54,21 @@ func (d *direction) use() bool {
 func (d *direction) abandon() bool { return d.state.CompareAndSwap(unused, abandoned) }
 
 func (d *direction) run() {
+	d.copy()
+	if d.tuner.size > smallBuffer {
+		<-d.conn.ctx.Done() // until then the send queue may hold bytes
+		d.tuner.release()
+	}
+}
+
+func (d *direction) copy() {
 	for {
+		d.maySplice = d.tuner.size >= splicingFrom
 		err := d.read()
+		if errors.Is(err, os.ErrDeadlineExceeded) {
+			d.tuner.review()
+			continue
+		}
 		if !d.use() {
 			d.release()
 			return
@@ -52,6 +77,7 @@ func (d *direction) run() {
 			d.readEnded(err)
 			return
 		}
+		d.tuner.moved(budget.Bytes(d.size))
 		if err := d.write(); err != nil {
 			d.writeFailed()
 			return
@@ -67,14 +93,18 @@ func (d *direction) readEnded(err error) {
 		d.conn.passReset(d.to)
 		return
 	}
-	_ = d.to.CloseWrite() // if the socket has failed, its reader finds out
-	if d.conn.halvesClosed.Add(1) == 2 {
-		d.conn.close()
+	d.conn.halvesClosed.Add(1)
+	d.to.closeWrite()
+
+	// The relay stays open, and so charged, until the kernel has finished with both sockets. Bytes
+	// that wait for a slow reader would otherwise linger in a closed socket that nobody counts.
+	failed := d.from.awaitEnd()
+	if failed && d.conn.halvesClosed.Load() < 2 {
+		d.conn.passReset(d.to)
 		return
 	}
-	// Nothing reads from this peer any more, but it may still reset or vanish.
-	if d.from.awaitFailure() {
-		d.conn.passReset(d.to)
+	if d.conn.socketsEnded.Add(1) == 2 {
+		d.conn.close()
 	}
 }
 

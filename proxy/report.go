@@ -14,11 +14,12 @@ type refusal struct {
 	allowed bool // the policy allows the connection, but its server could not be resolved or reached
 	rule    string
 	cause   error
+	denial  *policy.Verdict // set if the rules have denied the connection
 }
 
 func (r *refusal) Error() string { return "refused by " + r.rule }
 
-func denied(verdict policy.Verdict) error { return &refusal{rule: verdict.Rule()} }
+func denied(verdict policy.Verdict) error { return &refusal{rule: verdict.Rule(), denial: &verdict} }
 
 func failed(verdict policy.Verdict, cause error) error {
 	return &refusal{allowed: true, rule: verdict.Rule(), cause: cause}
@@ -50,6 +51,7 @@ func (c *conn) reportAllowed() {
 
 func (s *Server) record(event events.Event) {
 	switch {
+	case event.Rule == ruleLimit: // turnAway has counted it
 	case !event.Allowed:
 		s.metrics.denied.Inc()
 	case event.Error != "":

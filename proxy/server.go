@@ -13,12 +13,11 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/time/rate"
 
+	"fastlet-egress/internal/background"
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/events"
 	"fastlet-egress/internal/policy"
 )
-
-// warnEvery is how often each kind of warning may be logged.
-const warnEvery = 10 * time.Second
 
 // Server is the proxy. Serve starts all its goroutines and waits for them.
 type Server struct {
@@ -39,7 +38,14 @@ type Server struct {
 	pools   pools
 	workers sync.WaitGroup // the goroutines of all connections
 
-	warnTotal, warnSubject, warnAccept rate.Sometimes
+	// What subjects share.
+	relays, preambles *budget.Quota
+	buffers           *bufferQuota
+	ports             *sourcePorts
+	limits            limits
+	rejections        rejectionRates
+
+	warnAccept rate.Sometimes
 }
 
 // Listen binds cfg.Addrs. Connections wait until Serve is called.
@@ -53,8 +59,11 @@ func Listen(cfg Config, subjects Subjects, resolver Resolver, recorder events.Re
 		subjects: subjects, resolver: resolver, recorder: recorder, log: log,
 		destination: originalDestination,
 		dialer:      directDialer{mark: cfg.Mark},
-		warnTotal:   rate.Sometimes{Interval: warnEvery},
-		warnSubject: rate.Sometimes{Interval: warnEvery},
+		relays:      newRelayQuota(cfg),
+		preambles:   newPreambleQuota(cfg),
+		buffers:     newBufferQuota(cfg),
+		ports:       newSourcePorts(cfg, countEphemeralPorts()),
+		rejections:  newRejectionRates(),
 		warnAccept:  rate.Sometimes{Interval: warnEvery},
 	}
 	for _, addr := range cfg.Addrs {
@@ -66,7 +75,8 @@ func Listen(cfg Config, subjects Subjects, resolver Resolver, recorder events.Re
 		s.listeners = append(s.listeners, l)
 	}
 	s.metrics = newMetrics(registerer)
-	s.conns = newRegistry(cfg, s.metrics.relays)
+	s.conns = newRegistry(s.metrics.relays)
+	s.limits = newLimits(s.metrics.turnedAway)
 	return s, nil
 }
 
@@ -140,10 +150,7 @@ func (s *Server) accept(ctx context.Context, l listener) error {
 		// Errors such as EMFILE go away as relays end. Meanwhile clients wait in the backlog.
 		s.metrics.acceptErrors.Inc()
 		s.warnAccept.Do(func() { s.log.Warn("the proxy cannot accept connections; retrying", zap.Error(err)) })
-		select {
-		case <-ctx.Done():
-		case <-time.After(pause):
-		}
+		background.Sleep(ctx, pause)
 		pause = min(2*pause, longestPause)
 	}
 }
@@ -153,28 +160,20 @@ func (s *Server) start(client *socket) {
 	source := addrPortOf(client.RemoteAddr()).Addr()
 	subject, active := s.subjects.Active(source)
 	if !active {
-		destination, _ := s.destination(client) // only for the event
-		s.record(events.Event{Source: source, Destination: destination, Rule: policy.ReasonInactive.String()})
-		client.reset()
+		s.refuse(client, events.Event{Source: source, Rule: policy.ReasonInactive.String()})
+		return
+	}
+	if r := s.takeRelay(subject.UID); r != nil {
+		s.refuse(client, events.Event{Subject: subject.UID, Source: source, Rule: r.rule, Error: r.cause.Error()})
 		return
 	}
 	c := newConn(s, client, source, subject)
-	if err := s.conns.add(c); err != nil {
-		s.turnAway(subject, err)
-		c.reset()
-		return
-	}
+	s.conns.add(c)
 	s.workers.Go(c.serve)
 }
 
-func (s *Server) turnAway(subject policy.Subject, cause error) {
-	counter, warn, limit, setting := s.metrics.overTotal, &s.warnTotal, s.cfg.MaxRelays, "MAX_RELAYS"
-	if errors.Is(cause, errSubjectFull) {
-		counter, warn, limit, setting = s.metrics.overSubject, &s.warnSubject, s.cfg.MaxRelaysPerSubject, "MAX_RELAYS_PER_SUBJECT"
-	}
-	counter.Inc()
-	warn.Do(func() {
-		s.log.Warn("resetting new connections: "+cause.Error(), zap.String("subject", subject.UID),
-			zap.Int("limit", limit), zap.String("setting", "OPENSANDBOX_EGRESS_"+setting))
-	})
+func (s *Server) refuse(client *socket, event events.Event) {
+	event.Destination, _ = s.destination(client) // on failure it is the proxy's own address
+	s.record(event)
+	client.reset()
 }

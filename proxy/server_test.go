@@ -17,40 +17,6 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-func limits(total, perSubject int) func(*Server) {
-	return func(s *Server) {
-		s.cfg.MaxRelays, s.cfg.MaxRelaysPerSubject = total, perSubject
-		s.conns = newRegistry(s.cfg, s.metrics.relays)
-	}
-}
-
-func TestLimits(t *testing.T) {
-	w := newWorld(t, limits(3, 2))
-	w.bind(boxA, "allow")
-	w.bind(boxB, "allow")
-	const to, first = "192.0.2.1:443", "\x00ping"
-	client, origin := w.passes(boxA, to, first)
-	w.connect(boxA, to) // a silent client counts too
-	for range 5 {
-		w.refuses(boxA, to, first)
-	}
-	w.passes(boxB, to, first)
-	w.refuses(boxB, to, first)
-	talk(client, origin)
-
-	m := w.server.metrics
-	got := [...]float64{testutil.ToFloat64(m.relays), testutil.ToFloat64(m.overSubject), testutil.ToFloat64(m.overTotal), testutil.ToFloat64(m.allowed)}
-	if got != [...]float64{3, 5, 1, 2} {
-		t.Errorf("relays, over a subject's limit, over the total, allowed: %v", got)
-	}
-	if logs := w.logs.All(); len(logs) != 2 || logs[0].ContextMap()["setting"] != "OPENSANDBOX_EGRESS_MAX_RELAYS_PER_SUBJECT" {
-		t.Errorf("want one warning for each limit, got %v", logs)
-	}
-	client.reset()
-	w.awaitRelays(2)
-	w.passes(boxA, to, first)
-}
-
 type exhaustedListener struct {
 	listener
 	failures int
@@ -140,10 +106,10 @@ func openFiles(t testing.TB) int {
 // idleRelays opens n relays that have each carried a burst, and returns the
 // memory that they take, the test's own ends included.
 func idleRelays(t testing.TB, n int) (bytes int) {
-	w := newWorld(t, limits(n, n))
+	w := newWorld(t, configured(Config{Sidecar: true}))
 	w.bind(boxA, "deny", "allow a.test")
 	w.publish("a.test", "192.0.2.1")
-	first, burst := hello("a.test"), noise(3*maxPreamble)
+	first, burst := hello("a.test"), noise(48<<10)
 	memory, files := memoryInUse(), openFiles(t)
 	for range n {
 		client, origin := w.passes(boxA, "192.0.2.1:443", first)

@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"bytes"
 	"fmt"
 	"net/netip"
 	"strings"
@@ -8,9 +9,14 @@ import (
 	"fastlet-egress/internal/policy"
 )
 
-// maxPreamble bounds a ClientHello or request head. A post-quantum ClientHello
-// takes about 2 KiB.
-const maxPreamble = 16 << 10
+const (
+	// maxPreamble bounds a ClientHello or request head. A post-quantum ClientHello
+	// takes about 2 KiB, and a head with many cookies tens of KiB.
+	maxPreamble = 64 << 10
+
+	// maxFirstLine is how long a first line that looks nothing like a request is watched.
+	maxFirstLine = 16 << 10
+)
 
 // stage is how far a preamble has got towards showing a name.
 type stage uint8
@@ -22,11 +28,51 @@ const (
 	begun                 // a ClientHello or a request, not yet complete
 )
 
+type protocol uint8
+
+const (
+	protocolOther protocol = iota
+	protocolTLS
+	protocolHTTP1
+	protocolHTTP2
+)
+
+// reading is what a preamble shows so far.
+type reading struct {
+	stage    stage
+	protocol protocol
+	preamble policy.Preamble
+	host     host
+	port     uint16 // that a proxy request asks for; zero if it gives none
+}
+
 // sniff reads the host that a preamble names. It never returns part of a name. Once
 // it has returned settled or an error, further bytes do not change the result.
-func sniff(data []byte) (policy.Name, stage, error) {
-	if len(data) > 0 && data[0] == recordHandshake {
+func sniff(data []byte) (reading, error) {
+	read, err := sniffWeb(data)
+	isSSH := bytes.HasPrefix(data, []byte("SSH-2.0-")) || bytes.HasPrefix(data, []byte("SSH-1.99-"))
+	if !isSSH || err != nil || read.protocol != protocolOther {
+		return read, err
+	}
+	_, rest, whole := bytes.Cut(data, []byte("\n"))
+	if !whole {
+		return reading{stage: max(read.stage, possible)}, nil
+	}
+	// A lenient web server might skip the banner, so a request behind it is judged as that request.
+	read, err = sniffWeb(rest)
+	if read.protocol == protocolOther && read.stage != begun {
+		read.preamble = policy.Greeting
+	}
+	return read, err
+}
+
+// sniffWeb reads the protocols that name a host.
+func sniffWeb(data []byte) (reading, error) {
+	switch {
+	case len(data) > 0 && data[0] == recordHandshake:
 		return sniffTLS(data)
+	case startsHTTP2(data):
+		return sniffHTTP2(data)
 	}
 	return sniffHTTP(data)
 }

@@ -2,8 +2,10 @@ package proxy
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
+	"strconv"
 	"strings"
 
 	"fastlet-egress/internal/policy"
@@ -27,38 +29,35 @@ var (
 
 // sniffHTTP treats as a request whatever a lenient server would accept, and refuses
 // a request whose host two servers could read differently.
-func sniffHTTP(data []byte) (policy.Name, stage, error) {
+func sniffHTTP(data []byte) (reading, error) {
 	request := bytes.TrimLeft(data, "\r\n")
 	if len(request) == 0 && len(data) > 0 {
-		return "", likely, nil
+		return reading{stage: likely}, nil
 	}
 	line, headers, whole := bytes.Cut(request, []byte("\n"))
 	method, rest := cutField(line)
 	if len(line) > 0 && len(method) == 0 || bytes.ContainsFunc(method, notToken) {
-		return "", settled, nil
+		return reading{stage: settled}, nil
 	}
 	if !whole {
-		return "", stageOfLine(line, method, rest), nil
+		return reading{stage: stageOfLine(line, method, rest)}, nil
 	}
 	rest = bytes.TrimRight(rest, spaces)
 	lastSpace := bytes.LastIndexAny(rest, spaces)
 	switch hasVersion := hasPrefixFold(rest[lastSpace+1:], version); {
 	case hasVersion && lastSpace < 0 && string(method) == "CONNECT":
-		return "", settled, errBadHead // Go's server takes this for an empty target
+		return reading{}, errBadHead // Go's server takes this for an empty target
 	case !hasVersion || lastSpace < 0:
-		return "", settled, nil // the first line of SSH, SMTP, Redis and so on
+		return reading{stage: settled}, nil // the first line of SSH, SMTP, Redis and so on
 	}
 	headers, whole = cutHead(headers)
 	if !whole {
-		return "", begun, nil
+		return reading{stage: begun, protocol: protocolHTTP1}, nil
 	}
 	var hosts hostClaims
 	hosts.addTarget(method, bytes.TrimRight(rest[:lastSpace], spaces))
 	hosts.addHeaders(headers)
-	if hosts.err != nil {
-		return "", settled, hosts.err
-	}
-	return hosts.host.name, settled, nil
+	return hosts.reading(protocolHTTP1)
 }
 
 // stageOfLine rates a first line that has no end yet.
@@ -109,8 +108,22 @@ func cutHead(data []byte) (headers []byte, whole bool) {
 // hostClaims collects the places where a request names its host. All must agree.
 type hostClaims struct {
 	host    host
+	port    uint16 // of the first claim, which is the target if that names a host
 	claimed bool
 	err     error
+
+	proxyRequest bool
+}
+
+func (h *hostClaims) reading(p protocol) (reading, error) {
+	if h.err != nil {
+		return reading{}, h.err
+	}
+	read := reading{stage: settled, protocol: p, host: h.host}
+	if h.proxyRequest {
+		read.preamble, read.port = policy.ProxyRequest, h.port
+	}
+	return read, nil
 }
 
 func (h *hostClaims) fail(err error) {
@@ -121,11 +134,15 @@ func (h *hostClaims) fail(err error) {
 
 // add takes "host" or "host:port". An empty authority is legal, and counts as no name.
 func (h *hostClaims) add(authority []byte) {
+	if h.err != nil {
+		return
+	}
 	var claim host
 	if len(authority) > 0 {
-		if port := bytes.TrimRight(authority, "0123456789"); bytes.HasSuffix(port, []byte(":")) &&
-			(authority[0] == '[' || bytes.Count(port, []byte(":")) == 1) {
-			authority = port[:len(port)-1]
+		var port uint16
+		authority, port = cutPort(authority)
+		if !h.claimed {
+			h.port = port
 		}
 		var err error
 		if claim, err = parseHost(string(authority)); err != nil {
@@ -138,6 +155,22 @@ func (h *hostClaims) add(authority []byte) {
 	h.host, h.claimed = claim, true
 }
 
+// cutPort returns port zero if the authority has no valid port.
+func cutPort(authority []byte) (host []byte, port uint16) {
+	upToColon := bytes.TrimRight(authority, "0123456789")
+	host, hasColon := bytes.CutSuffix(upToColon, []byte(":"))
+	if !hasColon || authority[0] != '[' && bytes.Contains(host, []byte(":")) {
+		return authority, 0
+	}
+	number, err := strconv.ParseUint(string(authority[len(upToColon):]), 10, 16)
+	if err != nil {
+		return host, 0
+	}
+	return host, uint16(number)
+}
+
+var defaultPorts = map[string]uint16{"http": policy.PortHTTP, "ws": policy.PortHTTP, "https": policy.PortHTTPS, "wss": policy.PortHTTPS}
+
 func (h *hostClaims) addTarget(method, target []byte) {
 	if bytes.IndexByte(target, '\r') >= 0 {
 		h.fail(errBadHead)
@@ -145,9 +178,10 @@ func (h *hostClaims) addTarget(method, target []byte) {
 	if target[0] == '/' {
 		return
 	}
-	_, authority, absolute := bytes.Cut(target, []byte("://"))
+	scheme, authority, absolute := bytes.Cut(target, []byte("://"))
 	if !absolute {
 		if bytes.EqualFold(method, []byte("CONNECT")) {
+			h.proxyRequest = true
 			h.add(target)
 		}
 		return
@@ -158,7 +192,9 @@ func (h *hostClaims) addTarget(method, target []byte) {
 	if bytes.IndexByte(authority, '\\') >= 0 { // some URL parsers end the host there
 		h.fail(fmt.Errorf("target %s: %w", policy.Quote(string(target)), errBadHead))
 	}
+	h.proxyRequest = true
 	h.add(authority[bytes.LastIndexByte(authority, '@')+1:])
+	h.port = cmp.Or(h.port, defaultPorts[strings.ToLower(string(scheme))])
 }
 
 func (h *hostClaims) addHeaders(headers []byte) {

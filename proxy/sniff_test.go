@@ -3,10 +3,12 @@ package proxy
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"crypto/ecdh"
 	"crypto/rand"
 	"crypto/tls"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"net/http"
@@ -86,14 +88,18 @@ func encryptedHello(t *testing.T, outer, inner string) string {
 
 // outcome is the name, or else "nameless", "refused" or the stage.
 func outcome(data string) string {
-	name, stage, err := sniff([]byte(data))
+	read, err := sniff([]byte(data))
 	switch {
 	case err != nil:
 		return "refused"
-	case name != "":
-		return string(name)
+	case read.preamble == policy.ProxyRequest:
+		return fmt.Sprintf("to %s:%d", cmp.Or(string(read.host.name), read.host.addr.String()), read.port)
+	case read.host.name != "":
+		return string(read.host.name)
+	case read.preamble == policy.Greeting:
+		return "greeting"
 	}
-	return [...]string{settled: "nameless", possible: "possible", likely: "likely", begun: "begun"}[stage]
+	return [...]string{settled: "nameless", possible: "possible", likely: "likely", begun: "begun"}[read.stage]
 }
 
 func TestSniffTLS(t *testing.T) {
@@ -120,7 +126,7 @@ func TestSniffTLS(t *testing.T) {
 		"NUL in the name":       {helloOf([]string{"b.test\x00.a.test"}), "refused"},
 		"port in the name":      {helloOf([]string{"a.test:443"}), "refused"},
 		"an alert in between":   {records(message[:9]) + "\x15\x03\x01\x00\x02\x01\x00" + records(message[9:]), "refused"},
-		"too large":             {records("\x01\x00\x50\x00"), "refused"},
+		"too large":             {records("\x01\x01\x00\x00"), "refused"},
 		"garbage inside":        {records("\x01\x00\x00\x03abc"), "refused"},
 		"a length of 22":        {"\x16\x00\x00\x00\x03select", "nameless"},
 		"a length of 790":       {"\x16\x03\x00\x00\x07\x00\x00\x00", "nameless"},
@@ -171,9 +177,11 @@ var httpCases = map[string]string{
 	"M-SEARCH * HTTP/1.1\r\nhOsT:\ta.test \r\n\r\n":                 "a.test",
 	"get  /a b\thttp/1.1 \nHost : a.test\n\n":                       "a.test",
 	"GET /?u=http://b.test/ HTTP/1.1\r\nHost: a.test\r\n\r\n":       "a.test",
-	"GET http://u:p@a.test:81?b.test HTTP/1.0\r\n\r\n":              "a.test",
-	"GET http://a.test/ HTTP/1.1\r\nHost: A.test:80\r\n\r\n":        "a.test",
-	"CONNECT a.test:443 HTTP/1.1\r\nHost: a.test\r\n\r\n":           "a.test",
+	"GET http://u:p@a.test:81?b.test HTTP/1.0\r\n\r\n":              "to a.test:81",
+	"GET http://a.test/ HTTP/1.1\r\nHost: A.test:8080\r\n\r\n":      "to a.test:80",
+	"GET HTTPS://a.test/ HTTP/1.1\r\n\r\n":                          "to a.test:443",
+	"CONNECT [2001:db8::1]:22 HTTP/1.1\r\n\r\n":                     "to 2001:db8::1:22",
+	"CONNECT a.test:443 HTTP/1.1\r\nHost: a.test\r\n\r\n":           "to a.test:443",
 	"GET / HTTP/1.1\r\nHost:\r\n a.test\r\n\r\n":                    "a.test",
 	"GET / HTTP/1.1\r\nX: 1\r\n 2\r\nHost: a.test\r\n\r\n":          "a.test",
 	"GET / HTTP/1.1\r\nHostile: b.test\r\nHost: a.test\r\n\r\n":     "a.test",
@@ -189,14 +197,19 @@ var httpCases = map[string]string{
 	"GET / HTTP/1.1\r\n Host: b.test\r\n\r\n":                       "refused",
 	"GET / HTTP/1.1\r\nX: 1\rHost: b.test\r\nHost: a.test\r\n\r\n":  "refused",
 	"GET / HTTP/1.0\r\n\r\nHost: a.test\r\n\r\n":                    "nameless",
-	"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n":                              "nameless",
+	"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n":                              "greeting",
 	"GET / HTTP/1.1\r\nHost: a.test\r\n":                            "begun",
 	"PROPFIND /":                                                    "begun",
 	"CONNECT  HTTP/1.1\r\nHost: a.test\r\n\r\n":                     "refused",
 	"PROPF": "likely",
 	"\r\n":  "likely",
 
-	"SSH-2.0-OpenSSH_9.6 Debian\r\n":     "nameless",
+	"SSH-2.0-OpenSSH_9.6 Debian\r\n":     "greeting",
+	"SSH-1.99-x/1\n\x00\x00":             "greeting",
+	"SSH-2.0-x/1":                        "possible",
+	"SSH-2.0-x\r\nGET /":                 "begun",
+	"SSH-2.0-x\r\n" + request("a.test"):  "a.test",
+	"SSH-2.0-x / HTTP/1.0\r\n\r\n":       "nameless",
 	"EHLO x\r\n":                         "nameless",
 	"PING\r\n":                           "nameless",
 	"GET /key\r\n":                       "nameless",
@@ -224,20 +237,21 @@ func TestSniffHTTP(t *testing.T) {
 // were accepted.
 func checkSniff(t *testing.T, data []byte, cut uint16) (name policy.Name, accepted bool) {
 	before := bytes.Clone(data)
-	name, stage, err := sniff(data)
+	read, err := sniff(data)
 	if !bytes.Equal(data, before) {
 		t.Fatal("sniffing changed the bytes")
 	}
+	name = read.host.name
 	if name != "" {
-		if again, bad := policy.ParseName(string(name)); again != name || bad != nil || stage != settled || err != nil {
-			t.Fatalf("name %q at stage %d with error %v", name, stage, err)
+		if again, bad := policy.ParseName(string(name)); again != name || bad != nil || read.stage != settled || err != nil {
+			t.Fatalf("name %q at stage %d with error %v", name, read.stage, err)
 		}
 	}
 	part := data[:int(cut)%(len(data)+1)]
-	if early, at, earlyErr := sniff(part); at == settled && (early != name || stage != settled || (earlyErr == nil) != (err == nil)) {
-		t.Fatalf("%d bytes settle on %q (%v), all on %q (%v)", len(part), early, earlyErr, name, err)
+	if early, earlyErr := sniff(part); early.stage == settled && ((earlyErr == nil) != (err == nil) || err == nil && early != read) {
+		t.Fatalf("%d bytes settle on %+v (%v), all on %+v (%v)", len(part), early, earlyErr, read, err)
 	}
-	return name, stage == settled && err == nil
+	return name, read.stage == settled && err == nil
 }
 
 // Where Go's own server finds a valid name, the sniffer finds the same or refuses.
@@ -286,8 +300,8 @@ func BenchmarkSniff(b *testing.B) {
 			b.ReportAllocs()
 			data := []byte(text)
 			for b.Loop() {
-				if name, _, _ := sniff(data); name != "a.test" {
-					b.Fatal(name)
+				if read, _ := sniff(data); read.host.name != "a.test" {
+					b.Fatal(read)
 				}
 			}
 		})

@@ -27,14 +27,14 @@ var (
 )
 
 // sniffTLS joins handshake records until they hold a whole ClientHello.
-func sniffTLS(data []byte) (policy.Name, stage, error) {
+func sniffTLS(data []byte) (reading, error) {
 	var message []byte
 	for len(data) > 0 {
 		if data[0] != recordHandshake || len(data) > 1 && data[1] != recordMajorVersion {
 			if len(message) == 0 {
-				return "", settled, nil // another protocol that happens to start alike
+				return reading{stage: settled}, nil // another protocol that happens to start alike
 			}
-			return "", settled, errBadHello
+			return reading{}, errBadHello
 		}
 		if len(data) < recordHeaderSize {
 			break
@@ -48,21 +48,21 @@ func sniffTLS(data []byte) (policy.Name, stage, error) {
 		data = data[end:]
 
 		if len(message) > 0 && message[0] != messageClientHello {
-			return "", settled, nil
+			return reading{stage: settled}, nil
 		}
 		if len(message) < messageHeaderSize {
 			continue
 		}
 		size := messageHeaderSize + int(binary.BigEndian.Uint32(message)&0xffffff)
 		if size > maxPreamble {
-			return "", settled, errTooLarge
+			return reading{}, errTooLarge
 		}
 		if len(message) >= size {
 			name, err := serverName(message[messageHeaderSize:size])
-			return name, settled, err
+			return reading{stage: settled, protocol: protocolTLS, host: host{name: name}}, err
 		}
 	}
-	return "", begun, nil
+	return reading{stage: begun}, nil
 }
 
 // serverName reads the SNI. With an encrypted ClientHello that is the outer name.

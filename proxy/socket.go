@@ -22,8 +22,11 @@ type socket struct {
 	// raw lets a reader wait for bytes before it borrows a buffer for them.
 	raw syscall.RawConn
 
-	writing atomic.Bool // a write is under way, or has failed
-	drained atomic.Bool // reading has reached the end of the stream
+	afterClose func() // may be nil; set before the socket is shared
+
+	closedFirst atomic.Bool // our FIN went before the peer's, which leaves the port in TIME_WAIT
+	writing     atomic.Bool // a write is under way, or has failed
+	drained     atomic.Bool // reading has reached the end of the stream
 }
 
 func newSocket(conn *net.TCPConn) *socket {
@@ -32,7 +35,31 @@ func newSocket(conn *net.TCPConn) *socket {
 }
 
 // close returns once no system call uses the socket.
-func (s *socket) close() { _ = s.Close() }
+func (s *socket) close() {
+	if err := s.Close(); !errors.Is(err, net.ErrClosed) && s.afterClose != nil {
+		s.afterClose()
+	}
+}
+
+// closeWrite sends a FIN. If the socket has failed, its reader finds out.
+func (s *socket) closeWrite() {
+	s.closedFirst.Store(!s.drained.Load())
+	_ = s.CloseWrite()
+}
+
+// send writes data a chunk at a time. MSG_EOR keeps the kernel from adding to the last queued
+// segment, which it would do up to 64 KiB however full the send buffer is.
+func (s *socket) send(data []byte) (sent int, err error) {
+	waitErr := s.raw.Write(func(fd uintptr) (done bool) {
+		for err = nil; sent < len(data) && err == nil; {
+			var n int
+			n, err = unix.SendmsgN(int(fd), data[sent:min(sent+chunkSize, len(data))], nil, nil, unix.MSG_EOR|unix.MSG_NOSIGNAL)
+			sent += n
+		}
+		return !wouldBlock(err)
+	})
+	return sent, cmp.Or(waitErr, err)
+}
 
 // reset closes the socket with a RST.
 func (s *socket) reset() {
@@ -40,27 +67,39 @@ func (s *socket) reset() {
 	s.close()
 }
 
-// dead reports whether the kernel has given up the connection.
+// dead reports whether the kernel has finished with the connection, in good order or not.
 func (s *socket) dead() bool {
-	return control(s.raw, func(fd int) error {
-		_, err := unix.Getpeername(fd)
-		return err
-	}) != nil
+	dead := true
+	_ = s.raw.Control(func(fd uintptr) { dead = disconnected(fd) })
+	return dead
+}
+
+func disconnected(fd uintptr) bool {
+	_, err := unix.Getpeername(int(fd))
+	return err != nil
 }
 
 // unsent is the number of bytes that were written but have not left yet.
-func (s *socket) unsent() (n int) {
-	_ = s.raw.Control(func(fd uintptr) { n, _ = unix.IoctlGetInt(int(fd), unix.SIOCOUTQNSD) })
-	return n
+func (s *socket) unsent() int {
+	return s.query(func(fd int) (int, error) { return unix.IoctlGetInt(fd, unix.SIOCOUTQNSD) })
 }
 
-// awaitFailure blocks until a drained socket is reset or times out, and then
-// returns true. It returns false when the socket is closed.
-func (s *socket) awaitFailure() bool {
-	return s.raw.Read(func(fd uintptr) bool {
-		errno, err := unix.GetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_ERROR)
-		return errno != 0 || err != nil
-	}) == nil
+// awaitEnd blocks until a drained socket is dead or closed. It reports whether the
+// connection ended with a reset or a timeout.
+func (s *socket) awaitEnd() (failed bool) {
+	_ = s.SetReadDeadline(time.Time{})
+	_ = s.raw.Read(disconnected)
+	return s.query(func(fd int) (int, error) { return unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_ERROR) }) != 0
+}
+
+// query returns a number from the kernel, or zero if the socket is closed.
+func (s *socket) query(ask func(fd int) (int, error)) (n int) {
+	_ = s.raw.Control(func(fd uintptr) {
+		if answer, err := ask(int(fd)); err == nil {
+			n = answer
+		}
+	})
+	return n
 }
 
 // control runs f on the socket's descriptor, unless the socket is closed.

@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -51,6 +52,7 @@ type world struct {
 	mu                 sync.Mutex
 	subjects           map[netip.Addr]policy.Subject
 	leases, remembered map[netip.Addr]policy.Lease
+	leasedNames        map[netip.Addr][]policy.Name
 	zone, cache        map[policy.Name]policy.Resolution
 	asked              []string
 	dialled            []string
@@ -65,7 +67,7 @@ func newWorld(t testing.TB, adjust ...func(*Server)) *world {
 	w := &world{
 		t: t, logs: logs, destinations: map[netip.AddrPort]netip.AddrPort{},
 		subjects: map[netip.Addr]policy.Subject{}, zone: map[policy.Name]policy.Resolution{},
-		leases: map[netip.Addr]policy.Lease{}, remembered: map[netip.Addr]policy.Lease{},
+		leases: map[netip.Addr]policy.Lease{}, remembered: map[netip.Addr]policy.Lease{}, leasedNames: map[netip.Addr][]policy.Name{},
 	}
 	var err error
 	w.origin, err = net.ListenTCP("tcp", net.TCPAddrFromAddrPort(loopback))
@@ -75,7 +77,7 @@ func newWorld(t testing.TB, adjust ...func(*Server)) *world {
 	must(t, err)
 	w.server.destination, w.server.dialer = w.destination, w
 	// No time limit plays a part unless the test sets it.
-	w.server.timeouts = timeouts{time.Hour, time.Hour, time.Hour, time.Hour, time.Hour, generous}
+	w.server.timeouts = timeouts{time.Hour, time.Hour, time.Hour, time.Hour, time.Hour, time.Hour, generous, time.Hour}
 	for _, f := range adjust {
 		f(w.server)
 	}
@@ -88,13 +90,27 @@ func newWorld(t testing.TB, adjust ...func(*Server)) *world {
 		if lent := w.server.pools.pipes.lent; lent != 0 {
 			t.Errorf("%d pipes were never returned", lent)
 		}
+		s := w.server
+		if relays, preambles, buffers := s.relays.InUse(), s.preambles.InUse(), s.buffers.quota.InUse(); relays != 0 || preambles != 0 || buffers != 0 {
+			t.Errorf("%d relays, %d preambles and %d bytes of buffers are still charged", relays, preambles, buffers)
+		}
 	})
 	t.Cleanup(w.stop)
 	return w
 }
 
 func shortSilence(s *Server) {
-	s.timeouts.silence, s.timeouts.slowStarter = 10*time.Millisecond, 10*time.Millisecond
+	const short = 10 * time.Millisecond
+	s.timeouts.silence, s.timeouts.slowStarter, s.timeouts.leasedSilence = short, short, short
+}
+
+// configured gives the server the quotas of another Config.
+func configured(cfg Config) func(*Server) {
+	return func(s *Server) {
+		cfg.MaxRelays = cmp.Or(cfg.MaxRelays, DefaultMaxRelays)
+		s.cfg, s.relays, s.preambles, s.buffers = cfg, newRelayQuota(cfg), newPreambleQuota(cfg), newBufferQuota(cfg)
+		s.ports = newSourcePorts(cfg, defaultPortCount)
+	}
 }
 
 func (w *world) with(change func()) {
@@ -116,6 +132,11 @@ func (w *world) Lease(_ policy.Subject, addr netip.Addr) (lease policy.Lease) {
 func (w *world) Remembered(_ policy.Subject, addr netip.Addr) (lease policy.Lease) {
 	w.with(func() { lease = w.leases[addr].Join(w.remembered[addr]) })
 	return lease
+}
+
+func (w *world) LeasedNames(_ policy.Subject, addr netip.Addr) (names []policy.Name) {
+	w.with(func() { names = w.leasedNames[addr] })
+	return names
 }
 
 func (w *world) Addresses(_ context.Context, name policy.Name, ipv6 bool) (answer policy.Resolution, err error) {
@@ -162,9 +183,10 @@ func (w *world) bind(source netip.Addr, defaultAction string, rules ...string) {
 		list[i] = `{"action":"` + action + `","target":"` + target + `"}`
 	}
 	pod := &policy.Pod{
-		Proxy:    true,
-		SlotNets: []netip.Prefix{netip.MustParsePrefix("10.99.0.0/24")},
-		Addrs:    []netip.Addr{netip.MustParseAddr("198.51.100.9")},
+		Proxy:         true,
+		SearchDomains: []policy.Name{"svc.test"},
+		SlotNets:      []netip.Prefix{netip.MustParsePrefix("10.99.0.0/24")},
+		Addrs:         []netip.Addr{netip.MustParseAddr("198.51.100.9")},
 	}
 	own := policy.MustParse(`{"defaultAction":"` + defaultAction + `","egress":[` + strings.Join(list, ",") + `]}`)
 	w.with(func() {
@@ -196,8 +218,9 @@ func (w *world) publish(name policy.Name, records ...string) {
 	w.with(func() { w.zone[name] = answer })
 }
 
-func (w *world) lease(addr string) {
-	w.with(func() { w.leases[netip.MustParseAddr(addr)] = policy.Lease{Open: true} })
+func (w *world) lease(text string, through ...policy.Name) {
+	addr := netip.MustParseAddr(text)
+	w.with(func() { w.leases[addr], w.leasedNames[addr] = policy.Lease{Open: true}, through })
 }
 
 // peer is a client or an origin.

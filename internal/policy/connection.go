@@ -132,8 +132,8 @@ func (e Evaluator) FullName(name Name, addr netip.Addr, leased []Name) Name {
 	if name == "" || slices.Contains(leased, name) || !e.leasable(addr) || e.Name(name).deniesByRule() {
 		return name
 	}
-	for _, domain := range e.Pod.SearchDomains {
-		if full := name + "." + domain; slices.Contains(leased, full) {
+	for _, full := range e.Pod.SearchList(name) {
+		if slices.Contains(leased, full) {
 			return full
 		}
 	}
@@ -202,7 +202,10 @@ func (e Evaluator) byAddress(to netip.AddrPort, lease Lease) Verdict {
 		lease.Open = false // a name that only the default allows must not lift the check below
 	}
 	verdict := e.Flow(tcpFlow(to), lease)
-	if verdict.Allowed && verdict.Reason == ReasonDefault && e.Policy.dialect == AllowOut && e.Pod.Internal(to.Addr()) {
+	// An allow_out policy that names a host is proxied in every mode, and there its default opens no
+	// internal address. One that names no host must not lose what the kernel would give it.
+	guardsInternal := e.Policy.dialect == AllowOut && len(e.Policy.nameRules) > 0
+	if verdict.Allowed && verdict.Reason == ReasonDefault && guardsInternal && e.Pod.Internal(to.Addr()) {
 		return Verdict{Reason: ReasonInternal}
 	}
 	return verdict

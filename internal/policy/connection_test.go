@@ -87,6 +87,7 @@ func TestConnection(t *testing.T) {
 		{denyOut, "10.7.0.1:22", "", none, "allowed by allow.always:2"},
 		{`{"allow_out":["a.test","10.1.0.0/16"]}`, "10.1.0.1:22", "", none, "allowed by allow_out[1]"},
 		{`{"allow_out":["a.test"],"allow_internet_access":false}`, "192.0.2.1:443", "a.test", none, "allowed by allow_out[0], by name"},
+		{`{"deny_out":["192.0.2.9"]}`, "10.1.0.1:22", "", none, "allowed by default"},
 		{"allow; deny bad.test", "10.1.0.1:22", "", none, "allowed by default"},
 	} {
 		route := connectionRules(t, c.rules).Connection(netip.MustParseAddrPort(c.to), c.name, c.lease)

@@ -119,7 +119,7 @@ func TestAllowOutInput(t *testing.T) {
 	}
 }
 
-func TestAllowOutLeasesLastExactlyTheirTTL(t *testing.T) {
+func TestAllowOutLeasesEndWithTheirTTLExceptForTCP(t *testing.T) {
 	t.Parallel()
 	p := startPod(t, defaultMode)
 	p.World.Zone.AddTTL("brief.test", 2, lab.Web2)
@@ -141,7 +141,7 @@ func TestAllowOutLeasesLastExactlyTheirTTL(t *testing.T) {
 	p.Eventually("the lease runs out, with no grace and under a live TCP flow", func() bool { return box.UDP(lab.Web, lab.UDPPort) == lab.Dropped })
 	udp.Ended()
 	ssh.Continues()
-	box.Refused(lab.Web, lab.BannerPort)
+	box.Passes(lab.Web, lab.BannerPort)
 	box.Served("steady.test", lab.Web, 443)
 
 	p.World.Zone.Add("renewed.test", lab.Web)

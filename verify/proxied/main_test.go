@@ -94,7 +94,7 @@ func (c raw) isReset(text string) {
 
 func request(host string) string { return "GET / HTTP/1.1\r\nHost: " + host + "\r\n\r\n" }
 
-func must(t *testing.T, err error) {
+func must(t testing.TB, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)

@@ -136,10 +136,7 @@ func TestWhatCountsAsAName(t *testing.T) {
 		request("good.test"):                                     named,
 		request("GOOD.Test.:7000"):                               named,
 		"\r\nPROPFIND /x HTTP/1.1\nhost:good.test\n\n":           named,
-		"GET http://good.test/ HTTP/1.0\r\n\r\n":                 named,
-		"GET http://evil.test@good.test/ HTTP/1.0\r\n\r\n":       named,
-		"CONNECT good.test:443 HTTP/1.1\r\n\r\n":                 named,
-		request("good.test\r\nX: " + strings.Repeat("x", 15000)): named,
+		request("good.test\r\nX: " + strings.Repeat("x", 65000)): named,
 		ech("good.test", "evil.test"):                            named,
 
 		request("good.test.evil.test"): notNamed,
@@ -151,11 +148,16 @@ func TestWhatCountsAsAName(t *testing.T) {
 		"EHLO good.test\r\n":                                                 notNamed,
 		ech("evil.test", "good.test"):                                        notNamed,
 
+		// These need a lease as well: see TestAForwardProxy.
+		"GET http://good.test/ HTTP/1.0\r\n\r\n":           refused,
+		"GET http://evil.test@good.test/ HTTP/1.0\r\n\r\n": refused,
+		"CONNECT good.test:443 HTTP/1.1\r\n\r\n":           refused,
+
 		request("good.test\r\nHost: evil.test"):                     refused,
 		"GET http://evil.test/ HTTP/1.1\r\nHost: good.test\r\n\r\n": refused,
 		"CONNECT evil.test:443 HTTP/1.1\r\nHost: good.test\r\n\r\n": refused,
 		request("good.test\x00.evil.test"):                          refused,
-		request("good.test\r\nX: " + strings.Repeat("x", 17000)):    refused,
+		request("good.test\r\nX: " + strings.Repeat("x", 66000)):    refused,
 	} {
 		var got outcome
 		var err error
@@ -177,8 +179,10 @@ func TestSlowClients(t *testing.T) {
 	hello := string(lab.ClientHello(&tls.Config{ServerName: "good.test"}))
 	halfHello, halfHead := p.dial(open, lab.Web2, 443).send(hello[:100]), p.dial(open, lab.Web2, 80).send("GET / HTTP/1.1\r\nHost: ev")
 
+	// Only towards a leased address may a client stay silent for long.
 	closed.Resolves("good.test", lab.Web)
-	p.dial(closed, lab.Web, 443).isReset("")
+	ahead, neighbour := p.dial(closed, lab.Web, 80), p.dial(closed, lab.Web, 80)
+	p.dial(closed, lab.Other, 443).isReset("")
 
 	// Silent clients count as nameless, and are connected. What they say later is still judged.
 	denied, steered := p.dial(open, lab.Other, 80), p.dial(open, lab.Other, 80)
@@ -192,6 +196,8 @@ func TestSlowClients(t *testing.T) {
 	halfHello.isReset("")
 	halfHead.isReset("")
 	p.Egress.WaitLog("egress denied", `"rule":"incomplete"`)
+	ahead.send(request("good.test")).receives("HTTP/1.1 200")
+	neighbour.isReset(request("evil.test"))
 	if p.World.Dialled(lab.Web2) {
 		t.Error("an unfinished preamble was dialled")
 	}

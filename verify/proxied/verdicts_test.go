@@ -25,9 +25,12 @@ func TestVerdictTable(t *testing.T) {
 	// An allowed name needs no lookup, and goes to its own address.
 	box.Served("good.test", lab.Web, 443)
 	box.Steered("good.test", lab.Web2, 443, lab.Web)
-	box.Steered("good.test", lab.Other, 80, lab.Web)
-	box.Rejected("nowhere.test", lab.Other, 443)
+	box.Rejected("nowhere.test", lab.Web2, 443)
 	box.Dropped("198.18.0.1", 443)
+
+	// Towards an address that a rule allows, it goes where the client sent it.
+	box.Served("good.test", lab.Other, 80)
+	box.Served("nowhere.test", lab.Other, 443)
 
 	// A denied name is refused even on an allowed address, and is not looked up.
 	box.Served("unlisted.test", lab.Other, 443)
@@ -133,7 +136,7 @@ func TestRebindingToAnInternalAddress(t *testing.T) {
 func TestThePodAndSiblingsAreNeverDialled(t *testing.T) {
 	t.Parallel()
 	p := newPod(t)
-	p.ConfigMap.Publish(lab.Rules{lab.AllowAlways: "0.0.0.0/0\nrebind.test", "leasable.cidrs": "0.0.0.0/0"})
+	p.ConfigMap.Publish(lab.Rules{lab.AllowAlways: "0.0.0.0/1\n128.0.0.0/2\n192.0.0.0/8\nrebind.test", "leasable.cidrs": "0.0.0.0/0"})
 	p.Egress.Start()
 	box, sibling := p.Sandbox("a").Activate(lab.DefaultAllow()), p.Sandbox("b").Activate(lab.DefaultAllow())
 	var reached atomic.Int32

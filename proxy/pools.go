@@ -7,16 +7,17 @@ import (
 )
 
 const (
-	pipeSize = 256 << 10
+	chunkSize = 8 << 10
+	pipeSize  = 256 << 10
 
-	// maxPipes bounds what relays with slow readers can pin, at 64 MiB and 512
-	// descriptors. Past it, relays copy through buffers.
+	// maxPipes keeps pipes within the kernel's default limit for one user. Past it,
+	// relays copy through buffers.
 	maxPipes     = 256
 	maxIdlePipes = 8
 )
 
 // buffer holds the bytes of one read.
-type buffer [maxPreamble]byte
+type buffer [chunkSize]byte
 
 // pools lends buffers and pipes to all relays. The zero value is ready.
 type pools struct {
