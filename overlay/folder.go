@@ -3,6 +3,7 @@ package overlay
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -55,12 +56,18 @@ func NewFolder(dir string, tick time.Duration, log *zap.Logger) *Folder {
 // Locate returns the path of a key.
 func (f *Folder) Locate(key string) string { return filepath.Join(f.dir, key) }
 
+// errNoKeys is how the kubelet shows a volume whose optional ConfigMap has been deleted.
+var errNoKeys = errors.New("the ConfigMap volume has no keys, as when its ConfigMap is deleted; to remove all rules, leave one empty key")
+
 // Read returns the folder's present revision.
-func (f *Folder) Read(ctx context.Context) (Files, error) {
-	files, err := readDir(ctx, f.dir)
-	if err == nil && f.hasEmptiedKey(files) && listFolder(f.dir).dataDir == "" {
+func (f *Folder) Read(ctx context.Context, reserve Reserve) (Files, error) {
+	files, found, err := readDir(ctx, f.dir, reserve)
+	if err == nil && len(files) == 0 && found.dataDir != "" {
+		return nil, fmt.Errorf("%s: %w", f.dir, errNoKeys)
+	}
+	if err == nil && f.hasEmptiedKey(files) && found.dataDir == "" {
 		background.Sleep(ctx, vanishGrace) // readDir fails if ctx has ended
-		files, err = readDir(ctx, f.dir)
+		files, _, err = readDir(ctx, f.dir, reserve)
 	}
 	if err != nil {
 		return nil, err

@@ -138,12 +138,12 @@ func TestASaveInProgressIsWaitedFor(t *testing.T) {
 				dir := t.TempDir()
 				folder := NewFolder(dir, 0, zap.NewNop())
 				write(t, dir, KeyDeny, "a.test")
-				_, err := folder.Read(t.Context())
+				_, err := folder.Read(t.Context(), new(charge).reserveFiles)
 				must(t, err)
 
 				write(t, dir, KeyDeny, c.meanwhile)
 				time.AfterFunc(c.takes, func() { write(t, dir, KeyDeny, "10.0.0.0/16") })
-				files, err := folder.Read(t.Context())
+				files, err := folder.Read(t.Context(), new(charge).reserveFiles)
 				must(t, err)
 				same(t, "files", files, filesOf(KeyDeny, "10.0.0.0/16"))
 			})
@@ -204,7 +204,7 @@ func TestChangesAreNoticed(t *testing.T) {
 				must(t, publish(dir, filesOf(key, key)))
 				denies(key)
 			}
-			must(t, publish(dir, nil))
+			must(t, publish(dir, filesOf(KeyDeny, "")))
 			denies("")
 		})
 	}

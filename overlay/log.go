@@ -11,20 +11,21 @@ import (
 const maxLoggedWarnings = 50
 
 // announce logs a revision that is now in force. OpenSandbox's scripts grep for these texts.
-func (r *Reloader) announce(revision Revision, report Report) {
-	loaded := func(kind string, file FileReport) {
+func (r *Reloader) announce(inForce loaded) {
+	revision, report := inForce.Revision, inForce.report
+	logFile := func(kind string, file FileReport) {
 		r.log.Info(fmt.Sprintf("loaded %d %s rule(s) from %s", file.Entries(), kind, r.source.Locate(file.Key)))
 	}
-	loaded("always-deny", report.File(KeyDeny))
+	logFile("always-deny", report.File(KeyDeny))
 	for _, file := range report.Files {
 		if file.Feed || file.Key != KeyDeny && kindOf(file.Key) == denyKey {
-			loaded("always-deny", file)
+			logFile("always-deny", file)
 		}
 	}
-	loaded("always-allow", report.File(KeyAllow))
+	logFile("always-allow", report.File(KeyAllow))
 	for _, file := range report.Files {
 		if file.Key != KeyAllow && kindOf(file.Key) == allowKey {
-			loaded("always-allow", file)
+			logFile("always-allow", file)
 		}
 	}
 	if ports := revision.Overlay.PortCap; len(ports) > 0 {

@@ -7,10 +7,11 @@ package overlay
 
 import (
 	"crypto/sha256"
-	"encoding/binary"
+	"fmt"
 	"maps"
 	"slices"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
 )
 
@@ -38,7 +39,9 @@ type Revision struct {
 	// Configs holds each config.<id>.json by id, unparsed.
 	Configs map[string][]byte
 
-	identity checksum // of the three fields above
+	identity  string // of the three fields above
+	keys      []*parsedKey
+	fileBytes budget.Bytes
 }
 
 type checksum [sha256.Size]byte
@@ -49,12 +52,36 @@ func (f Files) known() []string {
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(f)), func(key string) bool { return kindOf(key) == unknownKey })
 }
 
-// sum tells, without parsing, whether two revisions are the same bytes.
-func (f Files) sum() checksum {
-	hash := sha256.New()
+// size adds up the known keys.
+func (f Files) size() (total int) {
 	for _, key := range f.known() {
-		hash.Write(binary.BigEndian.AppendUint64([]byte(key+"\x00"), uint64(len(f[key]))))
-		hash.Write(f[key])
+		total += len(f[key])
 	}
-	return checksum(hash.Sum(nil))
+	return total
+}
+
+// fileSums tells, without parsing, which of the known keys have changed.
+type fileSums map[string]checksum
+
+func (f Files) sums() fileSums {
+	sums := fileSums{}
+	for _, key := range f.known() {
+		sums[key] = sha256.Sum256(f[key])
+	}
+	return sums
+}
+
+// publication is what a source or the store holds at one moment.
+type publication struct {
+	files Files
+	sums  fileSums
+	sum   checksum // of all known keys
+}
+
+func newPublication(files Files) publication {
+	sums, hash := files.sums(), sha256.New()
+	for _, key := range files.known() {
+		fmt.Fprintf(hash, "%s %x\n", key, sums[key])
+	}
+	return publication{files, sums, checksum(hash.Sum(nil))}
 }

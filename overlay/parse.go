@@ -5,8 +5,10 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"fmt"
-	"hash"
+	"io"
+	"slices"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
 )
 
@@ -21,118 +23,217 @@ var (
 // Parse reads one revision. If the report has errors, the Revision is the zero
 // value. The Revision keeps no reference to files.
 func Parse(files Files) (Revision, Report) {
-	p := parser{
-		bytesLeft: MaxTotalSize, linesLeft: MaxLines, entriesLeft: MaxEntries,
-		configs: map[string][]byte{}, rulesHash: sha256.New(), othersHash: sha256.New(),
-		leaseHash: sha256.New(), switches: map[string]bool{},
-	}
-	if p.checkSizes(files); len(p.report.Errors) > 0 {
-		return Revision{}, p.report
-	}
-	for _, warning := range files.ignoredKeys() {
-		p.report.warn(warning)
-	}
-	p.buffer = make([]byte, splitterBuffer)
-	for _, key := range files.known() {
-		if p.exhausted() {
-			break
-		}
-		switch kind := kindOf(key); {
-		case key != plainKey(key) && !kind.addsUp():
-			p.report.fail(Problem{File: key, Cause: "an earlier ConfigMap has this key too, and only lists of targets add up"})
-		case kind == configKey:
-			p.keepConfig(key, files[key])
-		default:
-			p.parseFile(key, files[key])
-		}
-	}
-	if len(p.report.Errors) > 0 {
-		return Revision{}, p.report
-	}
-	return p.revision(), p.report
+	return newParser(Revision{}, &charge{}).parse(files, files.sums())
 }
 
-// parser gathers one revision.
+// parser reads one revision, key by key.
 type parser struct {
-	deny, allow, leasable, logSkip policy.ListBuilder
-	ports                          []policy.PortRange
-	switches                       map[string]bool
-	configs                        map[string][]byte
+	earlier map[string]*parsedKey // of the revision in force
+	memory  *charge
+	added   budget.Cost // by the keys so far that are not among the earlier ones
+	full    bool        // the revision does not fit in memory, and is only being measured
 
-	report                            Report
-	rulesHash, leaseHash, othersHash  hash.Hash
 	bytesLeft, linesLeft, entriesLeft int
 	buffer                            []byte
 }
 
+// parsedKey is what one key means. It is immutable, and revisions share it while the key stays the same.
+type parsedKey struct {
+	name    string
+	kind    keyKind
+	stored  checksum // of the file's bytes
+	content checksum // of the bytes with gzip expanded
+
+	list   policy.List
+	ports  policy.Ports
+	on     bool // of a switch
+	config []byte
+
+	report                Report
+	bytes, lines, entries int // what it has used of the limits on a revision
+	cost                  budget.Cost
+}
+
+func newParser(earlier Revision, memory *charge) *parser {
+	p := &parser{earlier: map[string]*parsedKey{}, memory: memory, bytesLeft: MaxTotalSize, linesLeft: MaxLines, entriesLeft: MaxEntries}
+	for _, key := range earlier.keys {
+		p.earlier[key.name] = key
+	}
+	return p
+}
+
 func (p *parser) exhausted() bool { return p.bytesLeft < 0 || p.linesLeft < 0 || p.entriesLeft < 0 }
 
-func (p *parser) checkSizes(files Files) {
-	if len(files) > MaxKeys {
-		p.report.fail(Problem{Cause: errKeys.Error()})
-		return
+func (p *parser) parse(files Files, sums fileSums) (Revision, Report) {
+	report := checkSizes(files)
+	if len(report.Errors) > 0 {
+		return Revision{}, report
 	}
-	total := 0
+	for _, warning := range files.ignoredKeys() {
+		report.warn(warning)
+	}
+	var keys []*parsedKey
+	for _, name := range files.known() {
+		if p.exhausted() {
+			break
+		}
+		if name != plainKey(name) && !kindOf(name).addsUp() {
+			report.fail(Problem{File: name, Cause: "an earlier ConfigMap has this key too, and only lists of targets add up"})
+			continue
+		}
+		key := p.parseKey(name, files[name], sums[name])
+		report.include(key.report)
+		keys = append(keys, key)
+	}
+	if len(report.Errors) > 0 || p.full {
+		return Revision{}, report
+	}
+	return assemble(keys, files.size()), report
+}
+
+func checkSizes(files Files) (report Report) {
+	if len(files) > MaxKeys {
+		report.fail(Problem{Cause: errKeys.Error()})
+		return report
+	}
 	for _, key := range files.known() {
-		size := len(files[key])
-		total += size
-		if size > MaxFileSize {
-			p.report.fail(Problem{File: key, Cause: errFileSize.Error()})
+		if size := len(files[key]); size > MaxFileSize {
+			report.fail(Problem{File: key, Cause: errFileSize.Error()})
 		} else if size > MaxConfigSize && kindOf(key) == configKey {
-			p.report.fail(Problem{File: key, Cause: fmt.Sprintf("a config has at most %d MiB", MaxConfigSize>>20)})
+			report.fail(Problem{File: key, Cause: fmt.Sprintf("a config has at most %d MiB", MaxConfigSize>>20)})
 		}
 	}
-	if total > MaxTotalSize {
-		p.report.fail(Problem{Cause: errTotalSize.Error()})
+	if files.size() > MaxTotalSize {
+		report.fail(Problem{Cause: errTotalSize.Error()})
 	}
+	return report
 }
 
-func (p *parser) keepConfig(key string, data []byte) {
-	p.configs[configID(key)] = bytes.Clone(data)
-	fmt.Fprintf(p.othersHash, "%s %x\n", key, sha256.Sum256(data))
-}
-
-func (p *parser) revision() Revision {
-	digest := p.rulesHash.Sum(nil)
-	p.othersHash.Write(digest)
-	return Revision{
-		Overlay: &policy.Overlay{
-			Deny:            p.deny.List(),
-			Allow:           p.allow.List(),
-			Leasable:        p.leasable.List(),
-			PortCap:         policy.MergePorts(p.ports...),
-			DropEstablished: p.switches[KeyDropEstablished],
-			KeepLeases:      p.switches[KeyKeepLeases],
-			Reject:          p.switches[KeyDenyAction],
-			LeaseDigest:     hex.EncodeToString(p.leaseHash.Sum(nil)),
-			Digest:          hex.EncodeToString(digest),
-		},
-		LogSkip:  p.logSkip.List(),
-		Configs:  p.configs,
-		identity: checksum(p.othersHash.Sum(nil)),
+// include adds the report on one key.
+func (r *Report) include(key Report) {
+	r.Files = append(r.Files, key.Files...)
+	for _, problem := range key.Errors {
+		r.fail(problem)
 	}
+	for _, problem := range key.Warnings {
+		r.warn(problem)
+	}
+	r.MoreErrors += key.MoreErrors
+	r.MoreWarnings += key.MoreWarnings
 }
 
-func (p *parser) parseFile(key string, data []byte) {
-	kind := kindOf(key)
-	f := fileParser{parser: p, kind: kind, counts: FileReport{Key: key, Feed: kind == feedKey}}
+func (p *parser) parseKey(name string, data []byte, stored checksum) *parsedKey {
+	earlier := p.earlier[name]
+	if earlier != nil && earlier.stored == stored && p.spend(earlier) {
+		return earlier
+	}
+	key := &parsedKey{name: name, kind: kindOf(name), stored: stored, content: stored}
+	if key.kind != configKey {
+		p.parseFile(key, data)
+	} else if key.cost = configCost(len(data)); p.reserve(key.cost) {
+		key.config = bytes.Clone(data)
+	}
+	if earlier != nil && earlier.content == key.content && len(key.report.Errors) == 0 { // it was only compressed again
+		*key = *earlier
+		key.stored = stored
+		return key
+	}
+	p.added = p.added.Plus(key.cost)
+	p.reserve(budget.Cost{})
+	return key
+}
+
+// spend counts an unchanged key against the limits. If it does not fit, parsing it again names the limit.
+func (p *parser) spend(key *parsedKey) bool {
+	if key.bytes > p.bytesLeft || key.lines > p.linesLeft || key.entries > p.entriesLeft {
+		return false
+	}
+	p.bytesLeft -= key.bytes
+	p.linesLeft -= key.lines
+	p.entriesLeft -= key.entries
+	return true
+}
+
+// reserve charges for the keys so far and for the one that is being read. It reports whether the revision still fits.
+func (p *parser) reserve(reading budget.Cost) bool {
+	fits := p.memory.reserveKeys(p.added.Plus(reading))
+	p.full = p.full || !fits
+	return !p.full
+}
+
+func (p *parser) parseFile(key *parsedKey, data []byte) {
+	if p.buffer == nil {
+		p.buffer = make([]byte, splitterBuffer)
+	}
+	before := *p
+	f := &fileParser{parser: p, kind: key.kind, counts: FileReport{Key: key.name, Feed: key.kind == feedKey}}
 	content := sha256.New()
-	if err := f.scan(data, content); err != nil {
-		p.report.fail(Problem{File: key, Cause: err.Error()})
+	if err := f.scan(data, io.MultiWriter(content, growthMeter{f})); err != nil {
+		f.report.fail(Problem{File: key.name, Cause: err.Error()})
 	} else {
 		f.summarize()
 	}
-	p.report.Files = append(p.report.Files, f.counts)
+	f.report.Files = []FileReport{f.counts}
 
-	// An empty file is the same revision as a missing one.
-	if f.number > 0 {
-		into := p.rulesHash
-		if kind == logSkipKey {
-			into = p.othersHash
-		}
-		fmt.Fprintf(into, "%s %x\n", key, content.Sum(nil))
-		if kind == denyKey || kind == allowKey || kind == portCapKey {
-			fmt.Fprintf(p.leaseHash, "%s %x\n", key, content.Sum(nil))
+	f.reserveGrowth()
+	size := f.list.Size()
+	if !p.full {
+		key.list = f.list.List()
+		size = key.list.Size()
+	}
+	key.ports, key.on, key.report = policy.MergePorts(f.ports...), f.on, f.report
+	key.content = checksum(content.Sum(nil))
+	key.bytes, key.lines, key.entries = before.bytesLeft-p.bytesLeft, before.linesLeft-p.linesLeft, before.entriesLeft-p.entriesLeft
+	key.cost = listCost(key.kind, size).Plus(reportCost(key.report))
+}
+
+// growthMeter sees each block of a file just before the block is parsed, and charges for the list so far.
+type growthMeter struct{ *fileParser }
+
+func (m growthMeter) Write(block []byte) (int, error) {
+	m.reserveGrowth()
+	return len(block), nil
+}
+
+func (f *fileParser) reserveGrowth() {
+	// Each time that a table grows, and at the end, it is there twice.
+	if !f.reserve(budget.Cost{Heap: 2 * budget.Bytes(f.list.Size().Heap)}) {
+		f.list.CountOnly()
+	}
+}
+
+// assemble makes a revision of keys that have no errors.
+func assemble(keys []*parsedKey, fileBytes int) Revision {
+	r := Revision{Overlay: &policy.Overlay{}, Configs: map[string][]byte{}, keys: keys, fileBytes: budget.Bytes(fileBytes)}
+	o := r.Overlay
+	lists := map[keyKind]*policy.List{denyKey: &o.Deny, feedKey: &o.Deny, allowKey: &o.Allow, leasableKey: &o.Leasable, logSkipKey: &r.LogSkip}
+	switches := map[string]*bool{KeyDropEstablished: &o.DropEstablished, KeyKeepLeases: &o.KeepLeases, KeyDenyAction: &o.Reject}
+	for _, key := range keys {
+		switch key.kind {
+		case configKey:
+			r.Configs[configID(key.name)] = key.config
+		case portCapKey:
+			o.PortCap = key.ports
+		case switchKey:
+			*switches[key.name] = key.on
+		default:
+			*lists[key.kind] = policy.JoinLists(*lists[key.kind], key.list)
 		}
 	}
+	o.Digest = digest(keys, denyKey, feedKey, allowKey, portCapKey, leasableKey, switchKey)
+	o.LeaseDigest = digest(keys, denyKey, allowKey, portCapKey)
+	r.identity = o.Digest + digest(keys, logSkipKey, configKey)
+	return r
+}
+
+// digest identifies the keys of some kinds. Stored state and the verify script rely on this very formula.
+func digest(keys []*parsedKey, kinds ...keyKind) string {
+	hash := sha256.New()
+	for _, key := range keys {
+		// An empty rule file is the same revision as a missing one.
+		if slices.Contains(kinds, key.kind) && (key.lines > 0 || key.kind == configKey) {
+			fmt.Fprintf(hash, "%s %x\n", key.name, key.content[:])
+		}
+	}
+	return hex.EncodeToString(hash.Sum(nil))
 }

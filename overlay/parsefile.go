@@ -8,14 +8,18 @@ import (
 	"fastlet-egress/internal/policy"
 )
 
-// fileParser reads the lines of one file, and adds their entries to the revision
-// that the embedded parser is building.
+// fileParser reads the lines of one file, within the limits that the embedded parser has left.
 type fileParser struct {
 	*parser
 	kind   keyKind
 	counts FileReport
 	number int // of the current line
 	lineState
+
+	report Report
+	list   policy.ListBuilder
+	ports  []policy.PortRange
+	on     bool // of a switch
 }
 
 // scan parses data, and writes the decompressed bytes to content for the digest. A feed
@@ -53,12 +57,8 @@ func (f *fileParser) parseEntry(entry string) error {
 		return f.parseSwitch(entry)
 	case leasableKey:
 		return f.parseLeasable(entry)
-	case logSkipKey:
-		return f.parseTargets(entry, &f.logSkip)
-	case allowKey:
-		return f.parseTargets(entry, &f.allow)
 	default:
-		return f.parseTargets(entry, &f.deny)
+		return f.parseTargets(entry, &f.list)
 	}
 }
 
@@ -81,7 +81,7 @@ func (f *fileParser) parseLeasable(entry string) error {
 	if target.IsName() {
 		return fmt.Errorf("%s: only addresses, CIDRs and ranges belong here", policy.Quote(entry))
 	}
-	f.add(&f.leasable, target)
+	f.add(&f.list, target)
 	return nil
 }
 

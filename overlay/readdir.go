@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"fastlet-egress/internal/background"
+	"fastlet-egress/internal/budget"
 )
 
 const (
@@ -30,21 +31,24 @@ const (
 
 // ReadDir reads one consistent revision from a mounted ConfigMap or a plain
 // folder. A missing folder holds no rules.
-func ReadDir(dir string) (Files, error) { return readDir(context.Background(), dir) }
+func ReadDir(dir string) (Files, error) {
+	files, _, err := readDir(context.Background(), dir, new(charge).reserveFiles)
+	return files, err
+}
 
-func readDir(ctx context.Context, dir string) (Files, error) {
+func readDir(ctx context.Context, dir string, reserve Reserve) (Files, listing, error) {
 	for range readAttempts {
 		before := listFolder(dir)
 		if !background.Sleep(ctx, before.unsettledFor()) {
-			return nil, ctx.Err()
+			return nil, before, ctx.Err()
 		}
 		// An error counts only if the folder has not changed: the kubelet deletes the old revision under its readers.
-		files, err := before.read()
+		files, err := before.read(reserve)
 		if listFolder(dir).sameRules(before) {
-			return files, err
+			return files, before, err
 		}
 	}
-	return nil, fmt.Errorf("%s: the files keep changing while they are read", dir)
+	return nil, listing{}, fmt.Errorf("%s: the files keep changing while they are read", dir)
 }
 
 // listing is what a folder looks like at one moment, without the content.
@@ -154,7 +158,7 @@ func (l listing) same(other listing) bool {
 	return l.sameRules(other) && maps.Equal(l.others, other.others)
 }
 
-func (l listing) read() (Files, error) {
+func (l listing) read(reserve Reserve) (Files, error) {
 	if l.err != nil {
 		return nil, l.err
 	}
@@ -168,10 +172,18 @@ func (l listing) read() (Files, error) {
 	var total int64
 	for _, key := range files.known() {
 		version := l.rules[key]
-		if total += version.size; total > MaxTotalSize && version.size <= MaxFileSize {
+		if version.size > MaxFileSize {
+			return nil, fmt.Errorf("%s: %w", version.path, errFileSize)
+		}
+		if total += version.size; total > MaxTotalSize {
 			return nil, fmt.Errorf("%s: %w", version.path, errTotalSize)
 		}
-		data, err := ReadFile(version.path)
+	}
+	if err := reserve(budget.Bytes(total)); err != nil {
+		return nil, err
+	}
+	for _, key := range files.known() {
+		data, err := ReadFile(l.rules[key].path)
 		if err != nil {
 			return nil, err
 		}

@@ -4,12 +4,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime/debug"
 	"sync"
 	"time"
 
 	"go.uber.org/zap"
 
 	"fastlet-egress/internal/background"
+	"fastlet-egress/internal/budget"
 )
 
 // The wait before a failed read, apply or store is tried again doubles between these.
@@ -21,13 +23,17 @@ const (
 // Source is where revisions come from.
 type Source interface {
 	// Read returns the present revision. Calls do not overlap each other.
-	Read(ctx context.Context) (Files, error)
+	Read(ctx context.Context, reserve Reserve) (Files, error)
 	// Watch calls changed, which never blocks, once it is watching and then
 	// whenever Read might return something new. It returns when ctx ends.
 	Watch(ctx context.Context, changed func())
 	// Locate says where a key comes from, for the log.
 	Locate(key string) string
 }
+
+// Reserve must be told the size of all files before a Source reads them into new memory.
+// It returns a *budget.ExceededError if they do not fit. Each call replaces the one before.
+type Reserve func(budget.Bytes) error
 
 // RefusalReporter is a Source that can tell the author of a bad revision.
 type RefusalReporter interface {
@@ -45,6 +51,10 @@ type Config struct {
 	Check func(Revision) error
 	// Wait makes Open wait for a good revision where it would otherwise fail.
 	Wait bool
+	// Memory is charged for the rules, in this process and in the kernel. It may be nil.
+	Memory *budget.Account
+	// InKernel says that an earlier process has left its rules in the kernel.
+	InKernel bool
 }
 
 // Apply puts a revision in force, or fails and leaves the old one whole. If only
@@ -60,12 +70,26 @@ type Reloader struct {
 	log     *zap.Logger
 	metrics *metrics
 
-	current  Revision
-	accepted checksum  // of the files in force
-	refused  checksum  // of the source's files, for as long as they are bad
+	memory   charge
+	current  loaded
+	refused  refusal
 	unsaved  bool      // the store lacks the revision in force
 	ignored  []Problem // the unknown keys that have had their warning
 	lastFail failure
+}
+
+// loaded is a parsed publication. If that was refused, only sum and report are set.
+type loaded struct {
+	Revision
+	report Report
+	sum    checksum
+	files  budget.Cost // of reading and storing it
+}
+
+// refusal is the source's publication, for as long as it is refused.
+type refusal struct {
+	sum  checksum
+	need budget.Bytes // zero unless it lacks nothing but memory
 }
 
 // failure identifies a failed reload, so that it is logged only once.
@@ -78,6 +102,7 @@ type failure struct {
 // Run calls apply for each new good revision, one at a time, until ctx ends.
 func (r *Reloader) Run(ctx context.Context, apply Apply) {
 	r.commit()
+	r.settle()
 
 	changes, stop := r.watch(ctx)
 	defer stop()
@@ -113,71 +138,105 @@ func (r *Reloader) watch(ctx context.Context) (changes <-chan struct{}, stop fun
 // reload returns false if trying again could help. A retry reads the source
 // anew, so no files are held in memory meanwhile.
 func (r *Reloader) reload(ctx context.Context, apply Apply) (settled bool) {
-	files, err := r.source.Read(ctx)
-	if ctx.Err() != nil {
+	defer r.settle()
+	published, err := r.read(ctx)
+	switch {
+	case ctx.Err() != nil:
 		return true
+	case errors.Is(err, errNoKeys) && len(r.current.keys) == 0: // there are no rules to lose
+	case err != nil:
+		r.refused = refusal{}
+		r.fail(failure{result: resultOf(err)}, err)
+		return errors.Is(err, errNoKeys)
 	}
-	if err != nil {
-		r.refused = checksum{}
-		r.fail(failure{result: resultUnreadable}, err)
-		return false
+	if published.sum == r.refused.sum && (r.refused.need == 0 || r.refused.need > r.memory.left()) {
+		return r.refused.need == 0
 	}
-	r.noteIgnoredKeys(files)
-	sum := files.sum()
-	if sum == r.refused {
-		return true
-	}
-	r.refused = checksum{}
-	if sum == r.accepted {
-		return r.keep(files)
+	if published.sum == r.current.sum {
+		r.refused = refusal{}
+		return r.keep(published.files)
 	}
 
 	start := time.Now()
-	revision, report, err := r.parse(files)
+	next, err := r.parse(published)
 	if err != nil {
-		r.fail(failure{files: sum, result: resultRefused}, err)
-		r.refuse(ctx, sum, report, err)
-		return true
+		r.fail(failure{files: next.sum, result: resultRefused}, err)
+		r.refuse(ctx, next, err)
+		return r.refused.need == 0 // memory may come free
 	}
-	if revision.identity == r.current.identity {
-		r.accepted = sum
-		return r.keep(files)
+	r.refused = refusal{}
+	if next.Overlay.Digest == r.current.Overlay.Digest {
+		next.Overlay = r.current.Overlay
 	}
-	if revision.Overlay.Digest == r.current.Overlay.Digest {
-		revision.Overlay = r.current.Overlay
+	if next.identity == r.current.identity {
+		r.current = next
+		return r.keep(published.files)
 	}
-	if err := r.enforce(ctx, apply, revision, files); err != nil {
+	if err := r.enforce(ctx, apply, next.Revision, published.files); err != nil {
 		if ctx.Err() == nil {
-			r.fail(failure{files: sum, result: resultFailed}, err)
+			r.fail(failure{files: next.sum, result: resultFailed}, err)
 		}
 		return false
 	}
-	r.current, r.accepted = revision, sum
+	r.current = next
 	r.metrics.duration.Observe(time.Since(start).Seconds())
-	r.announce(revision, report)
+	r.announce(next)
 	r.clearFailure()
 	r.metrics.reloads.WithLabelValues(resultApplied).Inc()
 	return !r.unsaved
 }
 
-func (r *Reloader) parse(files Files) (Revision, Report, error) {
-	revision, report := Parse(files)
+// read begins a load. With errNoKeys it still returns the empty publication.
+func (r *Reloader) read(ctx context.Context) (publication, error) {
+	r.memory.begin(r.current.Revision)
+	files, err := r.source.Read(ctx, r.memory.reserveFiles)
+	if err == nil {
+		r.noteIgnoredKeys(files)
+	}
+	return newPublication(files), err
+}
+
+// resultOf tells a revision that the source has refused from a source that has failed.
+func resultOf(readErr error) string {
+	if errors.Is(readErr, errNoKeys) || lacksMemory(readErr) {
+		return resultRefused
+	}
+	return resultUnreadable
+}
+
+func lacksMemory(err error) bool { return errors.As(err, new(*budget.ExceededError)) }
+
+func (r *Reloader) parse(published publication) (loaded, error) {
+	r.memory.reserveStore(budget.Bytes(published.files.size()))
+	revision, report := newParser(r.current.Revision, &r.memory).parse(published.files, published.sums)
 	err := report.Err()
+	if err == nil && r.memory.refusal != nil {
+		err = r.memory.refusal
+	}
 	if err == nil && r.check != nil {
 		err = r.check(revision)
 	}
-	return revision, report, err
+	if err != nil {
+		return loaded{report: report, sum: published.sum}, err
+	}
+	return loaded{revision, report, published.sum, r.memory.files}, nil
 }
 
-func (r *Reloader) refuse(ctx context.Context, sum checksum, report Report, cause error) {
+func (r *Reloader) settle() { r.memory.settle(r.current.Revision, r.current.files) }
+
+func (r *Reloader) refuse(ctx context.Context, bad loaded, cause error) {
 	reporter, reports := r.source.(RefusalReporter)
-	if reports && sum != r.refused {
-		if len(report.Errors) == 0 { // Config.Check refused it
-			report.Errors = []Problem{{Cause: cause.Error()}}
+	if reports && bad.sum != r.refused.sum {
+		problems := bad.report.Errors
+		if len(problems) == 0 { // the budget or Config.Check has refused it
+			problems = []Problem{{Cause: cause.Error()}}
 		}
-		reporter.Refused(ctx, report.Errors)
+		reporter.Refused(ctx, problems)
 	}
-	r.refused = sum
+	r.refused = refusal{sum: bad.sum}
+	if lacksMemory(cause) {
+		r.refused.need = r.memory.refusal.Need
+	}
 }
 
 // enforce stores a revision, and then applies it.
@@ -186,6 +245,7 @@ func (r *Reloader) enforce(ctx context.Context, apply Apply, revision Revision, 
 	if err != nil {
 		return err
 	}
+	r.releaseGarbage()
 	if err := apply(ctx, revision); err != nil {
 		// An apply cut short by shutdown may yet reach the kernel, so it is left pending as after a kill.
 		if ctx.Err() != nil {
@@ -196,6 +256,14 @@ func (r *Reloader) enforce(ctx context.Context, apply Apply, revision Revision, 
 	r.setUnsaved(!staged)
 	r.commit()
 	return nil
+}
+
+// releaseGarbage gives the system back what parsing has left, if the kernel is about to need much.
+// The collector would get to it only after the sets have been filled.
+func (r *Reloader) releaseGarbage() {
+	if r.memory.newKeys.Kernel > 2*fillBytes {
+		debug.FreeOSMemory()
+	}
 }
 
 // keep handles a source whose rules are already in force. It stores them if that has failed before.
@@ -242,7 +310,10 @@ func (r *Reloader) setUnsaved(unsaved bool) {
 }
 
 func (r *Reloader) fail(failed failure, cause error) {
-	if failed.cause = cause.Error(); failed != r.lastFail {
+	if !lacksMemory(cause) { // whose figures change from one try to the next
+		failed.cause = cause.Error()
+	}
+	if failed != r.lastFail {
 		r.lastFail = failed
 		r.log.Error("operator rules not loaded; the last accepted ones stay in force",
 			zap.String("result", failed.result), zap.Error(cause))

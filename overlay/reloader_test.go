@@ -20,8 +20,8 @@ type fakeSource struct {
 	err   error
 }
 
-func (s *fakeSource) Read(context.Context) (Files, error) { return s.files, s.err }
-func (s *fakeSource) Locate(key string) string            { return "/rules/" + key }
+func (s *fakeSource) Read(context.Context, Reserve) (Files, error) { return s.files, s.err }
+func (s *fakeSource) Locate(key string) string                     { return "/rules/" + key }
 
 func (s *fakeSource) Watch(ctx context.Context, changed func()) {
 	changed()
@@ -39,9 +39,17 @@ type rig struct {
 }
 
 func open(t *testing.T, stateDir string, pairs ...string) (*rig, error) {
+	return openWith(t, Config{StateDir: stateDir}, pairs...)
+}
+
+// openWith publishes the pairs, unless config has a source of its own.
+func openWith(t *testing.T, config Config, pairs ...string) (*rig, error) {
 	core, logs := observer.New(zap.InfoLevel)
 	r := &rig{t: t, fake: &fakeSource{files: filesOf(pairs...)}, logs: logs, applying: func() error { return nil }}
-	reloader, first, err := Open(t.Context(), Config{Source: r.fake, StateDir: stateDir}, zap.New(core), prometheus.NewRegistry())
+	if config.Source == nil {
+		config.Source = r.fake
+	}
+	reloader, first, err := Open(t.Context(), config, zap.New(core), prometheus.NewRegistry())
 	r.Reloader, r.applied = reloader, []Revision{first}
 	return r, err
 }

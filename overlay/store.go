@@ -7,12 +7,19 @@ import (
 	"os"
 	"path/filepath"
 	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"fastlet-egress/internal/budget"
 )
 
 const (
 	acceptedFile = "overlay.accepted"
 	pendingFile  = "overlay.pending"
 	scratchFile  = "overlay.tmp"
+
+	// lostFile is an empty marker file: there were rules, but they could not be stored.
+	lostFile = "overlay.lost"
 )
 
 // store keeps the last accepted revision for a start that finds a bad one.
@@ -29,20 +36,30 @@ type store struct {
 	uncommitted bool
 }
 
-var errNothingStored = errors.New("no earlier revision is stored")
+var (
+	errNothingStored = errors.New("no earlier revision is stored")
+	errNotStored     = errors.New("the last accepted revision could not be stored")
+)
 
 func (s *store) path(name string) string { return filepath.Join(s.dir, name) }
 
-func (s *store) load() (Files, error) {
+func (s *store) load(reserve Reserve) (Files, error) {
 	if s.dir == "" {
 		return nil, errNothingStored
 	}
 	// There is no falling back from a damaged pending file: the accepted file may be older than the kernel's rules.
 	for _, name := range []string{pendingFile, acceptedFile} {
-		record, err := readRegular(s.path(name), maxRecordSize)
+		info, err := os.Stat(s.path(name))
 		if isAbsent(err) {
 			continue
 		}
+		if err == nil {
+			err = reserve(budget.Bytes(info.Size()))
+		}
+		if err != nil {
+			return nil, err
+		}
+		record, err := readRegular(s.path(name), maxRecordSize)
 		if err != nil {
 			return nil, err
 		}
@@ -52,7 +69,21 @@ func (s *store) load() (Files, error) {
 		}
 		return files, nil
 	}
+	if _, err := os.Lstat(s.path(lostFile)); err == nil {
+		return nil, errNotStored
+	}
 	return nil, errNothingStored
+}
+
+// inMemory reports whether the folder, or the nearest one above it that exists, is on a tmpfs.
+func (s *store) inMemory() bool {
+	for dir := s.dir; dir != ""; dir = filepath.Dir(dir) {
+		var stat unix.Statfs_t
+		if err := unix.Statfs(dir, &stat); err == nil || dir == filepath.Dir(dir) {
+			return stat.Type == unix.TMPFS_MAGIC
+		}
+	}
+	return false
 }
 
 func (s *store) stage(files Files) error {
@@ -78,6 +109,7 @@ func (s *store) stage(files Files) error {
 	if err := os.Rename(s.path(scratchFile), s.path(pendingFile)); err != nil {
 		return err
 	}
+	_ = os.Remove(s.path(lostFile)) // load prefers a stored copy to it anyway
 	return s.sync()
 }
 
@@ -101,7 +133,12 @@ func (s *store) clear() error {
 	if err := s.remove(acceptedFile); err != nil {
 		return err
 	}
-	return s.remove(pendingFile)
+	if err := s.remove(pendingFile); err != nil {
+		return err
+	}
+	// Without the marker file, a start would take an emptied volume for a pod that never had rules.
+	_ = os.WriteFile(s.path(lostFile), nil, 0o600)
+	return nil
 }
 
 func (s *store) remove(name string) error {

@@ -24,6 +24,6 @@ func (f *fileParser) parseSwitch(entry string) error {
 	if f.good > 0 {
 		return errors.New("the file holds one value, and this is a second")
 	}
-	f.switches[f.counts.Key] = on
+	f.on = on
 	return nil
 }

@@ -8,6 +8,7 @@ import (
 	"os"
 	"strconv"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/overlay"
 	"fastlet-egress/overlay/kube"
 	"fastlet-egress/subjects/configs"
@@ -36,6 +37,7 @@ func (d *daemon) configMapSource() (*kube.Source, error) {
 	pod, _ := os.Hostname() // it only signs Events
 	return kube.New(kube.Config{
 		ConfigMaps: names, Server: net.JoinHostPort(host, port), TokenDir: d.KubeTokenDir, Dial: d.dial, Instance: pod,
+		Memory: d.memory.Account(budget.Rules),
 	}, d.log, d.metrics)
 }
 
@@ -46,7 +48,10 @@ func (d *daemon) openRules(ctx context.Context) (*overlay.Reloader, overlay.Revi
 	if err != nil {
 		return nil, overlay.Revision{}, err
 	}
-	config := overlay.Config{Source: source, StateDir: d.StateDir, Check: checkConfigs, Wait: d.RulesConfigMaps != ""}
+	config := overlay.Config{
+		Source: source, StateDir: d.StateDir, Check: checkConfigs, Wait: d.RulesConfigMaps != "",
+		Memory: d.memory.Account(budget.Rules), InKernel: d.hadTable,
+	}
 	return overlay.Open(ctx, config, d.log, d.metrics)
 }
 

@@ -17,6 +17,8 @@ import (
 	"time"
 
 	"k8s.io/client-go/transport"
+
+	"fastlet-egress/internal/budget"
 )
 
 const (
@@ -25,10 +27,6 @@ const (
 	// A watch is renewed after between one and two of these, so that pods which
 	// started together drift apart.
 	watchTime = 5 * time.Minute
-
-	// maxObjectSize allows for 1 MiB of data in which JSON escapes every byte,
-	// and for its annotations.
-	maxObjectSize = 16 << 20
 )
 
 // client makes the three calls that we need. Of client-go it takes only the
@@ -37,6 +35,7 @@ const (
 type client struct {
 	server string
 	http   http.Client
+	memory *budget.Account
 }
 
 type metadata struct {
@@ -50,6 +49,21 @@ type configMap struct {
 	Metadata   metadata          `json:"metadata"`
 	Data       map[string]text   `json:"data"`
 	BinaryData map[string][]byte `json:"binaryData"`
+}
+
+// cost is the memory that the content keeps. A nil ConfigMap has none.
+func (m *configMap) cost() (cost budget.Cost) {
+	if m == nil {
+		return cost
+	}
+	const entryBytes = 64
+	for key, data := range m.Data {
+		cost.Heap += budget.Bytes(entryBytes + len(key) + len(data))
+	}
+	for key, data := range m.BinaryData {
+		cost.Heap += budget.Bytes(entryBytes + len(key) + len(data))
+	}
+	return cost
 }
 
 // text is bytes that JSON holds as a plain string, not in base64.
@@ -99,7 +113,7 @@ func newClient(config Config) (*client, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &client{server: config.Server, http: http.Client{
+	return &client{server: config.Server, memory: config.Memory, http: http.Client{
 		Transport: roundTripper,
 		// The transport would send the token along to wherever a redirect points.
 		CheckRedirect: func(*http.Request, []*http.Request) error { return http.ErrUseLastResponse },
@@ -147,7 +161,7 @@ func (c *client) list(ctx context.Context, name Name) (*configMap, string, error
 		Metadata metadata     `json:"metadata"`
 		Items    []*configMap `json:"items"`
 	}
-	if err := json.NewDecoder(&limitedReader{from: body, left: maxObjectSize}).Decode(&list); err != nil {
+	if err := (&objectReader{from: body, memory: c.memory}).decode(&list); err != nil {
 		return nil, "", fmt.Errorf("reading the API server's answer: %w", err)
 	}
 	if len(list.Items) == 0 {
@@ -173,8 +187,7 @@ func (c *client) watch(ctx context.Context, name Name, version string, started f
 	defer body.Close()
 	started()
 
-	stream := &limitedReader{from: body}
-	for events := json.NewDecoder(stream); ; {
+	for events := (&objectReader{from: body, memory: c.memory}); ; {
 		var event struct {
 			Type   string `json:"type"`
 			Object struct {
@@ -182,8 +195,7 @@ func (c *client) watch(ctx context.Context, name Name, version string, started f
 				status
 			} `json:"object"`
 		}
-		stream.left = maxObjectSize
-		if err := events.Decode(&event); errors.Is(err, io.EOF) {
+		if err := events.decode(&event); errors.Is(err, io.EOF) {
 			return nil
 		} else if err != nil {
 			return fmt.Errorf("reading the watch: %w", err)
@@ -209,19 +221,4 @@ func (c *client) createEvent(ctx context.Context, event event) error {
 		return err
 	}
 	return body.Close()
-}
-
-// limitedReader is io.LimitedReader with an error that cannot pass for a clean end.
-type limitedReader struct {
-	from io.Reader
-	left int
-}
-
-func (r *limitedReader) Read(into []byte) (int, error) {
-	if r.left <= 0 {
-		return 0, fmt.Errorf("an object is larger than %d MiB", maxObjectSize>>20)
-	}
-	n, err := r.from.Read(into[:min(len(into), r.left)])
-	r.left -= n
-	return n, err
 }

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/overlay"
 )
@@ -26,6 +27,8 @@ type Config struct {
 	Dial func(ctx context.Context, network, address string) (net.Conn, error)
 	// Instance, usually the pod's name, signs the Events.
 	Instance string
+	// Memory is charged for the ConfigMaps' content, and for decoding it. It may be nil.
+	Memory *budget.Account
 }
 
 // Name identifies a ConfigMap.

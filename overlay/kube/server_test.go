@@ -21,12 +21,15 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/overlay"
 )
 
 // apiServer stands in for the faults that a real one, which verify/kube runs,
 // does not show on demand. All its ConfigMaps are in the namespace "ns".
 type apiServer struct {
+	memory *budget.Account // of the pods that it starts
+
 	*httptest.Server
 	t        *testing.T
 	tokenDir string
@@ -155,7 +158,7 @@ func (a *apiServer) record(r *http.Request) int {
 
 func (a *apiServer) config(names ...string) Config {
 	// No packet goes to this address: only Dial knows the way.
-	config := Config{Server: "127.0.0.1:1", TokenDir: a.tokenDir, Dial: func(ctx context.Context, network, _ string) (net.Conn, error) {
+	config := Config{Server: "127.0.0.1:1", Memory: a.memory, TokenDir: a.tokenDir, Dial: func(ctx context.Context, network, _ string) (net.Conn, error) {
 		return new(net.Dialer).DialContext(ctx, network, a.Listener.Addr().String())
 	}}
 	for _, name := range names {

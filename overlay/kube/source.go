@@ -20,6 +20,7 @@ import (
 	"go.uber.org/zap"
 
 	"fastlet-egress/internal/background"
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/overlay"
 )
 
@@ -53,6 +54,7 @@ type Source struct {
 type tracked struct {
 	name     Name
 	watching prometheus.Gauge
+	memory   *budget.Account
 
 	mu     sync.Mutex // guards the fields below
 	last   *configMap // the last content seen; never changed in place
@@ -78,15 +80,16 @@ func New(config Config, log *zap.Logger, registerer prometheus.Registerer) (*Sou
 	}, []string{"configmap"})
 	s := &Source{client: client, instance: config.Instance, log: log}
 	for _, name := range config.ConfigMaps {
-		s.tracked = append(s.tracked, &tracked{name: name, watching: watching.WithLabelValues(name.String())})
+		s.tracked = append(s.tracked, &tracked{name: name, memory: config.Memory, watching: watching.WithLabelValues(name.String())})
 	}
 	return s, nil
 }
 
 // Read merges the last content seen of every ConfigMap. It fails while one has
 // never been seen, as the others alone could leave a deny out. Only the first
-// call asks the API server; after that, Watch does.
-func (s *Source) Read(ctx context.Context) (overlay.Files, error) {
+// call asks the API server; after that, Watch does. The files are the
+// ConfigMaps' own memory, which has been charged already.
+func (s *Source) Read(ctx context.Context, _ overlay.Reserve) (overlay.Files, error) {
 	if !s.listed {
 		s.listed = true
 		ctx, cancel := context.WithTimeout(ctx, startTimeout)
@@ -211,19 +214,24 @@ func (t *tracked) update(found *configMap, err error) (changed bool) {
 		if err == nil {
 			err = errNotFound
 		}
-		changed = t.last == nil && (t.err == nil || t.err.Error() != err.Error())
+		changed = t.last == nil && (t.err == nil || t.err.Error() != err.Error()) || lacksMemory(err) != lacksMemory(t.err)
 		t.err = err
 		return changed
 	}
-	changed = t.last == nil || t.last.Metadata != found.Metadata
+	changed = t.last == nil || t.last.Metadata != found.Metadata || lacksMemory(t.err)
+	t.memory.Force(found.cost()) // decoding it had room for more
+	t.memory.Release(t.last.cost())
 	t.last, t.err = found, nil
 	return changed
 }
 
+func lacksMemory(err error) bool { return errors.As(err, new(*budget.ExceededError)) }
+
+// content also fails while the ConfigMap does not fit in memory, so that its edit shows as refused.
 func (t *tracked) content() (*configMap, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if t.last == nil {
+	if t.last == nil || lacksMemory(t.err) {
 		return nil, t.err
 	}
 	return t.last, nil

@@ -16,6 +16,8 @@ import (
 	"github.com/google/go-cmp/cmp"
 	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
+
+	"fastlet-egress/internal/budget"
 )
 
 func gzipped(t *testing.T, text string) string {
@@ -236,5 +238,30 @@ func TestParseNames(t *testing.T) {
 		if names, err := ParseNames(bad); err == nil {
 			t.Errorf("%q gave %v", bad, names)
 		}
+	}
+}
+
+func TestAConfigMapThatDoesNotFitIsRefusedUntilItDoes(t *testing.T) {
+	t.Parallel()
+	api := newAPIServer(t)
+	api.memory = budget.New(budget.GiB, nil).Account(budget.Rules)
+	others := budget.Cost{Heap: api.memory.Left() - budget.MiB}
+	api.memory.Force(others)
+	api.put("a", "deny.always", "10.1.0.0/16")
+	p := api.startPod("", "a")
+	p.awaitDenied("10.1.0.0")
+
+	padding := strings.Repeat("# a comment\n", 50_000)
+	api.put("a", "deny.always", padding+"10.2.0.0/16")
+	p.await("the refusal", func() bool { return p.logs.FilterField(zap.String("result", "refused")).Len() > 0 })
+	if got := p.denied(); got != "10.1.0.0" {
+		t.Errorf("denies %q", got)
+	}
+
+	api.memory.Release(others)
+	p.awaitDenied("10.2.0.0")
+	p.stop()
+	if held := api.memory.Held(); held < budget.Bytes(len(padding)) || held > budget.Bytes(len(padding))+budget.KiB {
+		t.Errorf("%s are charged for a ConfigMap of %d bytes", held, len(padding))
 	}
 }
