@@ -25,6 +25,7 @@ const elementsPerMessage = 500
 type batch struct {
 	*nftables.Conn
 	messages  []message
+	bytes     int // of messages
 	lastSetID uint32
 	err       error // the first error in encoding
 }
@@ -34,11 +35,35 @@ func newBatch() *batch {
 	b.Conn = &nftables.Conn{TestDial: func(encoded []netlink.Message) ([]netlink.Message, error) {
 		for _, m := range encoded {
 			flags := uint16(m.Header.Flags) &^ (unix.NLM_F_ACK | unix.NLM_F_ECHO)
-			b.messages = append(b.messages, message{kind: uint16(m.Header.Type), flags: flags, body: m.Data})
+			if m.Header.Type != unix.NFNL_MSG_BATCH_BEGIN && m.Header.Type != unix.NFNL_MSG_BATCH_END {
+				b.insert(message{kind: uint16(m.Header.Type), flags: flags, body: m.Data})
+			}
 		}
 		return nil, io.EOF
 	}}
 	return b
+}
+
+// insert adds a message between the batch's two markers.
+func (b *batch) insert(m message) {
+	if len(b.messages) == 0 {
+		marker := []byte{0, 0, 0, unix.NFNL_SUBSYS_NFTABLES}
+		b.messages = []message{{kind: unix.NFNL_MSG_BATCH_BEGIN, body: marker}, {kind: unix.NFNL_MSG_BATCH_END, body: marker}}
+	}
+	b.messages = slices.Insert(b.messages, len(b.messages)-1, m)
+	b.bytes += unix.NLMSG_HDRLEN + len(m.body)
+}
+
+// addMessage adds a message that the library has not encoded, after those that it has.
+func (b *batch) addMessage(m message) {
+	b.check(b.Flush())
+	b.insert(m)
+}
+
+// size is the batch's length so far, in bytes.
+func (b *batch) size() int {
+	b.check(b.Flush())
+	return b.bytes
 }
 
 // check remembers the first error, for commit to return.
@@ -58,12 +83,6 @@ func (b *batch) addSet(s *nftables.Set, elements []nftables.SetElement) {
 	}
 	b.check(b.AddSet(s, nil))
 	b.addElements(s, elements)
-}
-
-func (b *batch) addElements(s *nftables.Set, elements []nftables.SetElement) {
-	for chunk := range slices.Chunk(elements, elementsPerMessage) {
-		b.check(b.SetAddElements(s, chunk))
-	}
 }
 
 func (b *batch) deleteElements(s *nftables.Set, elements []nftables.SetElement) {
@@ -150,10 +169,18 @@ func (b *batch) outcome(s *socket, first uint32, last int) error {
 	return refusal
 }
 
+// objectName returns the chain, set or stateful object that an nftables message is about.
+func objectName(m message) string {
+	if command := m.kind & 0xff; command == unix.NFT_MSG_NEWCHAIN || command == unix.NFT_MSG_DELCHAIN {
+		return m.attributes().get(unix.NFTA_CHAIN_NAME).text()
+	}
+	const nameAttribute = 2 // the name of a set or object, the set of an element, or the chain of a rule
+	return m.attributes().get(nameAttribute).text()
+}
+
 // describe names the operation and the object of an nftables message.
 func describe(m message) string {
-	const nameAttribute = 2 // the name of a set or object, or the chain of a rule
-	name := m.attributes().get(nameAttribute).text()
+	name := objectName(m)
 	if m.kind>>8 != unix.NFNL_SUBSYS_NFTABLES {
 		return "transaction"
 	}
@@ -163,9 +190,9 @@ func describe(m message) string {
 	case unix.NFT_MSG_DELTABLE:
 		return "delete table"
 	case unix.NFT_MSG_NEWCHAIN:
-		return "add chain " + m.attributes().get(unix.NFTA_CHAIN_NAME).text()
+		return "add chain " + name
 	case unix.NFT_MSG_DELCHAIN:
-		return "delete chain " + m.attributes().get(unix.NFTA_CHAIN_NAME).text()
+		return "delete chain " + name
 	case unix.NFT_MSG_NEWRULE:
 		return "add rule to " + name
 	case unix.NFT_MSG_DELRULE:

@@ -28,9 +28,7 @@ func (l *layout) fillDispatch(w chainWriter, overlay *StagedOverlay) {
 	}
 	l.blockDoH(w)
 	l.capPorts(w, overlay)
-	for _, f := range l.families {
-		w.add("deny.always", overlay.deny[f].has(), dropFor(DropDenyAlways))
-	}
+	overlay.writeDenies(w)
 	l.profile.afterOverlay(w)
 	l.acceptFlowsInGrace(w)
 	w.add("", l.subjects.follow())

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 	"sync/atomic"
 
 	"github.com/google/nftables"
@@ -60,27 +61,59 @@ func (m *Monitor) subscribe() error {
 }
 
 // Run calls changed for each foreign transaction that touches our tables, and
-// whenever events were lost, until ctx ends.
+// whenever events were lost, until ctx ends. The table's next Rebuild knows what was touched.
 func (m *Monitor) Run(ctx context.Context, changed func(what string)) error {
 	if err := m.subscribe(); err != nil {
 		m.events.file.Close()
 		return fmt.Errorf("watching nftables: %w", err)
 	}
 	var what string // the current transaction's first change to our tables
-	return m.events.run(ctx, func(event message) {
-		if event.kind&0xff != unix.NFT_MSG_NEWGEN {
-			if what == "" && m.concernsUs(event) {
-				what = describe(event)
-			}
-			return
-		}
-		m.foreign.Add(1)
-		if what != "" {
+	var touched map[string]bool
+	report := func(why string, unseen bool) {
+		m.table.damage.add(damage{touched, unseen})
+		what, touched = "", nil
+		changed(why)
+	}
+	visit := func(event message) {
+		switch {
+		case event.kind&0xff == unix.NFT_MSG_NEWGEN:
 			const processName = 3 // NFTA_GEN_PROC_NAME
-			changed(fmt.Sprintf("%s, by process %q", what, event.attributes().get(processName).text()))
-			what = ""
+			m.foreign.Add(1)
+			if what != "" {
+				report(fmt.Sprintf("%s, by process %q", what, event.attributes().get(processName).text()), false)
+			}
+		case m.concernsUs(event):
+			if what == "" {
+				what, touched = describe(event), map[string]bool{}
+			}
+			touched[objectName(event)] = true
 		}
-	}, func() { changed("nftables events were lost") })
+	}
+	return m.events.run(ctx, visit, func() {
+		m.drain(visit) // the kernel reports the loss ahead of the events that it has queued
+		report(strings.TrimPrefix(what+"; nftables events were lost", "; "), true)
+	})
+}
+
+// drain reads the events that are waiting.
+func (m *Monitor) drain(visit func(message)) {
+	raw, err := m.events.file.SyscallConn()
+	if err != nil {
+		return // Run is about to end
+	}
+	const maxDatagrams = 4096 // more than the socket holds; a stream of events must not hold up the report
+	inbox := make([]byte, inboxSize)
+	_ = raw.Control(func(fd uintptr) {
+		for range maxDatagrams {
+			n, _, err := unix.Recvfrom(int(fd), inbox, unix.MSG_DONTWAIT)
+			if err != nil {
+				return
+			}
+			for event := range messagesIn(inbox[:n]) {
+				visit(event)
+			}
+		}
+	})
 }
 
 func (m *Monitor) concernsUs(event message) bool {
@@ -103,6 +136,9 @@ func (m *Monitor) Check() (missed bool, err error) {
 		return false, nil
 	}
 	m.baseline, m.suspect = now, false
+	if surplus {
+		m.table.damage.add(damage{unseen: true})
+	}
 	return surplus, nil
 }
 

@@ -33,45 +33,52 @@ func (t *Table) each(command uint16, table *nftables.Table, visit func(attribute
 	return nil
 }
 
-// listSets returns the names of the sets that are not part of a rule.
-func (t *Table) listSets(table *nftables.Table) (names []string, err error) {
-	err = t.each(unix.NFT_MSG_GETSET, table, func(a attributes) {
+type listedSet struct{ comment string }
+
+// listSets returns the sets that are not part of a rule, by name.
+func (t *Table) listSets(table *nftables.Table) (map[string]listedSet, error) {
+	sets := map[string]listedSet{}
+	err := t.each(unix.NFT_MSG_GETSET, table, func(a attributes) {
 		if a.get(unix.NFTA_SET_FLAGS).number()&unix.NFT_SET_ANONYMOUS == 0 {
-			names = append(names, a.get(unix.NFTA_SET_NAME).text())
+			comment, _ := userdata.GetString(a.get(unix.NFTA_SET_USERDATA), userdata.NFTNL_UDATA_SET_COMMENT)
+			sets[a.get(unix.NFTA_SET_NAME).text()] = listedSet{comment}
 		}
 	})
-	return names, err
+	return sets, err
 }
 
 type listing struct {
-	sets    []string
-	chains  []listedChain
+	sets    map[string]listedSet
+	chains  map[string]listedChain
 	objects []*nftables.NamedObj
 }
 
+// listedChain is the zero value for a regular chain.
 type listedChain struct {
-	name, kind string // a regular chain has no kind
-	hook       nftables.ChainHook
-	priority   nftables.ChainPriority
+	kind     nftables.ChainType
+	hook     nftables.ChainHook
+	priority nftables.ChainPriority
 }
 
-func (c listedChain) is(wanted *nftables.Chain) bool {
-	if wanted.Hooknum == nil {
-		return c == listedChain{name: wanted.Name}
+func (c listedChain) isBase() bool { return c != listedChain{} }
+
+func describeChain(chain *nftables.Chain) listedChain {
+	if chain.Hooknum == nil {
+		return listedChain{}
 	}
-	return c == listedChain{wanted.Name, string(wanted.Type), *wanted.Hooknum, *wanted.Priority}
+	return listedChain{chain.Type, *chain.Hooknum, *chain.Priority}
 }
 
 func (t *Table) list(table *nftables.Table) (found listing, err error) {
+	found.chains = map[string]listedChain{}
 	found.sets, err = t.listSets(table)
 	err = errors.Join(err,
 		t.each(unix.NFT_MSG_GETCHAIN, table, func(a attributes) {
-			found.chains = append(found.chains, listedChain{
-				name:     a.get(unix.NFTA_CHAIN_NAME).text(),
-				kind:     a.get(unix.NFTA_CHAIN_TYPE).text(),
+			found.chains[a.get(unix.NFTA_CHAIN_NAME).text()] = listedChain{
+				kind:     nftables.ChainType(a.get(unix.NFTA_CHAIN_TYPE).text()),
 				hook:     nftables.ChainHook(a.get(unix.NFTA_CHAIN_HOOK, unix.NFTA_HOOK_HOOKNUM).number()),
 				priority: nftables.ChainPriority(a.get(unix.NFTA_CHAIN_HOOK, unix.NFTA_HOOK_PRIORITY).number()),
-			})
+			}
 		}),
 		t.each(unix.NFT_MSG_GETOBJ, table, func(a attributes) {
 			found.objects = append(found.objects, &nftables.NamedObj{
@@ -89,6 +96,15 @@ func (t *Table) eachElement(s *set, visit func(key []byte, element attributes)) 
 			}
 		}
 	}, textAttribute(unix.NFTA_SET_ELEM_LIST_SET, s.Name))
+}
+
+// listJumps returns the chain that each key of the subjects' verdict map leads to.
+func (t *Table) listJumps() (map[string]string, error) {
+	jumps := map[string]string{}
+	err := t.eachElement(t.subjects, func(key []byte, element attributes) {
+		jumps[string(key)] = element.get(unix.NFTA_SET_ELEM_DATA, unix.NFTA_DATA_VERDICT, unix.NFTA_VERDICT_CHAIN).text()
+	})
+	return jumps, err
 }
 
 // Installed is what an earlier process left in the kernel for one subject.

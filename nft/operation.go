@@ -16,7 +16,7 @@ type (
 		rules []pendingRule
 	}
 
-	// writeDispatch fills the empty chain dispatch, and deletes the sets of the overlay that it replaces.
+	// writeDispatch fills the empty chain dispatch, and deletes the sets that only the overlay it replaces has used.
 	writeDispatch struct{ overlay, replaces *StagedOverlay }
 
 	// writeTopology fills the profile's interval sets.
@@ -48,7 +48,9 @@ func (op writeDispatch) encode(b *batch, l *layout) {
 	l.fillDispatch(b.rulesOf(l.inet, chainDispatch), op.overlay)
 	if op.replaces != nil {
 		for _, s := range op.replaces.sets() {
-			b.DelSet(s.Set)
+			if !op.overlay.uses(s.Name) {
+				b.DelSet(s.Set)
+			}
 		}
 	}
 }

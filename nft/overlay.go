@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/google/nftables"
 	"go4.org/netipx"
@@ -11,122 +12,224 @@ import (
 	"fastlet-egress/internal/policy"
 )
 
+// maxMirroredRanges is how many of the operator's ranges are repeated in each
+// subject's deny set, where OpenSandbox's verify script looks for them. The
+// shared set enforces them either way; a thousand would add seconds to a reload.
+const maxMirroredRanges = 64
+
+// The names of an overlay's sets start with these.
 const (
-	// maxMirroredRanges is how many of the operator's ranges are repeated in each
-	// subject's deny set, where OpenSandbox's verify script looks for them. The
-	// shared set enforces them either way; a thousand would add seconds to a reload.
-	maxMirroredRanges = 64
-
-	// rangesPerFill keeps one step of staging to some tens of milliseconds, which
-	// is how long a lease may have to wait behind it.
-	rangesPerFill = 8192
-
-	// The kernel walks the whole set at each commit. To keep filling a large set from taking
-	// quadratic time, each step adds at least this fraction of what the set already holds.
-	// The last steps are then longer, and so is a lease's wait.
-	fillDivisor = 8
-
-	bytesPerRange = 80 // on the wire, for IPv6
+	portCapStem = "port_cap"
+	denyStem    = "deny_always"
+	allowStem   = "allow_always"
+	feedStem    = "deny_feed"
 )
 
-// bank is one of two places for the overlay's sets. A new overlay is filled in
-// the idle bank, over as many transactions as it takes. One last transaction then
-// points the rules at that bank.
-type bank uint8
+// banks end the names of all sets but the feeds'. A new overlay's set is filled in the idle bank, over
+// as many transactions as it takes. One last transaction then points the rules at the new sets.
+var banks = [2]string{"_a", "_b"}
 
-func (b bank) other() bank { return 1 - b }
-
-func (b bank) suffix() string { return [...]string{"_a", "_b"}[b] }
-
-// StagedOverlay is an overlay on its way into the kernel.
+// StagedOverlay is an overlay's sets, on their way into the kernel or in force there.
 type StagedOverlay struct {
-	rules           *policy.Overlay
-	bank            bank
-	deny, allow     map[*family]*set
-	portCap         *set
+	rules *policy.Overlay
+
+	portCap *set
+	lists   []*overlaySet // for each family: the small deny files together, each large one, and allow.always
+
+	allow           map[*family]*set
 	allowsAddresses bool
 	mirror          []netipx.IPRange
-	unsent          []unsentRanges
+
+	outlined bool // dispatch drops the outline of a set
 }
 
-type unsentRanges struct {
-	set    *set
-	ranges []netipx.IPRange
-	sent   int
-}
-
-func (l *layout) overlayIn(b bank, rules *policy.Overlay) *StagedOverlay {
-	o := &StagedOverlay{
-		rules: rules, bank: b, deny: map[*family]*set{}, allow: map[*family]*set{},
-		portCap: newRangeSet(l.inet, "port_cap"+b.suffix(), flowPort),
+// planOverlay takes over the sets of the overlay in force that are worth it. It sends nothing.
+// present lists the kernel's sets, so that the new sets can take the idle banks.
+func (t *Table) planOverlay(rules *policy.Overlay, present map[string]listedSet) *StagedOverlay {
+	inIdleBank := func(stem string) string {
+		if _, taken := present[stem+banks[0]]; taken {
+			return stem + banks[1]
+		}
+		return stem + banks[0]
 	}
-	for _, f := range l.families {
-		o.deny[f] = newRangeSet(l.inet, "deny_always"+f.suffix+b.suffix(), f.destination)
-		o.allow[f] = newRangeSet(l.inet, "allow_always"+f.suffix+b.suffix(), f.destination)
+	o := &StagedOverlay{rules: rules, allow: map[*family]*set{}, portCap: newRangeSet(t.inet, inIdleBank(portCapStem), flowPort)}
+	add := func(stem string, source policy.List, f *family, shape shape) *overlaySet {
+		s := t.overlay.find(func(s *overlaySet) bool {
+			return s.stem == stem+f.suffix && s.shape == shape && s.source.Same(source) && (s.isFeed() || s.isLarge())
+		})
+		if s == nil {
+			s = t.newOverlaySet(stem+f.suffix, stem != allowStem, source, f, shape)
+			if !s.isFeed() {
+				s.Name = inIdleBank(s.stem)
+			} else if equal := t.overlay.named(s.Name); equal != nil {
+				s, equal.source = equal, source // only the file's names or comments have changed
+			}
+		}
+		if (s.count > 0 || !s.isFeed()) && o.named(s.Name) == nil {
+			o.lists = append(o.lists, s)
+		}
+		return s
+	}
+
+	small, feeds := splitBySize(rules.Deny)
+	for _, f := range t.families {
+		add(denyStem, policy.JoinLists(small...), f, anyShape)
+		for _, feed := range feeds {
+			if feed.Size().Hosts > 0 {
+				add(feedStem, feed, f, hostsShape)
+			}
+			if feed.Size().Ranges > 0 {
+				add(feedStem, feed, f, rangesShape)
+			}
+		}
+		allow := add(allowStem, rules.Allow, f, anyShape)
+		o.allow[f], o.allowsAddresses = allow.set, o.allowsAddresses || allow.count > 0
+		o.mirror = append(o.mirror, f.mirrorOf(small)...)
 	}
 	return o
 }
 
+// splitBySize leaves out the files without addresses.
+func splitBySize(list policy.List) (small, large []policy.List) {
+	for _, file := range list.Files() {
+		if size := file.Size(); size.Large() {
+			large = append(large, file)
+		} else if size.Hosts+size.Ranges > 0 {
+			small = append(small, file)
+		}
+	}
+	return small, large
+}
+
+// mirrorOf returns the ranges of all files if they are few, or else those of the first, which is deny.always.
+func (f *family) mirrorOf(files []policy.List) []netipx.IPRange {
+	for _, list := range []policy.List{policy.JoinLists(files...), policy.JoinLists(files[:min(len(files), 1)]...)} {
+		if ranges := f.only(list.Ranges()); len(ranges) <= maxMirroredRanges {
+			return ranges
+		}
+	}
+	return nil
+}
+
+// find returns nil if no set matches. A nil overlay has no sets.
+func (o *StagedOverlay) find(matches func(*overlaySet) bool) *overlaySet {
+	if o == nil {
+		return nil
+	}
+	if at := slices.IndexFunc(o.lists, matches); at >= 0 {
+		return o.lists[at]
+	}
+	return nil
+}
+
+func (o *StagedOverlay) named(name string) *overlaySet {
+	return o.find(func(s *overlaySet) bool { return s.Name == name })
+}
+
+func (o *StagedOverlay) uses(name string) bool {
+	return o != nil && (o.portCap.Name == name || o.named(name) != nil)
+}
+
 func (o *StagedOverlay) sets() []*set {
 	sets := []*set{o.portCap}
-	for f := range o.deny {
-		sets = append(sets, o.deny[f], o.allow[f])
+	for _, s := range o.lists {
+		sets = append(sets, s.set)
 	}
 	return sets
 }
 
-// Filled reports whether the overlay is ready for a Change or a Rebuild.
-func (o *StagedOverlay) Filled() bool { return len(o.unsent) == 0 }
+// writeDenies adds the rules of deny.always and its feeds to dispatch.
+func (o *StagedOverlay) writeDenies(w chainWriter) {
+	for _, s := range o.lists {
+		if s.denies {
+			w.add("deny.always", s.has(), dropFor(DropDenyAlways))
+		}
+	}
+	for _, s := range o.lists {
+		if s.denies && !s.complete {
+			// This is never a reject: the flow may well be allowed, and its client tries again.
+			w.add("until a damaged set is filled again", s.inOutline(w.batch), drop)
+		}
+	}
+}
 
-// Stage makes empty sets for an overlay, beside those in use. Call Fill until
+func (o *StagedOverlay) firstIncomplete() *overlaySet {
+	return o.find(func(s *overlaySet) bool { return !s.complete })
+}
+
+// Filled reports whether the overlay is ready for a Change.
+func (o *StagedOverlay) Filled() bool { return o.firstIncomplete() == nil }
+
+var errSuperseded = errors.New("the staged overlay is incomplete, or a rebuild has taken its place")
+
+// Stage makes the sets that an overlay needs beside those in use. Call Fill until
 // it is Filled. Nothing changes for any packet. Only the overlay that was staged
 // last may be used.
 func (t *Table) Stage(rules *policy.Overlay) (*StagedOverlay, error) {
-	// We may not know which bank the last process left in use, but the kernel
-	// does: it refuses to delete a set that a rule uses.
 	t.staged = nil
-	idle := bank(0)
-	if t.overlay != nil {
-		idle = t.overlay.bank.other()
-	}
-	o := t.overlayIn(idle, rules)
-	err := t.emptyBank(o)
-	if err != nil && t.overlay == nil {
-		o = t.overlayIn(idle.other(), rules)
-		err = t.emptyBank(o)
-	}
+	present, err := t.deleteIdleSets()
 	if err != nil {
 		return nil, fmt.Errorf("staging the overlay: %w", err)
 	}
-
-	for _, f := range t.families {
-		denied, allowed := f.only(rules.Deny.Ranges()), f.only(rules.Allow.Ranges())
-		o.unsent = append(o.unsent, unsentRanges{set: o.deny[f], ranges: denied}, unsentRanges{set: o.allow[f], ranges: allowed})
-		o.allowsAddresses = o.allowsAddresses || len(allowed) > 0
-		if len(denied) <= maxMirroredRanges {
-			o.mirror = append(o.mirror, denied...)
+	o := t.planOverlay(rules, present)
+	b := newBatch()
+	b.AddTable(t.inet) // also wakes a table that someone made dormant
+	create := func(s *set) {
+		if _, taken := present[s.Name]; taken {
+			b.check(fmt.Errorf("rules use both banks of the set %s", s.Name))
+		}
+		b.addSet(s.Set, nil)
+	}
+	create(o.portCap)
+	b.addElements(o.portCap.Set, portElements(rules.PortCap))
+	for _, s := range o.lists {
+		_, exists := present[s.Name]
+		switch {
+		case t.overlay.named(s.Name) == s:
+		case exists && s.isFeed():
+			s.complete = t.holdsSamples(s) // an earlier process has left it
+		default:
+			create(s.set)
 		}
 	}
-	o.unsent = slices.DeleteFunc(o.unsent, func(u unsentRanges) bool { return len(u.ranges) == 0 })
+	if err := t.send(b); err != nil {
+		return nil, fmt.Errorf("staging the overlay: %w", err)
+	}
 	t.staged = o
 	return o, nil
 }
 
-func (t *Table) emptyBank(o *StagedOverlay) error {
-	b := newBatch()
-	b.AddTable(t.inet) // also wakes a table that someone made dormant
-	present, err := t.listSets(t.inet)
-	if err != nil {
-		return err
-	}
-	for _, s := range o.sets() {
-		if slices.Contains(present, s.Name) {
-			b.DelSet(s.Set)
+// deleteIdleSets deletes what an abandoned reload has left, and returns the sets that remain.
+func (t *Table) deleteIdleSets() (present map[string]listedSet, err error) {
+	present, err = t.listSets(t.inet)
+	for name := range present {
+		if !t.mayBeIdle(name, present) {
+			continue
 		}
-		b.addSet(s.Set, nil)
+		// After a start we do not know which sets the rules use, but the kernel
+		// does: it refuses to delete those.
+		b := newBatch()
+		b.DelSet(&nftables.Set{Table: t.inet, Name: name})
+		if t.send(b) == nil {
+			delete(present, name)
+		}
 	}
-	b.addElements(o.portCap.Set, portElements(o.rules.PortCap))
-	return t.send(b)
+	return present, err
+}
+
+func (t *Table) mayBeIdle(name string, present map[string]listedSet) bool {
+	isOverlays := slices.ContainsFunc([]string{portCapStem, denyStem, allowStem, feedStem}, func(stem string) bool { return strings.HasPrefix(name, stem+"_") })
+	if !isOverlays || t.overlay.uses(name) {
+		return false
+	}
+	for i, bank := range banks {
+		// A refusal takes the kernel tens of milliseconds, so leave a set alone while the other bank is free.
+		if stem, inBank := strings.CutSuffix(name, bank); inBank && t.overlay == nil {
+			_, bothTaken := present[stem+banks[1-i]]
+			return bothTaken
+		}
+	}
+	return true
 }
 
 // Fill sends the next part of a staged overlay.
@@ -137,22 +240,49 @@ func (t *Table) Fill(o *StagedOverlay) error {
 	if o.Filled() {
 		return nil
 	}
-	next := &o.unsent[0]
-	count := min(len(next.ranges), max(rangesPerFill, next.sent/fillDivisor), t.socket.sendBuffer/2/bytesPerRange)
-	var elements []nftables.SetElement
-	for _, addrs := range next.ranges[:count] {
-		elements = appendRange(elements, addrs)
+	err := t.fillStep(o.firstIncomplete())
+	if err != nil {
+		t.abandonStaged()
 	}
-	b := newBatch()
-	b.addElements(next.set.Set, elements)
-	if err := t.send(b); err != nil {
-		return fmt.Errorf("staging the overlay: %w", err)
-	}
-	next.sent += count
-	if next.ranges = next.ranges[count:]; len(next.ranges) == 0 {
-		*next, o.unsent = unsentRanges{}, o.unsent[1:]
-	}
-	return nil
+	return err
 }
 
-var errSuperseded = errors.New("the staged overlay is incomplete, or a rebuild has taken its place")
+// abandonStaged frees the sets of a reload that has failed, because nothing is charged for them any more.
+func (t *Table) abandonStaged() {
+	t.staged = nil
+	_, _ = t.deleteIdleSets() // the next Stage or Rebuild tries again
+}
+
+// Refilling reports whether the last Rebuild has left large sets to be filled or checked.
+func (t *Table) Refilling() bool {
+	return t.overlay != nil && (t.overlay.outlined || t.nextToRefill() != nil)
+}
+
+func (t *Table) nextToRefill() *overlaySet {
+	if s := t.overlay.firstIncomplete(); s != nil {
+		return s
+	}
+	return t.overlay.find(func(s *overlaySet) bool { return s.unsent.IsValid() })
+}
+
+// Refill does the next step of what Refilling reports. Other calls may come between
+// two steps. After an error the caller has to Rebuild.
+func (t *Table) Refill() error {
+	if o := t.overlay; o != nil && o.outlined && o.Filled() {
+		b := newBatch()
+		flushChain(chainDispatch).encode(b, t.layout)
+		writeDispatch{overlay: o}.encode(b, t.layout)
+		err := t.send(b)
+		o.outlined = err != nil
+		return err
+	}
+	s := t.nextToRefill()
+	if s == nil {
+		return nil
+	}
+	err := t.fillStep(s)
+	if err != nil {
+		t.damage.note(s.Name)
+	}
+	return err
+}

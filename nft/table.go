@@ -14,6 +14,7 @@ type Table struct {
 	*layout
 	socket *socket
 	drops  dropCounters
+	damage damageLog
 	model
 
 	staged  *StagedOverlay // what Stage returned last
@@ -77,7 +78,12 @@ func (t *Table) Commit(changes ...Change) error {
 	for _, change := range changes {
 		tx.apply(t.holdBack(change, &later))
 	}
-	if err := tx.commit(); err != nil || later.Empty() && len(tx.twoGenerations) == 0 {
+	switches := tx.overlay != tx.before.overlay && tx.batch.err == nil
+	err := tx.commit()
+	if err != nil && switches {
+		t.abandonStaged()
+	}
+	if err != nil || later.Empty() && len(tx.twoGenerations) == 0 {
 		return err
 	}
 	rest := t.begin()

@@ -14,7 +14,7 @@ type transaction struct {
 	batch *batch
 
 	// The kernel deletes only what nothing refers to, and accepts references only to what
-	// exists. So whatever order the changes come in, commit sends the deleted elements
+	// exists. So whatever order the changes come in, the batch has the deleted elements
 	// of shared sets, then removals, then additions, then the added elements, then leases.
 	removals, additions []operation
 	leases              leaseEdits
@@ -22,9 +22,6 @@ type transaction struct {
 	before         model    // of each map, only the entries that the transaction has edited
 	removedChains  []string // their names stay taken until the commit
 	twoGenerations []string // the UIDs for which keepOldGeneration has added an element
-
-	undo        []func()
-	overlapping []*rendering
 }
 
 func (t *Table) begin() *transaction {
@@ -156,7 +153,8 @@ func setOrDelete[K, V comparable](m map[K]V, key K, value V) {
 	}
 }
 
-func (tx *transaction) commit() error {
+// encode puts the transaction in its batch.
+func (tx *transaction) encode() {
 	added, deleted := elementsBySet{}, elementsBySet{}
 	for e, before := range tx.before.members {
 		switch now := tx.members[e]; {
@@ -172,7 +170,10 @@ func (tx *transaction) commit() error {
 	}
 	added.each(tx.batch.addElements)
 	tx.leases.write(tx.batch, tx.layout)
+}
 
+func (tx *transaction) commit() error {
+	tx.encode()
 	if err := tx.send(tx.batch); err != nil {
 		tx.rollBack()
 		return err

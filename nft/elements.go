@@ -1,0 +1,85 @@
+package nft
+
+import (
+	"encoding/binary"
+	"slices"
+	"time"
+
+	"github.com/google/nftables"
+	"golang.org/x/sys/unix"
+)
+
+// keyWriter adds set elements that have a key and no data. Feeds and leases have hundreds
+// of thousands of them, and the library allocates a dozen times to encode each.
+type keyWriter struct {
+	batch *batch
+	set   *nftables.Set
+	list  []byte // the elements of the next message
+	count int
+}
+
+func (b *batch) keysOf(s *nftables.Set) *keyWriter { return &keyWriter{batch: b, set: s} }
+
+func (w *keyWriter) add(key []byte, flags uint32, timeout time.Duration) {
+	w.list = appendElement(w.list, key, flags, timeout)
+	if w.count++; w.count == elementsPerMessage {
+		w.close()
+	}
+}
+
+// close ends the current message. The writer can go on afterwards.
+func (w *keyWriter) close() {
+	if w.count == 0 {
+		return
+	}
+	m := listRequest(unix.NFT_MSG_NEWSETELEM, w.set.Table,
+		textAttribute(unix.NFTA_SET_ELEM_LIST_SET, w.set.Name),
+		attribute(unix.NLA_F_NESTED|unix.NFTA_SET_ELEM_LIST_ELEMENTS, w.list))
+	m.flags = unix.NLM_F_CREATE
+	w.batch.addMessage(m)
+	w.list, w.count = w.list[:0], 0
+}
+
+// appendElement leaves out flags and a timeout that are zero.
+func appendElement(list, key []byte, flags uint32, timeout time.Duration) []byte {
+	start := len(list)
+	list = appendHeader(list, unix.NLA_F_NESTED|unix.NFTA_LIST_ELEM, 0)
+	list = appendHeader(list, unix.NLA_F_NESTED|unix.NFTA_SET_ELEM_KEY, unix.NLA_HDRLEN+align(len(key)))
+	list = append(appendHeader(list, unix.NFTA_DATA_VALUE, len(key)), key...)
+	list = append(list, make([]byte, align(len(key))-len(key))...)
+	if flags != 0 {
+		list = binary.BigEndian.AppendUint32(appendHeader(list, unix.NFTA_SET_ELEM_FLAGS, 4), flags)
+	}
+	if timeout != 0 {
+		list = binary.BigEndian.AppendUint64(appendHeader(list, unix.NFTA_SET_ELEM_TIMEOUT, 8), uint64(timeout.Milliseconds()))
+	}
+	binary.NativeEndian.PutUint16(list[start:], uint16(len(list)-start))
+	return list
+}
+
+func appendHeader(wire []byte, kind uint16, valueSize int) []byte {
+	wire = binary.NativeEndian.AppendUint16(wire, uint16(unix.NLA_HDRLEN+valueSize))
+	return binary.NativeEndian.AppendUint16(wire, kind)
+}
+
+func (b *batch) addElements(s *nftables.Set, elements []nftables.SetElement) {
+	if slices.ContainsFunc(elements, hasMoreThanKey) {
+		for chunk := range slices.Chunk(elements, elementsPerMessage) {
+			b.check(b.SetAddElements(s, chunk))
+		}
+		return
+	}
+	w := b.keysOf(s)
+	for _, e := range elements {
+		var flags uint32
+		if e.IntervalEnd {
+			flags = unix.NFT_SET_ELEM_INTERVAL_END
+		}
+		w.add(e.Key, flags, e.Timeout)
+	}
+	w.close()
+}
+
+func hasMoreThanKey(e nftables.SetElement) bool {
+	return e.KeyEnd != nil || e.Val != nil || e.VerdictData != nil || e.Comment != ""
+}
