@@ -12,8 +12,8 @@ const (
 	// and for the two elements of a range in an interval set.
 	hostBytes, rangeBytes = 96, 176
 
-	// configFactor is how much larger than its text a parsed config may be.
-	configFactor = 12
+	// configFactor is for a config's text, and the copy of its fields that the daemon keeps.
+	configFactor = 2
 
 	// keyBytes is what a key takes of the maps and reports that describe a revision.
 	keyBytes = 1 * budget.KiB

@@ -44,6 +44,7 @@ type daemon struct {
 	hadTable bool
 	store    *store.Store
 	configs  *configs.Set
+	fleet    configs.FleetParser
 	events   *events.Stream
 	resolver *resolver.Resolver
 	search   []policy.Name

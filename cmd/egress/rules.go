@@ -11,7 +11,6 @@ import (
 	"fastlet-egress/internal/budget"
 	"fastlet-egress/overlay"
 	"fastlet-egress/overlay/kube"
-	"fastlet-egress/subjects/configs"
 )
 
 func (d *daemon) rulesSource() (overlay.Source, error) {
@@ -49,20 +48,20 @@ func (d *daemon) openRules(ctx context.Context) (*overlay.Reloader, overlay.Revi
 		return nil, overlay.Revision{}, err
 	}
 	config := overlay.Config{
-		Source: source, StateDir: d.StateDir, Check: checkConfigs, Wait: d.RulesConfigMaps != "",
+		Source: source, StateDir: d.StateDir, Check: d.checkConfigs, Wait: d.RulesConfigMaps != "",
 		Memory: d.memory.Account(budget.Rules), InKernel: d.hadTable,
 	}
 	return overlay.Open(ctx, config, d.log, d.metrics)
 }
 
-func checkConfigs(revision overlay.Revision) error {
-	_, err := configs.ParseFleet(revision.Configs)
+func (d *daemon) checkConfigs(revision overlay.Revision) error {
+	_, err := d.fleet.Parse(revision.Configs)
 	return err
 }
 
 // applyRules puts a revision in force, with enforce for the kernel's part.
 func (d *daemon) applyRules(revision overlay.Revision, enforce func() error) error {
-	fleet, err := configs.ParseFleet(revision.Configs)
+	fleet, err := d.fleet.Parse(revision.Configs)
 	if err == nil {
 		err = enforce()
 	}

@@ -15,7 +15,7 @@ import (
 
 var (
 	// What differs between two listings of the same rules.
-	fleeting = regexp.MustCompile(`packets \d+ bytes \d+|(timeout|expires) \w+|_[ab]\b|(?s:set (dns_flows|flows|drop_samples) \{.*?\n\t\})`)
+	fleeting = regexp.MustCompile(`packets \d+ bytes \d+|(timeout|expires) \w+|_[ab]\b|(?s:flags dynamic.*?\n\t\})`)
 	objectAt = regexp.MustCompile(`\n\t(chain|set|map|counter) `)
 )
 
@@ -82,7 +82,7 @@ func TestDriftIsRepaired(t *testing.T) {
 	// Other people's tables and our own work are no drift.
 	rebuilds := l.Metric("egress_nftables_rebuilds_total")
 	l.Nft("add table inet theirs; add table ip " + lab.Table)
-	l.ConfigMap.Apply(lab.Rules{})
+	l.ConfigMap.Apply(lab.Rules{lab.DenyAlways: ""})
 	box.PutPolicy(lab.DefaultAllow()).OK()
 	box.Passes(lab.Other, 443)
 	if now := l.Metric("egress_nftables_rebuilds_total"); now != rebuilds {
