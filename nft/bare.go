@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/google/nftables"
+	"golang.org/x/sys/unix"
 
 	"fastlet-egress/internal/policy"
 )
@@ -29,14 +30,13 @@ func CloseBare(cfg Config) error {
 // closeBare only adds base chains that drop. Whatever the tables hold, that cannot open anything.
 func (t *Table) closeBare() error {
 	err := t.addBareChains(t.inet, t.bareChains(t.inet))
+	if errors.Is(err, unix.EOPNOTSUPP) || errors.Is(err, unix.EAFNOSUPPORT) || errors.Is(err, unix.ENOENT) {
+		ip, ip6 := t.bareFallbacks()
+		err = t.addBareChains(ip, t.bareChains(ip))
+		_ = t.addBareChains(ip6, t.bareChains(ip6)) // a kernel usually lacks inet because it lacks IPv6
+	}
 	if err != nil {
-		var fallbackErrs []error
-		for _, table := range t.bareFallbacks() {
-			fallbackErrs = append(fallbackErrs, t.addBareChains(table, t.bareChains(table)))
-		}
-		if fallbackErrs[0] != nil {
-			return fmt.Errorf("cannot even close the sandboxes: %w", errors.Join(err, fallbackErrs[0]))
-		}
+		return fmt.Errorf("cannot even close the sandboxes: %w", err)
 	}
 	if t.bridge != nil && t.Scope == ScopePod {
 		// Frames between sandboxes may never meet the IP hooks. The kernel need not have this family.
@@ -45,9 +45,22 @@ func (t *Table) closeBare() error {
 	return nil
 }
 
-// bareFallbacks are for a kernel without the inet family, on which no Rebuild can ever succeed.
-func (l *layout) bareFallbacks() []*nftables.Table {
-	return []*nftables.Table{{Family: nftables.TableFamilyIPv4, Name: l.inet.Name}, {Family: nftables.TableFamilyIPv6, Name: l.inet.Name}}
+// bareFallbacks are for a kernel without the inet family.
+func (l *layout) bareFallbacks() (ip, ip6 *nftables.Table) {
+	name := l.inet.Name + "-closed"
+	return &nftables.Table{Family: nftables.TableFamilyIPv4, Name: name}, &nftables.Table{Family: nftables.TableFamilyIPv6, Name: name}
+}
+
+// deleteBareFallbacks adds their deletion to a batch, and names those that are there.
+func (t *Table) deleteBareFallbacks(b *batch) (deleted []string) {
+	ip, ip6 := t.bareFallbacks()
+	for family, table := range map[string]*nftables.Table{"ip": ip, "ip6": ip6} {
+		if t.socket.ask(listRequest(unix.NFT_MSG_GETTABLE, table), nil) == nil {
+			b.DelTable(table)
+			deleted = append(deleted, family+" "+table.Name)
+		}
+	}
+	return deleted
 }
 
 func (t *Table) addBareChains(table *nftables.Table, chains []fixedChain) error {
@@ -68,22 +81,32 @@ func (t *Table) addBareChains(table *nftables.Table, chains []fixedChain) error 
 
 func (l *layout) bareChains(table *nftables.Table) []fixedChain {
 	slot := interfacePattern(l.SlotInterface)
-	input := bareChain(table, "input", nftables.ChainHookInput, inInterface.is(slot...))
-	var output, forward []clause
+	var input, output []clause
+	forward := []clause{nil}
 	switch {
 	case l.Scope == ScopeNode:
-		return []fixedChain{input, bareChain(table, "forward", nftables.ChainHookForward, inInterface.is(slot...), outInterface.is(slot...))}
+		input = []clause{inInterface.is(slot...)}
+		forward = []clause{inInterface.is(slot...), outInterface.is(slot...)}
 	case l.Scope == ScopePod:
-		return []fixedChain{input, bareChain(table, "forward", nftables.ChainHookForward, nil)}
+		// A routed slot may have any name, so all but the pod's own devices are closed.
+		foreign := inInterface.isNot(interfaceKey("lo")...)
+		for _, own := range l.PodInterfaces {
+			foreign = append(foreign, inInterface.isNot(interfacePattern(own)...)...)
+		}
+		input = []clause{inInterface.is(slot...), foreign}
 	case l.NamesOnly: // lookups are all that this mode polices
 		for _, transport := range tcpAndUDP {
 			output = append(output, slices.Concat(transport, packetPort.is(be16(policy.PortDNS)...)))
 		}
 		forward = output
 	default:
-		output, forward = []clause{outInterface.isNot(interfaceKey("lo")...)}, []clause{nil}
+		output = []clause{outInterface.isNot(interfaceKey("lo")...)}
 	}
-	return []fixedChain{bareChain(table, "output", nftables.ChainHookOutput, output...), bareChain(table, "forward", nftables.ChainHookForward, forward...)}
+	return []fixedChain{
+		bareChain(table, "input", nftables.ChainHookInput, input...),
+		bareChain(table, "forward", nftables.ChainHookForward, forward...),
+		bareChain(table, "output", nftables.ChainHookOutput, output...),
+	}
 }
 
 // bareChain drops what any of the clauses matches. A nil clause matches everything.

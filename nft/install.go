@@ -152,6 +152,7 @@ func compareBools(a, b bool) int {
 // packets are lost while a base chain is created again.
 func (in *installation) clear() {
 	b := in.batch
+	in.deleteBareFallbacks(b)
 	if in.Scope != ScopeSidecar {
 		for _, name := range upstreamTables {
 			deleteIfPresent(b, &nftables.Table{Family: nftables.TableFamilyINet, Name: name})
@@ -184,9 +185,12 @@ func (in *installation) clear() {
 	}
 }
 
-// keepsSet reports whether a set outlasts clear. Those are the large sets of the overlay, the
-// fingerprints, and whatever a kept chain may use. The other shared sets are created again.
-func (in *installation) keepsSet(table *nftables.Table, name string, _ listedSet) bool {
+// keepsSet reports whether a set outlasts clear. Those are the conntrack counts, the large sets of
+// the overlay, the fingerprints, and whatever a kept chain may use. The other shared sets are created again.
+func (in *installation) keepsSet(table *nftables.Table, name string, found listedSet) bool {
+	if in.method == keepSubjects && in.keepsCounts(table, name, found.comment) && !in.damage.touched[name] {
+		return true
+	}
 	if table != in.inet {
 		return false
 	}

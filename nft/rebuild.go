@@ -81,15 +81,16 @@ func (t *Table) rebuildBy(method rebuildMethod, rules *policy.Overlay, state Cha
 // Delete removes the tables, which opens everything. It returns those that were there.
 func (t *Table) Delete() (deleted []string, err error) {
 	b := newBatch()
-	for _, table := range append(t.tables(), t.bareFallbacks()...) {
+	for _, table := range t.tables() {
 		err := t.socket.ask(listRequest(unix.NFT_MSG_GETTABLE, table), nil)
 		if errors.Is(err, unix.ENOENT) {
 			continue
 		}
 		b.check(err)
 		b.DelTable(table)
-		deleted = append(deleted, map[nftables.TableFamily]string{1: "inet", 7: "bridge", 2: "ip", 10: "ip6"}[table.Family]+" "+table.Name)
+		deleted = append(deleted, familyName(table)+" "+table.Name)
 	}
+	deleted = append(deleted, t.deleteBareFallbacks(b)...)
 	t.model = newModel()
 	return deleted, t.send(b)
 }

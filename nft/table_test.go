@@ -108,8 +108,8 @@ func TestNextProcessReadsWhatIsInstalled(t *testing.T) {
 func TestDeleteOpensAndEnsureClosedCloses(t *testing.T) {
 	r := newRig(t)
 	box := r.Sandbox("a")
-	if deleted, err := r.table.Delete(); err != nil || len(deleted) != 2 {
-		t.Fatalf("Delete = %q, %v, want both tables", deleted, err)
+	if deleted, err := r.table.Delete(); err != nil || len(deleted) != 3 {
+		t.Fatalf("Delete = %q, %v, want all three tables", deleted, err)
 	}
 	flow := box.Open("udp", lab.Web, lab.UDPPort)
 	if installed := r.read(); len(installed) > 0 {
