@@ -10,11 +10,12 @@ import (
 	"github.com/spf13/cobra"
 
 	"fastlet-egress/cmd/egress/commands/lint"
+	"fastlet-egress/internal/budget"
 )
 
 type check struct {
-	as, rules, key  string
-	flatten, strict bool
+	as, rules, key, memoryLimit string
+	flatten, strict             bool
 }
 
 func checkCommand() *cobra.Command {
@@ -28,6 +29,7 @@ no running egress.
 
 Exit status: 0 if there is no error, 1 if there is, 2 if PATH cannot be read.`,
 		Example: `  egress check ./rules
+  egress check configmap.yaml --memory-limit 256Mi
   egress check policy.json --rules configmap.yaml
   egress check --flatten configmap.yaml > rollback.yaml`,
 		Args: arguments(1, 1),
@@ -35,6 +37,7 @@ Exit status: 0 if there is no error, 1 if there is, 2 if PATH cannot be read.`,
 	}
 	cmd.Flags().StringVar(&c.as, "as", "", "read the file as a policy, config, manifest, or a key such as deny.always.feed")
 	cmd.Flags().StringVar(&c.rules, "rules", "", "check a policy against the operator's rules in this folder or manifest")
+	cmd.Flags().StringVar(&c.memoryLimit, "memory-limit", "", "estimate whether the rules fit in a container with this limit, such as 256Mi")
 	cmd.Flags().BoolVar(&c.strict, "strict", false, "exit 1 for warnings too")
 	cmd.Flags().BoolVar(&c.flatten, "flatten", false, "print the rules as a ConfigMap in the plain grammar of OpenSandbox's egress")
 	cmd.Flags().StringVar(&c.key, "key", "", "with --flatten, print only this file")
@@ -45,17 +48,23 @@ func (c *check) run(out *output, args []string) error {
 	if c.key != "" && !c.flatten {
 		return errors.New("--key needs --flatten")
 	}
+	memoryLimit, err := c.parseMemoryLimit()
+	if err != nil {
+		return err
+	}
 	operator, err := loadRules(out, c.rules, args[0])
 	if err != nil {
 		return err
 	}
-	result, err := lint.Check(args[0], lint.Options{Stdin: out.cmd.InOrStdin(), As: c.as, OperatorRules: operator})
+	result, err := lint.Check(args[0], lint.Options{Stdin: out.cmd.InOrStdin(), As: c.as, OperatorRules: operator, MemoryLimit: memoryLimit})
 	if err != nil {
 		return err
 	}
 	switch isPolicy := result.Kind == lint.Policy || result.Kind == lint.Config; {
 	case operator != nil && !isPolicy:
 		return fmt.Errorf("--rules is for checking a policy, and %s holds rules itself", args[0])
+	case memoryLimit > 0 && isPolicy:
+		return fmt.Errorf("--memory-limit is for the operator's rules, and %s is a %s", args[0], result.Kind)
 	case c.flatten && isPolicy:
 		return fmt.Errorf("--flatten is for the operator's rules, and %s is a %s", args[0], result.Kind)
 	case c.flatten:
@@ -69,6 +78,21 @@ func (c *check) run(out *output, args []string) error {
 		return errNegativeAnswer
 	}
 	return err
+}
+
+// parseMemoryLimit returns zero if the flag was not given.
+func (c *check) parseMemoryLimit() (budget.Bytes, error) {
+	if c.memoryLimit == "" {
+		return 0, nil
+	}
+	limit, err := budget.ParseBytes(c.memoryLimit)
+	switch {
+	case err != nil:
+		return 0, fmt.Errorf("--memory-limit: %w", err)
+	case limit < budget.MiB:
+		return 0, fmt.Errorf("--memory-limit: %s is too small for any container; give a unit, as in 256Mi", limit)
+	}
+	return limit, nil
 }
 
 // loadRules reads the path given to --rules, and returns nil if there is none. other is
@@ -120,6 +144,9 @@ func printResult(out *output, r *lint.Result) {
 		}
 		out.table(policies)
 		out.linef("")
+	}
+	if m := r.Memory; m != nil {
+		out.labelled("memory", "%s to load and %s to update all keys at once; a limit of %s leaves %s for rules", m.Load, m.Replace, m.Limit, m.Room)
 	}
 	for _, problem := range r.Warnings {
 		out.labelled("warning", "%s", r.Locate(problem))

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/text/encoding/unicode"
 
 	"fastlet-egress/cmd/egress/commands/lint"
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/overlay"
 )
@@ -56,6 +57,28 @@ func TestCheckWarnsOfFeeds(t *testing.T) {
 	egress(t, "check", "--strict", dir).want(1, "deny.always.empty: the feed holds no rule", "deny.always.ads.Disabled: is in force",
 		"deny.always.wild:2: *.c.test does not match c.test itself, and the feed has 2 such", "(1) block a whole address family",
 		"(2) block a whole top-level domain", "ok: 5 warnings")
+}
+
+func TestCheckEstimatesMemory(t *testing.T) {
+	var feed strings.Builder
+	for i := range 50_000 {
+		fmt.Fprintf(&feed, "11.%d.%d.0/25\n", i/256, i%256)
+	}
+	dir := folder(t, "deny.always", metadataRule, "deny.always.feed", feed.String())
+	var report struct{ Memory lint.Memory }
+	if err := json.Unmarshal([]byte(egress(t, "check", "--strict", "--json", "--memory-limit", "256Mi", dir).want(0).stdout), &report); err != nil {
+		t.Fatal(err)
+	}
+	tight := 32 * budget.MiB
+	for overlay.Room(tight) < report.Memory.Load {
+		tight += budget.MiB
+	}
+	limit := func(b budget.Bytes) string { return fmt.Sprintf("--memory-limit=%d", int64(b)) }
+	egress(t, "check", limit(tight), dir).want(0, "memory: ", "warning: the rules fit, but updating all keys")
+	egress(t, "check", limit(tight-budget.MiB), dir).want(1, "error: the rules need "+report.Memory.Load.String())
+	egress(t, "check", "--memory-limit", "256", dir).want(2, "give a unit")
+	egress(t, "check", "--memory-limit", "lots", dir).want(2, "--memory-limit")
+	egress(t, "check", "--memory-limit", "1Gi", file(t, "p.json", "{}")).want(2, "for the operator's rules")
 }
 
 func TestCheckRefusesARegularExpressionOutsideAFeed(t *testing.T) {
@@ -178,8 +201,9 @@ func TestFilesAsWindowsSavesThem(t *testing.T) {
 func TestFlattenOpensNothingSilently(t *testing.T) {
 	dir := folder(t, "deny.always", "10.0.0.0/8 # pods\n192.0.2.1-192.0.2.9\n||Ads.test^\n", "deny.always.hosts", "0.0.0.0 Bücher.test. b.test\n",
 		"allow.always", "*.pypi.test ; mirror\n2001:db8::1\n", "reachable.ports.cap", "443 # web\n8000 - 9000\n", "leasable.cidrs", "192.168.0.0/17\n",
-		"drop.established", "true", "config.web.json", `{"config":{"network_policy":{}}}`)
+		"deny.action", "reject", "keep.leases", "true", "drop.established", "true", "config.web.json", `{"config":{"network_policy":{}}}`)
 	r := egress(t, "check", "--flatten", dir).want(0,
+		"not carried over: deny.action", "not carried over: keep.leases",
 		"not carried over: leasable.cidrs", "not carried over: drop.established", "not carried over: config.web.json", "172.16.0.0/12 192.168.128.0/17")
 
 	before, _ := lint.Check(dir, lint.Options{})

@@ -59,7 +59,10 @@ func (r *Result) Flatten() Flat {
 		}
 	}
 	if o.Reject {
-		lose("deny.action has no counterpart: denied connections will time out instead of being refused")
+		lose("%s has no counterpart: denied connections will time out instead of being refused", overlay.KeyDenyAction)
+	}
+	if o.KeepLeases {
+		lose("%s has no counterpart: every edit will drop all leases", overlay.KeyKeepLeases)
 	}
 	if o.Leasable.Len() > 0 {
 		lose("%s has no counterpart, as names open any address that is not denied", overlay.KeyLeasable)

@@ -15,6 +15,7 @@ import (
 	"slices"
 	"strings"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/overlay"
 )
@@ -51,6 +52,9 @@ type Options struct {
 
 	// OperatorRules holds the operator's rules that a policy or config is to run under. It may be nil.
 	OperatorRules *Result
+
+	// MemoryLimit is that of the container which is to load the rules. Zero skips the estimate.
+	MemoryLimit budget.Bytes
 }
 
 // Result is what a check found.
@@ -67,6 +71,7 @@ type Result struct {
 	Files    []FileCount   `json:"files,omitempty"`
 	Policies []PolicyCount `json:"policies,omitempty"`
 	Digest   string        `json:"digest,omitempty"` // as in egress_overlay_info
+	Memory   *Memory       `json:"memory,omitempty"`
 
 	// These are set only if there is no error. Policy is that of a policy or a config.
 	Overlay *policy.Overlay           `json:"-"`
@@ -235,6 +240,9 @@ func (r *Result) checkRules(files overlay.Files, opts Options) {
 		if id, ok := configID(key); ok && !strings.Contains(key, "@") {
 			configs[id] = r.checkConfig(key, id, files[key])
 		}
+	}
+	if len(r.Errors) == 0 && opts.MemoryLimit > 0 {
+		r.checkMemory(revision.Need(), opts.MemoryLimit)
 	}
 	if len(r.Errors) > 0 {
 		return
