@@ -20,6 +20,9 @@ type Evaluator struct {
 	Pod     *Pod
 	Overlay *Overlay
 	Policy  *Policy
+
+	// Vault is nil if the subject has no credential bindings, or interception is off.
+	Vault BoundHosts
 }
 
 // Name judges a name. The first match wins: deny.always, allow.always, the

@@ -25,6 +25,8 @@ type Pod struct {
 	SlotNets  []netip.Prefix // the subnets of the sandboxes' addresses
 	Addrs     []netip.Addr   // the pod's own addresses
 
+	Interception Interception
+
 	// SearchDomains are those of the pod's resolv.conf, which its sandboxes inherit.
 	SearchDomains []Name
 }
