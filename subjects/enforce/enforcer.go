@@ -46,9 +46,10 @@ type Config struct {
 
 // Table is the ruleset. *nft.Table is one.
 type Table interface {
-	EnsureClosed() (existed bool, err error)
 	Read() (map[netip.Addr]*nft.Installed, error)
 	Rebuild(*policy.Overlay, nft.Change) error
+	Refilling() bool
+	Refill() error
 	Stage(*policy.Overlay) (*nft.StagedOverlay, error)
 	Fill(*nft.StagedOverlay) error
 	Commit(...nft.Change) error

@@ -85,7 +85,7 @@ func (f *faults) strikes(one *fault) bool {
 }
 
 type faultyTable struct {
-	enforce.Table
+	*nft.Table
 	*faults
 }
 
@@ -94,7 +94,11 @@ func (k faultyTable) Commit(changes ...nft.Change) error {
 }
 
 func (k faultyTable) Rebuild(overlay *policy.Overlay, state nft.Change) error {
-	return k.around(rebuild, nil, func() error { return k.Table.Rebuild(overlay, state) })
+	err := k.around(rebuild, nil, func() error { return k.Table.Rebuild(overlay, state) })
+	if err != nil {
+		_, _ = k.EnsureClosed() // as a real rebuild does before it can fail
+	}
+	return err
 }
 
 func (k faultyTable) Stage(overlay *policy.Overlay) (staged *nft.StagedOverlay, err error) {

@@ -48,12 +48,7 @@ func (w *writer) repairIfDue() <-chan time.Time {
 	w.health.stale.Store(false) // before the rebuild, so that damage during it is not missed
 
 	start, v := time.Now(), w.current.Load()
-	// A large overlay takes a while to fill, and a missing table must not wait for that.
-	_, err := w.table.EnsureClosed()
-	if err == nil {
-		err = w.table.Rebuild(v.Overlay, wholeView(v))
-	}
-	if err != nil {
+	if err := w.table.Rebuild(v.Overlay, wholeView(v)); err != nil {
 		w.repairFailed(fmt.Errorf("the nftables rules cannot be rebuilt: %w", err))
 		return time.After(repairPause)
 	}
@@ -64,6 +59,18 @@ func (w *writer) repairIfDue() <-chan time.Time {
 	w.unpurged = nil
 	clear(w.inDoubt)
 	return nil
+}
+
+// refillStep sends the next part of the large sets that a rebuild has left to
+// be filled, so that other jobs can run in between. It reports whether there was any.
+func (w *writer) refillStep() bool {
+	if w.health.stale.Load() || !w.table.Refilling() {
+		return false
+	}
+	if err := w.table.Refill(); err != nil {
+		w.repairFailed(fmt.Errorf("the operator's sets cannot be filled again: %w", err))
+	}
+	return true
 }
 
 func (w *writer) repairFailed(err error) {

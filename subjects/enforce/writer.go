@@ -55,8 +55,12 @@ func (w *writer) run(ctx context.Context) {
 	defer w.queue.stop()
 	for {
 		retry := w.repairIfDue()
+		refilled := ctx.Err() == nil && w.refillStep()
 		if round := w.queue.nextRound(); len(round) > 0 {
 			w.commitRound(round)
+			continue
+		}
+		if refilled {
 			continue
 		}
 		select {

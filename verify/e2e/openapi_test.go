@@ -185,7 +185,7 @@ func callWhileStarting(s *spec, l *lab.Lab) {
 	const address = "127.0.0.1:19000"
 	var server *api.Server
 	noError(s.t, l.Pod.Do(func() (err error) {
-		server, err = api.Listen(address, zap.NewNop())
+		server, err = api.Listen(address, nil, zap.NewNop())
 		return err
 	}))
 	ctx, stop := context.WithCancel(s.t.Context())
