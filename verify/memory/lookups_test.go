@@ -52,8 +52,13 @@ func burst(ctx context.Context, box *lab.Sandbox, first, count int) (answered in
 }
 
 func TestBurstsOfLargeAnswers(t *testing.T) {
+	t.Parallel()
 	for _, sandboxes := range []int{1, 8} {
 		t.Run(fmt.Sprint(sandboxes, "_sandboxes"), func(t *testing.T) {
+			t.Parallel()
+			if sandboxes > 1 {
+				skipIfShort(t)
+			}
 			const lookups = 256
 			p := startPod(t)
 			boxes := p.sandboxes(sandboxes, everyName)
@@ -67,6 +72,7 @@ func TestBurstsOfLargeAnswers(t *testing.T) {
 }
 
 func TestLargeLeaseBooks(t *testing.T) {
+	t.Parallel()
 	for name, load := range map[string]struct {
 		sandboxes int
 		domain    string
@@ -78,6 +84,10 @@ func TestLargeLeaseBooks(t *testing.T) {
 		"many_ports": {12, wideDomain, lab.DefaultDeny(lab.Allow("*.test", 1, 3, 5, 443))},
 	} {
 		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			if load.domain != chainDomain {
+				skipIfShort(t)
+			}
 			p := startPod(t)
 			var holders []*lab.Sandbox
 			for _, box := range p.sandboxes(load.sandboxes, load.policy) {
@@ -111,6 +121,8 @@ func (p *pod) awaitBooks(boxes []*lab.Sandbox) {
 
 // A policy change can multiply the lease elements with no lookup at all.
 func TestPoliciesThatMultiplyLeases(t *testing.T) {
+	skipIfShort(t)
+	t.Parallel()
 	p := startPod(t)
 	boxes := p.sandboxes(12, everyName)
 	for _, box := range boxes {
@@ -141,6 +153,8 @@ func askWithoutReading(ctx context.Context, box *lab.Sandbox) (net.Conn, error) 
 }
 
 func TestDNSClientsThatDoNotRead(t *testing.T) {
+	skipIfShort(t)
+	t.Parallel()
 	const connections = 32
 	p := startPod(t)
 	boxes := p.sandboxes(8, everyName)
@@ -151,6 +165,8 @@ func TestDNSClientsThatDoNotRead(t *testing.T) {
 
 // Every denied lookup is an event, a log line and an alert for a webhook that never answers.
 func TestEventsOfManySandboxes(t *testing.T) {
+	skipIfShort(t)
+	t.Parallel()
 	const lookups = 600 // more than a journal keeps
 	p := newPod(t, lab.Limits{Memory: memoryLimit})
 	p.World.Listen(":9999")

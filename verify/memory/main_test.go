@@ -46,6 +46,14 @@ type pod struct {
 	inputs map[*lab.Sandbox]string // of the bindings that the daemon has accepted
 }
 
+// skipIfShort leaves a test out of the emulated guest's run, where it would take minutes.
+func skipIfShort(t *testing.T) {
+	t.Helper()
+	if testing.Short() {
+		t.Skip("too slow for -short")
+	}
+}
+
 // newPod does not start the daemon.
 func newPod(t *testing.T, limits lab.Limits) *pod {
 	t.Helper()

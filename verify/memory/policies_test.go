@@ -49,6 +49,7 @@ func (p *pod) deviceless(n int) *lab.Sandbox {
 }
 
 func TestPoliciesWithManyPortRules(t *testing.T) {
+	t.Parallel()
 	const sandboxes = 8
 	p := startPod(t)
 	var bound []*lab.Sandbox
@@ -83,6 +84,8 @@ func (p *pod) repair() {
 }
 
 func TestAPodFullOfLargePolicies(t *testing.T) {
+	skipIfShort(t)
+	t.Parallel()
 	const subjects = 400
 	p := startPod(t)
 	bound := 0
@@ -98,6 +101,8 @@ func TestAPodFullOfLargePolicies(t *testing.T) {
 }
 
 func TestStoredTenantConfigs(t *testing.T) {
+	skipIfShort(t)
+	t.Parallel()
 	const configs = 250 // of 64 KiB, which is just under the limit of 16 MiB
 	p := startPod(t)
 	stored := 0
@@ -133,6 +138,7 @@ func sendMostOfABody(ctx context.Context, from *lab.Host, path string) (net.Conn
 var almostAMebibyte = []byte(`{"policy":"` + strings.Repeat("x", 1<<20-100))
 
 func TestUnfinishedAPIRequests(t *testing.T) {
+	t.Parallel()
 	p := startPod(t)
 	release := p.hold(400, func(int) (net.Conn, error) { return sendMostOfABody(t.Context(), p.Pod, p.quiet.PolicyPath()) })
 	p.awaitSteadyUsage()
@@ -142,6 +148,8 @@ func TestUnfinishedAPIRequests(t *testing.T) {
 }
 
 func TestConcurrentLargePolicies(t *testing.T) {
+	skipIfShort(t)
+	t.Parallel()
 	p := startPod(t)
 	box := p.activate(p.Sandbox("busy"), lab.DefaultDeny())
 	if inParallel(48, func(n int) bool { return box.PutPolicy(manyPortRules(n)).Status == http.StatusOK }) == 0 {

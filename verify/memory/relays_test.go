@@ -118,6 +118,7 @@ func (p *pod) awaitSteadyUsage() {
 }
 
 func TestStalledRelays(t *testing.T) {
+	t.Parallel()
 	for name, load := range map[string]struct {
 		sandboxes, relays int
 		download          int64
@@ -127,6 +128,10 @@ func TestStalledRelays(t *testing.T) {
 		"both_ways_in_a_full_pod":  {8, 128, 128 << 10, true},
 	} {
 		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			if load.sandboxes > 1 {
+				skipIfShort(t)
+			}
 			p := startPod(t)
 			boxes := p.sandboxes(load.sandboxes, proxiedPolicy)
 			p.hold(len(boxes)*load.relays, func(n int) (net.Conn, error) {
@@ -155,6 +160,8 @@ func unfinishedPreamble(ctx context.Context, box *lab.Sandbox) (net.Conn, error)
 }
 
 func TestUnfinishedPreambles(t *testing.T) {
+	skipIfShort(t)
+	t.Parallel()
 	p := startPod(t)
 	boxes := p.sandboxes(16, proxiedPolicy)
 	p.hold(3000, func(n int) (net.Conn, error) { return unfinishedPreamble(t.Context(), boxes[n%len(boxes)]) })

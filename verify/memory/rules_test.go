@@ -54,6 +54,7 @@ func (p *pod) publish(rules lab.Rules) bool {
 }
 
 func TestEditsBesideALargeFeed(t *testing.T) {
+	t.Parallel()
 	rules := withFeed(feed(300_000, address))
 	p := newPod(t, lab.Limits{Memory: memoryLimit})
 	p.ConfigMap.Publish(rules)
@@ -79,6 +80,8 @@ func TestEditsBesideALargeFeed(t *testing.T) {
 // Each revision is within the limits of the rule files. If one does not fit, the
 // daemon keeps the last rules, also when it next starts with that revision mounted.
 func TestRevisionsAtTheLimits(t *testing.T) {
+	skipIfShort(t)
+	t.Parallel()
 	const entries = 1_400_000
 	for title, rules := range map[string]func() lab.Rules{
 		"addresses": func() lab.Rules { return withFeed(feed(entries, address)) },
@@ -99,6 +102,7 @@ func TestRevisionsAtTheLimits(t *testing.T) {
 		},
 	} {
 		t.Run(title, func(t *testing.T) {
+			t.Parallel()
 			p := startPod(t)
 			open := p.activate(p.Sandbox("open"), lab.DefaultAllow())
 			open.Passes(lab.Other, 443)
@@ -123,6 +127,7 @@ func compress(text string) string {
 
 // Behind "kubectl exec", the script's commands count against the daemon's limit.
 func TestTheVerifyScriptBesideALargeFeed(t *testing.T) {
+	t.Parallel()
 	p := newPod(t, lab.Limits{Memory: memoryLimit})
 	rules := p.Baseline()
 	rules[feedKey] = feed(300_000, address)

@@ -23,6 +23,7 @@ import (
 // and 500m, while the rules are edited and the daemon is killed. Nothing that the
 // quiet sandboxes do is retried, and all of it must succeed.
 func TestNoisyNeighbours(t *testing.T) {
+	skipIfShort(t)
 	cycles, stretch := 1, 4*time.Second
 	if os.Getenv("SOAK") == "1" {
 		cycles, stretch = 12, 10*time.Second
