@@ -74,6 +74,9 @@ func (c *ConfigMap) Publish(rules Rules) {
 // running daemon says that it enforces them.
 func (c *ConfigMap) Apply(rules Rules) {
 	c.lab.t.Helper()
+	if len(rules) == 0 {
+		rules = Rules{DenyAlways: ""} // a volume with no keys at all is a deleted ConfigMap, and changes nothing
+	}
 	c.lab.Egress.WaitLog(RulesLoaded) // the line of the start must not pass for ours
 	c.lab.Egress.LogAfter(func() { c.Publish(rules) }, RulesLoaded)
 }
