@@ -71,6 +71,9 @@ func TestEveryFile(t *testing.T) {
 		if text, err := yaml.Marshal(document); err != nil || strings.Contains(string(text), "subPath:") {
 			t.Errorf("%s uses subPath, which never sees an edit (%v)", path, err)
 		}
+		if text, err := yaml.Marshal(document); err != nil || strings.Contains(string(text), "optional:") {
+			t.Errorf("%s has an optional volume, which the kubelet empties when its ConfigMap is deleted (%v)", path, err)
+		}
 		resources, _ := at(document, "resources").([]any)
 		for _, resource := range resources {
 			if _, err := os.Stat(filepath.Join(filepath.Dir(path), resource.(string))); err != nil {
@@ -119,8 +122,9 @@ func TestPool(t *testing.T) {
 	pod := at(pool, "spec/fastletTemplate/spec")
 	check(t, pod, map[string]string{
 		"containers/egress/readinessProbe/httpGet": "{path: /readyz, port: 18081}",
+		"serviceAccountName":                       "fast-sandbox-fastlet",
 		"containers/0/name":                        "fastlet",
-		"volumes/egress-rules/configMap":           "{name: egress-network-security-rules, optional: true}",
+		"volumes/egress-rules/configMap":           "{name: egress-network-security-rules}",
 		"volumes/egress-state/emptyDir":            "{}",
 		"volumes/firecracker-state":                "null", // injected
 		"volumes/tmp":                              "null", // refused
@@ -135,6 +139,7 @@ func TestEgressHasLeastPrivilege(t *testing.T) {
 	} {
 		t.Run(path, func(t *testing.T) {
 			check(t, at(load(t, path), container), map[string]string{
+				"terminationMessagePolicy":                 "FallbackToLogsOnError",
 				"command":                                  "null",
 				"securityContext/capabilities":             "{drop: [ALL], add: [NET_ADMIN]}",
 				"securityContext/privileged":               "null",

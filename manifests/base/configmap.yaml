@@ -1,6 +1,6 @@
 # The operator's rules. They outrank every sandbox's own policy, and an edit
-# takes effect in running pods. To remove rules, empty the keys: a deleted
-# ConfigMap leaves its last content in the pods that mount it.
+# takes effect in running pods. To remove rules, empty the keys: if the ConfigMap
+# is deleted, running pods keep their rules and new pods cannot start.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -8,7 +8,8 @@ metadata:
   namespace: opensandbox-dataplane
 data:
   deny.always: |
-    # The cluster. Add your Pod, Service and node ranges if they lie elsewhere.
+    # The cluster. Add your Pod, Service and node ranges if they lie elsewhere,
+    # and the LoadBalancer and external addresses of internal Services.
     10.0.0.0/8
     # The slots. Keep this in step with FAST_SANDBOX_NETWORK_CIDR.
     172.30.0.0/24

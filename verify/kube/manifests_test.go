@@ -18,7 +18,7 @@ func TestManifests(t *testing.T) {
 	c := newCluster(t)
 	applied := 0
 	must(t, fs.WalkDir(os.DirFS(inRepository(t, "manifests")), ".", func(path string, _ fs.DirEntry, err error) error {
-		if folder, file := filepath.Split(path); file == "kustomization.yaml" {
+		if folder, file := filepath.Split(path); file == "kustomization.yaml" && !strings.HasPrefix(folder, "components/") {
 			c.deploy(folder)
 			if applied++; strings.Contains(folder, "pool") {
 				c.validatePoolTemplate()
@@ -41,7 +41,7 @@ func (c *cluster) validatePoolTemplate() {
 	}
 	c.get(&pool, "sandboxpool", "egress-pool")
 	spec := pool.Spec.FastletTemplate.Spec
-	spec["serviceAccountName"], spec["automountServiceAccountToken"] = "fast-sandbox-fastlet", false
+	spec["automountServiceAccountToken"] = false
 	spec["volumes"] = append(spec["volumes"].([]any), map[string]any{"name": "firecracker-state", "emptyDir": struct{}{}})
 	pod, err := json.Marshal(map[string]any{"apiVersion": "v1", "kind": "Pod", "metadata": map[string]string{"name": "fastlet"}, "spec": spec})
 	must(c.t, err)

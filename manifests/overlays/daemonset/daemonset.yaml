@@ -33,6 +33,8 @@ spec:
           ports:
             - name: egress-metrics
               containerPort: 18081
+          # If egress cannot start, `kubectl describe pod` shows why.
+          terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
             # Kubernetes grants an added capability only to root.
             runAsUser: 0
@@ -71,10 +73,10 @@ spec:
             - name: egress-state
               mountPath: /var/lib/opensandbox-egress
       volumes:
+        # Not optional: a pod must not start without the rules, or lose them with the ConfigMap.
         - name: egress-rules
           configMap:
             name: egress-network-security-rules
-            optional: true
         # Outlives a restart of the container, so policies and leases do too.
         - name: egress-state
           emptyDir: {}

@@ -22,7 +22,7 @@ roleRef:
   kind: Role
   name: egress-rules-watcher
 subjects:
-  # The pool controller forces this account on its pods.
+  # The account that the pool's template names.
   - kind: ServiceAccount
     name: fast-sandbox-fastlet
     namespace: opensandbox-dataplane

@@ -4,4 +4,5 @@ kind: Kustomization
 namespace: opensandbox-dataplane
 resources:
   - ../../base
+  - serviceaccount.yaml
   - pool.yaml

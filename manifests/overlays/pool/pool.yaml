@@ -17,6 +17,7 @@ spec:
     cpu: "1"
     memory: 512Mi
     pids: 128
+  # Only the Firecracker runtime takes this entry: see components/container-runtime.
   infraComponents:
     - name: egress
       delivery: host-process
@@ -34,6 +35,7 @@ spec:
       hooks: [sandbox.runtime-ready, sandbox.data-plane-ready]
   fastletTemplate:
     spec:
+      serviceAccountName: fast-sandbox-fastlet
       containers:
         # The pool controller takes the first container for the Fastlet.
         - name: fastlet
@@ -56,6 +58,8 @@ spec:
           ports:
             - name: egress-metrics
               containerPort: 18081
+          # If egress cannot start, `kubectl describe pod` shows why.
+          terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
             # Kubernetes grants an added capability only to root.
             runAsUser: 0
@@ -101,10 +105,10 @@ spec:
           hostPath:
             path: /run/fast-sandbox/firecracker
             type: DirectoryOrCreate
+        # Not optional: a pod must not start without the rules, or lose them with the ConfigMap.
         - name: egress-rules
           configMap:
             name: egress-network-security-rules
-            optional: true
         # Outlives a restart of the container, so policies and leases do too.
         - name: egress-state
           emptyDir: {}

@@ -1,4 +1,4 @@
-# A pod sandbox with its own egress. It needs the Secret that pod.yaml describes.
+# A pod sandbox with its own egress.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: opensandbox-dataplane

@@ -1,5 +1,4 @@
-# Needs Kubernetes 1.29 or later, and a token for the /policy API:
-#   kubectl -n opensandbox-dataplane create secret generic egress-token --from-literal=token="$(openssl rand -hex 32)"
+# Needs Kubernetes 1.29 or later, and the Secret egress-token: see "Pod sandboxes" in docs/deployment.md.
 apiVersion: v1
 kind: Pod
 metadata:
@@ -25,6 +24,8 @@ spec:
         - name: OPENSANDBOX_EGRESS_TOKEN
           valueFrom:
             secretKeyRef: {name: egress-token, key: token}
+      # If egress cannot start, `kubectl describe pod` shows why.
+      terminationMessagePolicy: FallbackToLogsOnError
       securityContext:
         # Kubernetes grants an added capability only to root.
         runAsUser: 0

@@ -8,10 +8,6 @@ apiVersion: v1
 kind: ServiceAccount
 metadata: {name: default}
 ---
-apiVersion: v1
-kind: ServiceAccount
-metadata: {name: fast-sandbox-fastlet}
----
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata: {name: sandboxpools.sandbox.fast.io}
