@@ -18,14 +18,15 @@ EVERY POD OF A POOL, against what the ConfigMap holds:
   --configmap LIST        [NAMESPACE/]NAME, comma-separated, in the pods' order
                           (egress-network-security-rules)
   --kubectl COMMAND       for example "kubectl --context prod" (kubectl)
-  --wait SECONDS          how long pods may take to load a recent edit (0)
+  --wait SECONDS          how long pods may take to start, or to load an edit (0)
   --sandbox-exec PREFIX   runs a command in the sandbox that $SANDBOX,
                           $SANDBOX_NAMESPACE, $SANDBOX_UID and $POD describe.
                           It turns on the live checks, in each Sandbox labelled
                           egress-probe=deny or egress-probe=allow, and needs
                           --control-host. The other targets are optional.
 
-ONE POD, against the baseline. These and all four targets are required:
+ONE POD, against the rules that it was given. The first six and --control-host
+are required:
   --egress-exec PREFIX    runs a command in the egress container, for example
                           "kubectl exec POD -c egress --"
   --egress-log COMMAND    prints that container's log from its start
@@ -33,7 +34,9 @@ ONE POD, against the baseline. These and all four targets are required:
   --deny-uid UID          that sandbox's UID
   --allow-exec PREFIX     runs a command in the default-allow sandbox
   --allow-uid UID         that sandbox's UID
-  --rules-dir DIR         optional: where the rules are mounted (/var/egress/rules)
+  --rules-dir DIR         where the rules are mounted (/var/egress/rules)
+  --kubectl COMMAND       for a pod that watches the API: reads its ConfigMaps
+  --configmap LIST        those ConfigMaps, if not as the pod itself names them
 
 TARGETS of the live checks, whose sandboxes have curl and the policy
 {"defaultAction":"deny"} or {"defaultAction":"allow"}:
@@ -51,18 +54,19 @@ the ruleset, and never contacted.
 END
 }
 
-# The baseline.
 table=opensandbox-fast-sandbox
-rule_files=(deny.always allow.always reachable.ports.cap)
-denied_ranges=(10.0.0.0/8 172.30.0.0/24 169.254.169.254)
-ports_outside_cap=(1-52 54-79 81-442 444-65535)
+metadata_address=169.254.169.254
+# egress repeats this many ranges in each sandbox's deny set, and lists this many in dispatch.
+max_repeated_ranges=64 max_listed_port_ranges=500
+# The KiB that nft may take in the container to list a set.
+nft_memory=16384
 
 targets=(allowed-host control-host internal capped)
 pod_options=(egress-exec egress-log deny-exec deny-uid allow-exec allow-uid)
 pool_options=(pool namespace configmap kubectl wait sandbox-exec)
 declare -A option=(
 	[rules-dir]=/var/egress/rules [silence]=5
-	[namespace]=opensandbox-dataplane [configmap]=egress-network-security-rules [kubectl]=kubectl [wait]=0
+	[namespace]=opensandbox-dataplane [kubectl]=kubectl [wait]=0
 )
 checks=0 failures=0
 
@@ -92,33 +96,9 @@ check() {
 	fi
 }
 
-logged() {
-	local log
-	log=$(egress_log) || return
-	grep -qF -- "$1" <<<"$log" || { echo "no log line has: $1"; return 1; }
-}
-
-# has_items TEXT ITEM...: each is a whole element of an nft listing.
-has_items() {
-	local words item
-	words=$(tr -s ' \t,{}' '\n' <<<"$1")
-	for item in "${@:2}"; do
-		grep -qxF -- "$item" <<<"$words" || { echo "missing: $item"; return 1; }
-	done
-}
-
-cap_in_dispatch() {
-	local chain
-	chain=$(in_egress nft list chain inet "$table" dispatch) || return
-	# Port 0 is no port, so the first range may start at either.
-	has_items "$(grep -F 'tcp dport {' <<<"${chain/ 0-/ 1-}")" "${ports_outside_cap[@]}"
-}
-
-ranges_in_deny_set() {
-	local id set
-	id=$(printf '%s' "${1,,}" | LC_ALL=C tr -c 'a-z0-9_' _)
-	set=$(in_egress nft list set inet "$table" "subj_s_${id}_deny_v4") || return
-	has_items "$set" "${denied_ranges[@]}"
+give_up() {
+	echo "FAIL  $1"
+	exit 1
 }
 
 # fetch SANDBOX TARGET OUTCOME. Only curl's exact status counts, so that a
@@ -133,6 +113,10 @@ fetch() {
 	local report
 	report=$(in_sandbox "$1" curl --disable --silent --show-error --insecure --noproxy '*' --output /dev/null \
 		--connect-timeout "$connect" --max-time 30 --write-out '%{time_connect}' "https://$2/") || got=$?
+	# Under "deny.action: reject" a refusal is right too. Past the rate limit for refusals, egress drops.
+	if [[ $3 == dropped && $got == 7 ]] && entries deny.action | grep -ix reject >/dev/null; then
+		return
+	fi
 	if [[ $got != "$want" ]]; then
 		echo "curl exited with $got, not $want"
 		return 1
@@ -158,36 +142,23 @@ check_traffic() {
 	fi
 }
 
-check_pod() {
-	local dir=${option[rules-dir]} file sandbox
-	for file in "${rule_files[@]}"; do
-		check "mounted: $file" in_egress ls -L "$dir/$file"
-	done
-	check "parsed: deny.always" logged "always-deny rule(s) from $dir/deny.always"
-	check "parsed: allow.always" logged "always-allow rule(s) from $dir/allow.always"
-	check "parsed: reachable.ports.cap" logged "loaded port floor from $dir/reachable.ports.cap"
-	check "kernel: dispatch lists the ports outside the cap" cap_in_dispatch
-	for sandbox in deny allow; do
-		check "kernel: the default-$sandbox sandbox's deny set holds ${denied_ranges[*]}" \
-			ranges_in_deny_set "${option[$sandbox-uid]}"
-	done
-	check_traffic deny
-	check_traffic allow
-}
+# The rules are read here and not by egress, so that a fault in egress cannot vouch for itself.
+declare -A rule_file   # by key, with gzip expanded
+declare -A rule_source # by key: the folder or ConfigMap, as egress logs it
 
-# The rest of the checks are for a pool. Its rules are read here and not by
-# egress, so that a fault in egress cannot vouch for itself.
-declare -A rule_file # by key, with gzip expanded
+# is_rule_key KEY: the key counts towards the rules' digest.
+is_rule_key() {
+	local backup='\.(sw[pox]|bak|backup|old|orig|rej|save|te?mp|part|dpkg-(old|new|dist)|rpm(new|save))$'
+	[[ $1 =~ ^(deny\.always(\.[-._a-zA-Z0-9]*)?|allow\.always|reachable\.ports\.cap|leasable\.cidrs|drop\.established|deny\.action|keep\.leases)$ && ! ${1,,} =~ $backup ]]
+}
 
 # fetch_configmap NAMESPACE NAME adds its rule keys, and names a repeated key as egress does.
 fetch_configmap() {
 	local get=(kube get configmap --namespace "$1" "$2" --output) keys field key file
-	local backup='\.(sw[pox]|bak|backup|old|orig|rej|save|te?mp|part|dpkg-(old|new|dist)|rpm(new|save))$'
 	# shellcheck disable=SC2016 # the template's own variables
 	keys=$("${get[@]}" 'go-template={{range $k, $_ := .data}}data {{println $k}}{{end}}{{range $k, $_ := .binaryData}}binaryData {{println $k}}{{end}}') || return
 	while read -r field key; do
-		[[ $key =~ ^(deny\.always(\..*)?|allow\.always|reachable\.ports\.cap|leasable\.cidrs|drop\.established)$ ]] || continue
-		[[ ! ${key,,} =~ $backup ]] || continue
+		is_rule_key "$key" || continue
 		file=$(mktemp -p "$scratch") || return
 		"${get[@]}" "go-template={{index .$field \"$key\"}}" </dev/null |
 			if [[ $field == data ]]; then cat; else base64 -d | gzip -dcf; fi >"$file" || return
@@ -195,8 +166,36 @@ fetch_configmap() {
 			grep -aq '[^[:space:]]' "$file" || continue
 			key+="@$1/$2"
 		fi
-		rule_file[$key]=$file
+		rule_file[$key]=$file rule_source[$key]=configmap/$1/$2
 	done <<<"$keys"
+}
+
+# fetch_configmaps LIST
+fetch_configmaps() {
+	local name
+	for name in ${1//,/ }; do
+		[[ $name == */* ]] || name=${option[namespace]}/$name
+		fetch_configmap "${name%/*}" "${name#*/}" || give_up "cannot read the ConfigMap $name"
+	done
+}
+
+# fetch_mounted KEY
+fetch_mounted() {
+	in_egress cat "${option[rules-dir]}/$1" | gzip -dcf >"$scratch/mounted-$1"
+}
+
+# check_mounted_rules adds the rule keys of the pod's folder.
+check_mounted_rules() {
+	local key keys=()
+	while read -r key; do
+		if is_rule_key "$key"; then keys+=("$key"); fi
+	done < <(in_egress ls -1 "${option[rules-dir]}" 2>/dev/null </dev/null)
+	# A pod with no rules at all is a mistake, so name what is usually there.
+	((${#keys[@]})) || keys=(deny.always allow.always reachable.ports.cap)
+	for key in "${keys[@]}"; do
+		check "mounted: $key" fetch_mounted "$key"
+		rule_file[$key]=$scratch/mounted-$key rule_source[$key]=${option[rules-dir]}
+	done
 }
 
 # published_digest is what egress_overlay_info shows for these files.
@@ -242,24 +241,129 @@ covered() {
 		END { exit failed }' "$3" "$2"
 }
 
-# kernel_ranges SET PATTERN lists the set of that name which dispatch now uses, if any.
-kernel_ranges() {
-	local chain listing=
-	chain=$(in_egress nft list chain inet "$table" dispatch) || return
-	if [[ $chain =~ @($1_[ab]) ]]; then
-		listing=$(in_egress nft list set inet "$table" "${BASH_REMATCH[1]}") || return
-	fi
-	sed -n '/elements = /,$p' <<<"$listing" | tr -s ' \t,{}' '\n' | to_ranges "$2"
+# read_expectations sums up the rule keys for the checks of the kernel.
+read_expectations() {
+	digest=$(published_digest)
+	entries deny.always | to_ranges "$address" >"$scratch/denied"
+	entries reachable.ports.cap | to_ranges "$port" >"$scratch/cap"
+	denied_count=$(wc -l <"$scratch/denied")
+	covered "" <(to_ranges "$address" <<<"$metadata_address") "$scratch/denied" >/dev/null ||
+		echo "note  the rules do not deny the metadata address, $metadata_address"
+}
+
+# What runs in the container counts against its memory limit, and nft needs over 500 bytes for
+# each set element that it loads. Even "list chain" loads every set; a terse ruleset loads none.
+list_dispatch() {
+	in_egress nft --terse list ruleset inet | awk -v table="$table" '
+		$1 == "table" { ours = $3 == table }
+		$1 == "chain" { inside = ours && $2 == "dispatch" }
+		inside { print; found = 1 }
+		$1 == "}" { inside = 0 }
+		END { if (!found) print "the kernel has no chain dispatch in table " table > "/dev/stderr"; exit !found }'
+}
+
+# list_small_set SET prints one element a line. If the set is not small, nft fails and egress is unharmed.
+list_small_set() {
+	in_egress sh -c "ulimit -d $nft_memory && exec nft list set inet $table $1" |
+		sed -n '/elements = /,$p' | tr -s ' \t,{}' '\n'
+}
+
+# list_address_set SET. Only a large rule file gets sets named deny_feed, so nft is not tried on those.
+list_address_set() {
+	if [[ $1 != deny_feed* ]] && list_small_set "$1" 2>/dev/null; then return; fi
+	in_egress egress list-set "$1"
 }
 
 denies_in_kernel() {
-	kernel_ranges deny_always_v4 "$address" >"$scratch/kernel" && covered "not denied" "$scratch/denied" "$scratch/kernel"
+	local chain set
+	chain=$(list_dispatch) || return
+	while read -r set; do
+		list_address_set "${set#@}" </dev/null || return
+	done < <(grep -oE '@deny_(always|feed)_v4\w*' <<<"$chain") >"$scratch/elements"
+	to_ranges "$address" <"$scratch/elements" >"$scratch/kernel"
+	covered "not denied" "$scratch/denied" "$scratch/kernel"
+}
+
+# denies_in_sandbox_set UID: OpenSandbox's own script looks for the denied ranges there.
+denies_in_sandbox_set() {
+	local id
+	id=$(printf '%s' "${1,,}" | LC_ALL=C tr -c 'a-z0-9_' _)
+	list_address_set "subj_s_${id}_deny_v4" | to_ranges "$address" >"$scratch/kernel" &&
+		covered missing "$scratch/denied" "$scratch/kernel"
 }
 
 cap_in_kernel() {
-	kernel_ranges port_cap "$port" >"$scratch/kernel" &&
+	local chain
+	chain=$(list_dispatch) || return
+	if [[ $chain =~ @(port_cap_[ab]) ]]; then list_small_set "${BASH_REMATCH[1]}"; fi | to_ranges "$port" >"$scratch/kernel" &&
 		covered "missing from the kernel's cap" "$scratch/cap" "$scratch/kernel" &&
 		covered "only in the kernel's cap" "$scratch/kernel" "$scratch/cap"
+}
+
+ports_outside_cap() {
+	awk 'BEGIN { next_port = 1 }
+		$1 > next_port { print next_port "-" $1 - 1 }
+		$2 >= next_port { next_port = $2 + 1 }
+		END { if (NR && next_port <= 65535) print next_port "-65535" }' "$scratch/cap" | to_ranges "$port"
+}
+
+# OpenSandbox's own script looks for the ports outside the cap in dispatch.
+cap_in_dispatch() {
+	list_dispatch | sed -n 's/.*tcp dport {\(.*\)}.*/\1/p' | tr -s ' ,' '\n' | to_ranges "$port" >"$scratch/kernel" &&
+		covered missing "$scratch/outside" "$scratch/kernel"
+}
+
+logged() {
+	grep -qF -- "$1" "$scratch/log" || { echo "no log line has: $1"; return 1; }
+}
+
+# check_parsed KEY TEXT: if the pod was given the key, its log has the text and the key's place.
+check_parsed() {
+	[[ -z ${rule_file[$1]-} ]] || check "parsed: $1" logged "$2 from ${rule_source[$1]}/$1"
+}
+
+last_logged_digest_is_published() {
+	local line
+	line=$(grep -F '"operator rules loaded"' "$scratch/log" | tail -n 1)
+	[[ $line == *"$digest"* ]] || { echo "the last load was: ${line:-not logged}"; return 1; }
+}
+
+# watched_configmaps prints the pod's own list. The log serves if that came as a flag, but may lack some.
+watched_configmaps() {
+	# shellcheck disable=SC2016 # the container's variable
+	in_egress sh -c 'echo "$OPENSANDBOX_EGRESS_RULES_CONFIGMAP"' </dev/null | grep . ||
+		sed -nE 's|.* from configmap/([^/]+/[^/]+)/.*|\1|p' "$scratch/log" | awk '!seen[$0]++'
+}
+
+check_pod() {
+	local sandbox outside_count
+	egress_log >"$scratch/log" </dev/null
+	if [[ -n ${option[configmap]-} ]] || grep -qF 'rule(s) from configmap/' "$scratch/log"; then
+		fetch_configmaps "${option[configmap]-$(watched_configmaps)}"
+	else
+		check_mounted_rules
+	fi
+	read_expectations
+	check_parsed deny.always "always-deny rule(s)"
+	check_parsed allow.always "always-allow rule(s)"
+	[[ ! -s $scratch/cap ]] || check_parsed reachable.ports.cap "loaded port floor"
+	check "loaded: the published rules (${digest:0:12})" last_logged_digest_is_published
+
+	check "kernel: the port cap is as published" cap_in_kernel
+	ports_outside_cap >"$scratch/outside"
+	outside_count=$(wc -l <"$scratch/outside")
+	if ((outside_count > 0 && outside_count < max_listed_port_ranges)); then
+		check "kernel: dispatch lists the ports outside the cap" cap_in_dispatch
+	fi
+	check "kernel: denies the $denied_count IPv4 entries" denies_in_kernel
+	if ((denied_count <= max_repeated_ranges)); then
+		for sandbox in deny allow; do
+			check "kernel: the default-$sandbox sandbox's deny set holds the $denied_count IPv4 entries" \
+				denies_in_sandbox_set "${option[$sandbox-uid]}"
+		done
+	fi
+	check_traffic deny
+	check_traffic allow
 }
 
 # The image has no curl, and a NetworkPolicy may bar the API server's proxy.
@@ -269,13 +373,10 @@ pod_metrics() {
 
 has_digest() {
 	local metrics
-	until metrics=$(pod_metrics) && grep -q "^egress_overlay_info{.*digest=\"$1\"" <<<"$metrics"; do
-		if ((SECONDS >= 10#${option[wait]})); then
-			grep -E '^egress_overlay_(info|reload_failing|configmap_watched)' <<<"$metrics"
-			return 1
-		fi
-		sleep 1
-	done
+	metrics=$(pod_metrics) || return
+	grep -q "^egress_overlay_info{.*digest=\"$digest\"" <<<"$metrics" && return
+	grep -E '^egress_overlay_(info|reload_failing|configmap_watched)' <<<"$metrics"
+	return 1
 }
 
 is_healthy() {
@@ -285,25 +386,29 @@ is_healthy() {
 	! grep -E '^egress_overlay_(reload_failing(\{.*\})? 1|configmap_watched\{.*\} 0)$' <<<"$metrics"
 }
 
-give_up() {
-	echo "FAIL  $1"
-	exit 1
+list_pods() {
+	kube get pods --namespace "${option[namespace]}" --selector "app=sandbox-fastlet,fast-sandbox.io/pool=${option[pool]}" \
+		--output 'jsonpath={.items[*].metadata.name}'
+}
+
+# The pods are listed anew each time, because a pool may be starting or replacing them.
+pool_is_up_to_date() {
+	local pods POD
+	pods=$(list_pods) && [[ -n $pods ]] || return
+	for POD in $pods; do
+		has_digest && is_healthy || return
+	done
 }
 
 check_pool() {
-	local name pods probes='' digest probed=0 before placed policy
-	scratch=$(mktemp -d) || exit 2
-	trap 'rm -rf "$scratch"' EXIT
-	for name in ${option[configmap]//,/ }; do
-		[[ $name == */* ]] || name=${option[namespace]}/$name
-		fetch_configmap "${name%/*}" "${name#*/}" || give_up "cannot read the ConfigMap $name"
+	local pods probes='' probed=0 before placed policy
+	fetch_configmaps "${option[configmap]-egress-network-security-rules}"
+	read_expectations
+	while ((SECONDS < 10#${option[wait]})) && ! pool_is_up_to_date &>/dev/null </dev/null; do
+		sleep 1
 	done
-	digest=$(published_digest)
-	entries deny.always | to_ranges "$address" >"$scratch/denied"
-	entries reachable.ports.cap | to_ranges "$port" >"$scratch/cap"
 
-	pods=$(kube get pods --namespace "${option[namespace]}" --selector "app=sandbox-fastlet,fast-sandbox.io/pool=${option[pool]}" \
-		--output 'jsonpath={.items[*].metadata.name}') || give_up "cannot list the pods"
+	pods=$(list_pods) || give_up "cannot list the pods"
 	[[ -n $pods ]] || give_up "the pool ${option[pool]} has no pods in ${option[namespace]}"
 	if [[ -n ${option[sandbox-exec]-} ]]; then
 		probes=$(kube get sandboxes.sandbox.fast.io --all-namespaces --selector 'egress-probe in (deny,allow)' --no-headers --output \
@@ -313,9 +418,9 @@ check_pool() {
 
 	export POD SANDBOX SANDBOX_NAMESPACE SANDBOX_UID
 	for POD in $pods; do
-		check "$POD: loaded: the published rules (${digest:0:12})" has_digest "$digest"
+		check "$POD: loaded: the published rules (${digest:0:12})" has_digest
 		check "$POD: healthy: enforcing, and following edits" is_healthy
-		check "$POD: kernel: denies the $(wc -l <"$scratch/denied") IPv4 entries" denies_in_kernel
+		check "$POD: kernel: denies the $denied_count IPv4 entries" denies_in_kernel
 		check "$POD: kernel: the port cap is as published" cap_in_kernel
 		before=$probed
 		while read -r placed policy SANDBOX_NAMESPACE SANDBOX SANDBOX_UID; do
@@ -355,7 +460,7 @@ read_options() {
 		shift 2
 	done
 	if [[ -z ${option[pool]-} ]]; then
-		required=("${pod_options[@]}" "${targets[@]}") known=("${required[@]}" rules-dir silence)
+		required=("${pod_options[@]}" control-host) known=("${pod_options[@]}" "${targets[@]}" rules-dir silence kubectl configmap)
 	elif [[ -n ${option[sandbox-exec]-} ]]; then
 		required=(control-host) known=("${pool_options[@]}" "${targets[@]}" silence)
 	else
@@ -374,12 +479,14 @@ read_options() {
 	[[ ${option[wait]} =~ ^[0-9]{1,4}$ ]] || misuse "--wait takes 0 to 9999 seconds"
 	[[ ${option[capped]-:0} =~ :[0-9]+$ ]] || misuse "--capped takes HOST:PORT"
 	for name in "${targets[@]}"; do
-		[[ ${option[$name]-} != *169.254.169.254* ]] || misuse "--$name: the metadata address is never contacted"
+		[[ ${option[$name]-} != *"$metadata_address"* ]] || misuse "--$name: the metadata address is never contacted"
 	done
 }
 
 (($#)) || check_lab
 read_options "$@"
+scratch=$(mktemp -d) || exit 2
+trap 'rm -rf "$scratch"' EXIT
 if [[ -n ${option[pool]-} ]]; then check_pool; else check_pod; fi
 echo "$((checks - failures)) of $checks checks hold"
 ((failures == 0))

@@ -1,7 +1,9 @@
 package main
 
 import (
+	"fmt"
 	"os"
+	"os/exec"
 	"slices"
 	"strings"
 	"testing"
@@ -15,10 +17,68 @@ func TestBaselineHolds(t *testing.T) {
 	t.Parallel()
 	lab.EachLayout(t, func(t *testing.T, l *lab.Lab) {
 		result := runScript(t, l, startPod(l, l.Baseline())...)
-		if result.Status != 0 || !strings.Contains(result.Stdout, "14 of 14 checks hold") {
+		if result.Status != 0 || !strings.Contains(result.Stdout, "17 of 17 checks hold") {
 			t.Error(result)
 		}
 	})
+}
+
+func TestScriptChecksTheRulesThatThePodWasGiven(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t)
+	args := startPod(l, lab.Rules{lab.DenyAlways: "10.96.0.0/17\n", lab.AllowAlways: "example.com\n", lab.PortCap: "1-22\n20\n443\n445\n"})
+	result := runScript(t, l, args...)
+	if result.Status != 0 || !strings.Contains(result.Stdout, "note  the rules do not deny the metadata address") {
+		t.Error(result)
+	}
+
+	// Without allow.always and a port cap, those two have no targets either.
+	l.ConfigMap.Apply(lab.Rules{lab.DenyAlways: "10.0.0.0/8\n"})
+	for _, option := range []string{"--allowed-host", "--capped"} {
+		at := slices.Index(args, option)
+		args = slices.Delete(args, at, at+2)
+	}
+	if result := runScript(t, l, args...); result.Status != 0 || !strings.Contains(result.Stdout, "10 of 10 checks hold") {
+		t.Error(result)
+	}
+}
+
+// The stand-in for nft has 16 MiB, in place of what a container has left beside the daemon.
+// To list the feed, or only the chain that uses it, nft would need several times that.
+func TestScriptNeedsLittleMemoryInThePod(t *testing.T) {
+	t.Parallel()
+	var feed strings.Builder
+	for i := range 60_000 {
+		if i%4 == 0 {
+			fmt.Fprintf(&feed, "11.%d.%d.0/24\n", i>>8, i&255)
+		}
+		fmt.Fprintf(&feed, "12.%d.%d.7\n", i>>8, i&255)
+	}
+	l := lab.New(t)
+	rules := l.Baseline()
+	rules["deny.always.feed"] = feed.String()
+	args := startPod(l, rules)
+
+	nft, err := exec.LookPath("nft")
+	if err != nil {
+		t.Fatal(err)
+	}
+	bin := t.TempDir()
+	if err := os.WriteFile(bin+"/nft", fmt.Appendf(nil, "#!/bin/sh\nulimit -d 16384 && exec %s \"$@\"\n", nft), 0o755); err != nil {
+		t.Fatal(err)
+	}
+	args = append(args, "--egress-exec", l.Pod.Prefix()+` env PATH="`+bin+`:$PATH"`)
+	if result := runScript(t, l, args...); result.Status != 0 || !strings.Contains(result.Stdout, "ok    kernel: denies the 75003 IPv4 entries") {
+		t.Error(result)
+	}
+
+	l.Egress.Stop()
+	rules["deny.always.feed"] += "12.0.0.8\n11.0.1.0/24\n"
+	l.ConfigMap.Publish(rules)
+	result := runScript(t, l, append(args, "--deny-exec", "false", "--allow-exec", "false")...)
+	if !strings.Contains(result.Stdout, "not denied: 11.0.1.0/24\n        not denied: 12.0.0.8\nFAIL") {
+		t.Error(result)
+	}
 }
 
 func TestScriptNoticesBrokenEnforcement(t *testing.T) {
@@ -28,6 +88,14 @@ func TestScriptNoticesBrokenEnforcement(t *testing.T) {
 		return func(_ *testing.T, l *lab.Lab) {
 			l.Egress.Stop()
 			l.Nft(commands)
+		}
+	}
+	publishUnseen := func(key, text string) func(*testing.T, *lab.Lab) {
+		return func(_ *testing.T, l *lab.Lab) {
+			l.Egress.Stop()
+			rules := l.Baseline()
+			rules[key] = text
+			l.ConfigMap.Publish(rules)
 		}
 	}
 	const table = " inet " + lab.Table + " "
@@ -40,23 +108,28 @@ func TestScriptNoticesBrokenEnforcement(t *testing.T) {
 	}{
 		"no port cap": {
 			rules:  lab.Rules{lab.PortCap: ""},
-			failed: []string{"parsed: reachable.ports.cap", "kernel: dispatch", "default allow: capped"},
+			failed: []string{"default allow: capped"},
 			held:   []string{"default allow: internal"},
-		},
-		"wider port cap": {
-			rules:  lab.Rules{lab.PortCap: "22\n53\n80\n443\n"},
-			failed: []string{"kernel: dispatch"},
-			held:   []string{"default allow: capped"},
 		},
 		"cluster not denied": {
 			rules:  lab.Rules{lab.DenyAlways: "172.30.0.0/24\n169.254.169.254\n"},
-			failed: []string{"kernel: the default-allow", "default allow: internal"},
+			failed: []string{"default allow: internal"},
 			held:   []string{"default allow: capped"},
 		},
-		"metadata address not denied": {
-			rules:  lab.Rules{lab.DenyAlways: "10.0.0.0/8\n172.30.0.0/24\n"},
-			failed: []string{"kernel: the default-deny", "kernel: the default-allow"},
-			held:   []string{"default allow: internal"},
+		"narrower port cap not loaded": {
+			damage: publishUnseen(lab.PortCap, "443\n"),
+			failed: []string{"loaded", "kernel: the port cap", "kernel: dispatch"},
+			held:   []string{"kernel: denies", "default allow: capped"},
+		},
+		"denied range not loaded": {
+			damage: publishUnseen(lab.DenyAlways, "10.0.0.0/7\n"),
+			failed: []string{"loaded", "kernel: denies", "kernel: the default-deny", "kernel: the default-allow"},
+			held:   []string{"kernel: dispatch", "default allow: internal"},
+		},
+		"denied name not loaded": {
+			damage: publishUnseen("deny.always.feed", "bad.test\n"),
+			failed: []string{"loaded"},
+			held:   []string{"mounted: deny.always.feed", "kernel: denies"},
 		},
 		"wrong name allowed": {
 			rules:  lab.Rules{lab.AllowAlways: "control.test\n"},

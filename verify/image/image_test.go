@@ -64,7 +64,7 @@ func testBaseline(t *testing.T) {
 		"--allow-uid", "allow", "--allow-exec", l.Sandbox("allow").Activate(lab.DefaultAllow()).Prefix(),
 		"--allowed-host", "example.com", "--control-host", "control.test",
 		"--internal", lab.Cluster, "--capped", lab.HostPort(lab.Other, 8443), "--silence", "1")
-	if result.Status != 0 || !strings.Contains(result.Stdout, "14 of 14 checks hold") {
+	if result.Status != 0 || !strings.Contains(result.Stdout, "17 of 17 checks hold") {
 		t.Error(result)
 	}
 	if stored, err := os.ReadDir(l.Egress.StateDir); err != nil || len(stored) == 0 {
