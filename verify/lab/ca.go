@@ -10,30 +10,30 @@ import (
 	"encoding/pem"
 	"net"
 	"os"
-	"path/filepath"
 	"sync"
 	"time"
 )
 
-// CA vouches for the World's origins under whatever name they are asked for.
+// CA is a certificate authority. The World's vouches for its origins under whatever name they are asked for.
 type CA struct {
-	File string // the certificate, as PEM
-	Pool *x509.CertPool
+	File    string // the certificate, as PEM
+	KeyFile string // only of the CA from Intercept
+	Pool    *x509.CertPool
 
 	key    *ecdsa.PrivateKey
 	root   *x509.Certificate
 	leaves sync.Map // by name
 }
 
-func newCA(l *Lab) *CA {
+func newCA(l *Lab, name, file string) *CA {
 	l.t.Helper()
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	l.must(err)
-	template := certificateFor("egress lab CA")
+	template := certificateFor(name)
 	template.IsCA, template.BasicConstraintsValid, template.KeyUsage = true, true, x509.KeyUsageCertSign
 	der, err := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
 	l.must(err)
-	ca := &CA{File: filepath.Join(l.Dir, "ca.pem"), Pool: x509.NewCertPool(), key: key}
+	ca := &CA{File: file, Pool: x509.NewCertPool(), key: key}
 	ca.root, err = x509.ParseCertificate(der)
 	l.must(err)
 	ca.Pool.AddCert(ca.root)

@@ -61,9 +61,9 @@ func (h *Host) MustRun(name string, args ...string) string {
 // it has an environment, with Environ. The caller waits for it.
 func (h *Host) Start(cmd *exec.Cmd) error { return h.start(cmd, AllCapabilities) }
 
-// Environ trusts the lab's CA, and leaves out the user's proxies and dot files.
+// Environ trusts the lab's CAs, and leaves out the user's proxies and dot files.
 func (h *Host) Environ() []string {
-	ca := h.lab.World.CA.File
+	ca := h.lab.RootsFile
 	return []string{
 		"PATH=" + filepath.Dir(Binary) + ":" + os.Getenv("PATH"), "HOME=" + h.lab.Dir, "TMPDIR=" + h.lab.Dir,
 		"SSL_CERT_FILE=" + ca, "CURL_CA_BUNDLE=" + ca, "GIT_SSL_CAINFO=" + ca,

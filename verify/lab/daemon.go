@@ -76,6 +76,8 @@ func (d *Daemon) Launch(settings ...Settings) {
 		cmd = exec.Command("sh", append([]string{"-c", `echo 0 >"$0/cgroup.procs" && exec "$@"`, cgroup}, cmd.Args...)...)
 	}
 	cmd.Stdout, cmd.Stderr, cmd.Env = log, log, d.lab.Pod.Environ()
+	// Unlike a sandbox, the daemon must not trust the CA that it signs with.
+	cmd.Env = append(cmd.Env, "SSL_CERT_FILE="+d.lab.World.CA.File)
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true} // out of reach of a terminal's Ctrl-C
 	for name, value := range d.Settings {
 		if value != Unset {

@@ -24,8 +24,10 @@
 package lab
 
 import (
+	"crypto/x509"
 	"net/netip"
 	"os"
+	"path/filepath"
 	"sync"
 	"testing"
 	"time"
@@ -90,6 +92,10 @@ type Lab struct {
 	Metrics   *Client // its metrics and probe listener
 	Dir       string  // scratch space that goes with the lab
 
+	// The CAs that the hosts trust: the World's, and those given to Trust.
+	Roots     *x509.CertPool
+	RootsFile string
+
 	t      T
 	layout layout
 
@@ -144,6 +150,8 @@ func New(t T, options ...Option) *Lab {
 	outside := l.newHost("world", Resolver1)
 	l.wirePod(outside)
 	l.World = newWorld(outside)
+	l.Roots, l.RootsFile = x509.NewCertPool(), filepath.Join(l.Dir, "roots.pem")
+	l.Trust(l.World.CA.File)
 	l.ConfigMap = newConfigMap(l)
 	l.API, l.Metrics = l.Pod.Client("127.0.0.1:18080"), l.Pod.Client("127.0.0.1:18081")
 	l.Egress = newDaemon(l)

@@ -106,7 +106,7 @@ func (h *Host) NXDomain(name string) {
 // name server, trusts the lab's CA and prefers HTTP/2.
 func (h *Host) Get(url string) Reply {
 	transport := &http.Transport{
-		DialContext: h.dialName, TLSClientConfig: &tls.Config{RootCAs: h.lab.World.CA.Pool},
+		DialContext: h.dialName, TLSClientConfig: &tls.Config{RootCAs: h.lab.Roots},
 		ForceAttemptHTTP2: true, DisableKeepAlives: true,
 	}
 	defer transport.CloseIdleConnections()

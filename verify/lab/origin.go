@@ -67,6 +67,7 @@ func (w *World) serveHTTP(out http.ResponseWriter, r *http.Request) {
 		request.ServerName = r.TLS.ServerName
 	}
 	w.requests.add(request)
+	w.lastHeaders.Store(r.Host, r.Header.Clone())
 	w.Mux.ServeHTTP(out, r)
 }
 

@@ -40,7 +40,7 @@ func (h *Host) Visit(name, address string, port int) (*Session, error) {
 	h.lab.t.Cleanup(func() { socket.Close() })
 	s := &Session{host: h, name: name, conn: socket}
 	if port != 80 && port != 8080 {
-		s.conn = tls.Client(socket, &tls.Config{ServerName: name, RootCAs: h.lab.World.CA.Pool})
+		s.conn = tls.Client(socket, &tls.Config{ServerName: name, RootCAs: h.lab.Roots})
 	}
 	s.reader = bufio.NewReader(s.conn)
 	if err := s.Request(); err != nil {
@@ -127,6 +127,14 @@ func (s *Session) WasReset() {
 	if err := s.Request(); !IsReset(err) {
 		s.host.lab.t.Fatalf("%s: open session with %s: got error %v, want a reset", s.host, s.name, err)
 	}
+}
+
+// Issuer is the common name of the CA behind the certificate that the session was shown, if it uses TLS.
+func (s *Session) Issuer() string {
+	if secure, ok := s.conn.(*tls.Conn); ok {
+		return secure.ConnectionState().PeerCertificates[0].Issuer.CommonName
+	}
+	return ""
 }
 
 // Close ends the session.

@@ -4,6 +4,7 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
+	"path/filepath"
 	"slices"
 	"sync"
 	"time"
@@ -36,6 +37,7 @@ type World struct {
 
 	connections, datagrams journal[Arrival]
 	requests               journal[Request]
+	lastHeaders            sync.Map // http.Header by the request's host
 	udpPorts               journal[int]
 }
 
@@ -48,7 +50,8 @@ type Arrival struct {
 
 func newWorld(host *Host) *World {
 	host.lab.t.Helper()
-	w := &World{Host: host, Zone: new(Zone), CA: newCA(host.lab), Mux: http.NewServeMux()}
+	ca := newCA(host.lab, "egress lab CA", filepath.Join(host.lab.Dir, "ca.pem"))
+	w := &World{Host: host, Zone: new(Zone), CA: ca, Mux: http.NewServeMux()}
 	w.Own("203.0.113.0/24", "198.51.100.0/24", "198.18.0.0/15",
 		"10.0.0.0/8", "100.64.0.0/10", "172.16.0.0/16", "192.168.0.0/16", "169.254.10.0/24")
 	// A forged source that is one of those has to arrive, if the pod lets it out.
