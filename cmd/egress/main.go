@@ -63,7 +63,7 @@ Each flag is also an environment variable: --rules-dir is ` + envPrefix + `RULES
 	})
 	declareFlags(root.Flags())
 	root.AddCommand(commands.All()...)
-	root.AddCommand(cleanupCommand(), doctorCommand(), &cobra.Command{
+	root.AddCommand(cleanupCommand(), doctorCommand(), listSetCommand(), &cobra.Command{
 		Use:   "version",
 		Short: "Print the version",
 		Args:  cobra.NoArgs,
