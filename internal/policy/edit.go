@@ -25,14 +25,30 @@ func (p *Policy) Prepend(rules []json.RawMessage) (*Policy, error) {
 	if err := added.CheckReplaces(p); err != nil {
 		return nil, err
 	}
-	seen := map[[2]string]bool{}
-	doc.Egress = slices.DeleteFunc(append(all, doc.Egress...), func(r Rule) bool {
-		key := [2]string{canonicalTarget(r.Target), MergePorts(r.Ports...).String()}
-		repeated := seen[key]
-		seen[key] = true
-		return repeated
-	})
+	doc.Egress = withoutRepeats(all, doc.Egress)
 	return doc.compile()
+}
+
+// withoutRepeats concatenates lists of rules, and drops a rule if an earlier one has the same
+// target and ports. HTTP rules within one list all stay, because they are joined. A new HTTP
+// rule replaces the old ones, so that a host can be narrowed.
+func withoutRepeats(lists ...[]Rule) (kept []Rule) {
+	type key struct{ target, ports string }
+	type firstRule struct {
+		list   int
+		isHTTP bool
+	}
+	seen := map[key]firstRule{}
+	for list, rules := range lists {
+		for _, r := range rules {
+			k, this := key{canonicalTarget(r.Target), MergePorts(r.Ports...).String()}, firstRule{list, r.HTTP != nil}
+			if first, repeated := seen[k]; !repeated || this.isHTTP && first == this {
+				seen[k] = this
+				kept = append(kept, r)
+			}
+		}
+	}
+	return kept
 }
 
 // Without returns the policy without the rules for these targets, whatever their

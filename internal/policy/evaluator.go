@@ -34,7 +34,10 @@ func (e Evaluator) Name(name Name) Verdict {
 	if place, ok := e.Overlay.Allow.MatchName(name); ok {
 		return Verdict{Allowed: true, Reason: ReasonAllowAlways, Place: place}
 	}
-	if verdict, ok := e.Policy.matchName(name); ok {
+	switch verdict, found := e.Policy.matchName(name); {
+	case verdict.HTTPOnly:
+		return e.httpVerdict(verdict)
+	case found:
 		return verdict
 	}
 	return Verdict{Allowed: e.Policy.defaultAllow, Reason: ReasonDefault}
@@ -101,7 +104,7 @@ func (e Evaluator) blocksDoH(addr netip.Addr) bool {
 // Proxied reports whether the subject's TCP goes through the proxy.
 func (e Evaluator) Proxied() bool {
 	ownNames := len(e.Policy.nameRules) > 0
-	if e.Policy.dialect == AllowOut && ownNames {
+	if e.Policy.dialect == AllowOut && ownNames || e.Policy.hasHTTP {
 		return !e.Pod.NamesOnly
 	}
 	return e.Pod.Proxy && (ownNames || e.Overlay.Deny.HasNames() || e.Overlay.Allow.HasNames())
@@ -133,6 +136,9 @@ func (e Evaluator) Earns(name Verdict, addr netip.Addr) Lease {
 		return Lease{}
 	case name.Reason == ReasonAllowAlways:
 		return Lease{Always: true}
+	case name.HTTPOnly:
+		// A lease would admit connections that show no name. The proxy needs none to dial a name.
+		return Lease{}
 	case e.Policy.dialect == Tenant:
 		return Lease{}
 	}

@@ -8,16 +8,19 @@ type nameRule struct {
 	allow   bool
 	ports   Ports
 	place   Place
+	http    []HTTPEntry // nil unless this is an HTTP rule
 
 	// joined has the ranks of the later allow rules for the same pattern that add their
-	// ports to this rule's. allPorts is the union of them all.
+	// ports, or their HTTP entries, to this rule's. allPorts is the union of all their ports.
 	joined   []uint32
 	allPorts Ports
 }
 
 func (p *Policy) addNameRule(r nameRule) {
 	rank := uint32(len(p.nameRules))
-	r.allPorts = r.ports
+	r.allPorts = r.openPorts()
+	p.hasHTTP = p.hasHTTP || r.http != nil
+	p.warnAboutLiterals(r)
 	if warning := r.pattern.Warning(); warning != "" && r.allow {
 		p.warnf("%s: %s", r.place, warning)
 	}
@@ -31,15 +34,27 @@ func (p *Policy) addNameRule(r nameRule) {
 	p.nameRules = append(p.nameRules, r)
 }
 
-// join adds the ports of later to those of first, and reports whether that opens any port.
-// A joined rule may have no more port ranges than a written rule, because each range
-// costs a set element for every leased address.
+// openPorts is the rule's ports. An HTTP rule without any has all, until Evaluator.Name narrows them.
+func (r *nameRule) openPorts() Ports {
+	if r.http != nil && len(r.ports) == 0 {
+		return everyPort
+	}
+	return r.ports
+}
+
+var everyPort = Ports{}.Complement()
+
+// join adds later's ports, or its HTTP entries, to those of first. It reports false if the
+// rules cannot be joined, or if that would allow nothing more. A joined rule may have no more
+// port ranges than a written rule, because each range costs set elements for every leased address.
 func (p *Policy) join(first *nameRule, later nameRule, rank uint32) bool {
-	if first.pattern != later.pattern || len(first.ports) == 0 || len(later.ports.Without(first.allPorts)) == 0 {
+	bothHTTP := first.http != nil && later.http != nil
+	addsPorts := first.http == nil && later.http == nil && len(first.ports) > 0 && len(later.ports.Without(first.allPorts)) > 0
+	if first.pattern != later.pattern || !bothHTTP && !addsPorts {
 		return false
 	}
 	_, deniedBetween := p.deniedNames.covering(later.pattern)
-	union := MergePorts(slices.Concat(first.allPorts, later.ports)...)
+	union := MergePorts(slices.Concat(first.allPorts, later.openPorts())...)
 	if deniedBetween || len(union) > maxPortsPerRule || len(first.joined) == maxPortsPerRule {
 		return false
 	}
@@ -55,23 +70,36 @@ func (p *Policy) matchName(name Name) (Verdict, bool) {
 		return Verdict{}, false
 	}
 	r := &p.nameRules[rank]
-	return Verdict{Allowed: r.allow, Reason: ReasonRule, Place: r.place, Ports: p.portsFor(r, name)}, true
+	verdict := Verdict{Allowed: r.allow, Reason: ReasonRule, Place: r.place, Ports: r.allPorts, HTTPOnly: r.http != nil}
+	if len(p.joinedFor(r, name)) < len(r.joined) {
+		var ports []PortRange
+		for _, rule := range p.rulesFor(name) {
+			ports = append(ports, rule.openPorts()...)
+		}
+		verdict.Ports = MergePorts(ports...)
+	}
+	return verdict, true
 }
 
-// portsFor returns the ports that r opens for name: its own, and those of the joined
-// rules that stand ahead of the first rule that denies name.
-func (p *Policy) portsFor(r *nameRule, name Name) Ports {
+// joinedFor returns the ranks of the rules joined to r that stand ahead of the first rule that denies name.
+func (p *Policy) joinedFor(r *nameRule, name Name) []uint32 {
 	if len(r.joined) == 0 {
-		return r.ports
+		return nil
 	}
 	denyRank, denied := p.deniedNames.covering(Pattern{Name: name})
+	if !denied {
+		return r.joined
+	}
 	ahead, _ := slices.BinarySearch(r.joined, denyRank)
-	if !denied || ahead == len(r.joined) {
-		return r.allPorts
+	return r.joined[:ahead]
+}
+
+// rulesFor lists the first rule that matches name, which must exist, and the rules that join it for that name.
+func (p *Policy) rulesFor(name Name) []*nameRule {
+	rank, _ := p.names.covering(Pattern{Name: name})
+	rules := []*nameRule{&p.nameRules[rank]}
+	for _, rank := range p.joinedFor(rules[0], name) {
+		rules = append(rules, &p.nameRules[rank])
 	}
-	ports := slices.Clone(r.ports)
-	for _, rank := range r.joined[:ahead] {
-		ports = append(ports, p.nameRules[rank].ports...)
-	}
-	return MergePorts(ports...)
+	return rules
 }

@@ -21,6 +21,7 @@ type Rule struct {
 	Action Action      `json:"action"`
 	Target string      `json:"target"`
 	Ports  []PortRange `json:"ports,omitempty"`
+	HTTP   []HTTPEntry `json:"http,omitempty"`
 }
 
 // Action is what a rule does.
@@ -57,7 +58,7 @@ func readOpenSandbox(fields object, p *Policy) error {
 }
 
 func readRule(raw json.RawMessage, place Place, p *Policy) (rule Rule, err error) {
-	fields, err := readObject(raw, place.String(), "action", "target", "ports")
+	fields, err := readObject(raw, place.String(), "action", "target", "ports", "http")
 	if err != nil {
 		return rule, err
 	}
@@ -71,6 +72,9 @@ func readRule(raw json.RawMessage, place Place, p *Policy) (rule Rule, err error
 		return rule, err
 	}
 
+	if rule.HTTP, err = readHTTP(fields); err != nil {
+		return rule, err
+	}
 	if err := p.countRule(place); err != nil {
 		return rule, err
 	}
@@ -87,7 +91,14 @@ func readRule(raw json.RawMessage, place Place, p *Policy) (rule Rule, err error
 	} else if len(rule.Ports) == 0 {
 		return rule, fields.errorf("target", "a rule needs a target, ports or both")
 	}
-	p.addRule(place, rule.Action == Allow, target, MergePorts(rule.Ports...))
+	switch ports := MergePorts(rule.Ports...); {
+	case rule.HTTP == nil:
+		p.addRule(place, rule.Action == Allow, target, ports)
+	case rule.Action == Allow && target.Pattern.Name != "":
+		p.addNameRule(nameRule{pattern: target.Pattern, allow: true, ports: ports, place: place, http: rule.HTTP})
+	default:
+		return rule, fields.errorf("http", "only an allow rule for a name may have http")
+	}
 	return rule, nil
 }
 

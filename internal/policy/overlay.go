@@ -23,4 +23,3 @@ type Overlay struct {
 	// Reject answers what is denied with a reset, an ICMP error or a 403, in place of silence.
 	Reject bool
 }
-

@@ -51,6 +51,7 @@ type Policy struct {
 	nameRules    []nameRule
 	names        nameIndex // a rank is an index into nameRules
 	deniedNames  nameIndex // the same for the deny rules alone
+	hasHTTP      bool      // one of nameRules is an HTTP rule
 	addrRules    []addrRule
 	plan         AddressPlan
 	warnings     []string

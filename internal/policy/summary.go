@@ -12,6 +12,7 @@ type RuleSummary struct {
 	Allow  bool
 	Target Target // zero for every address
 	Ports  Ports
+	HTTP   []HTTPEntry
 }
 
 func (r RuleSummary) String() string {
@@ -25,6 +26,9 @@ func (r RuleSummary) String() string {
 	if len(r.Ports) > 0 {
 		text += " ports " + r.Ports.String()
 	}
+	if r.HTTP != nil {
+		text += " with HTTP rules"
+	}
 	return text
 }
 
@@ -32,14 +36,14 @@ func (r RuleSummary) String() string {
 func (p *Policy) Rules() []RuleSummary {
 	var rules []RuleSummary
 	for _, r := range p.nameRules {
-		rules = append(rules, RuleSummary{r.place, r.allow, Target{Pattern: r.pattern}, r.ports})
+		rules = append(rules, RuleSummary{r.place, r.allow, Target{Pattern: r.pattern}, r.ports, r.http})
 	}
 	for i, r := range p.addrRules {
 		if i > 0 && p.addrRules[i-1].place == r.place { // a rule without a target is compiled once for each family
 			rules[len(rules)-1].Target = Target{}
 			continue
 		}
-		rules = append(rules, RuleSummary{r.place, r.allow, Target{Addrs: netipx.RangeOfPrefix(r.prefix)}, r.ports})
+		rules = append(rules, RuleSummary{r.place, r.allow, Target{Addrs: netipx.RangeOfPrefix(r.prefix)}, r.ports, nil})
 	}
 	slices.SortFunc(rules, func(a, b RuleSummary) int { return a.Place.Compare(b.Place) })
 	return rules

@@ -13,6 +13,9 @@ type Verdict struct {
 
 	// Ports narrows an allowed name to these TCP ports. Empty means all traffic.
 	Ports Ports
+
+	// HTTPOnly narrows an allowed name further, to the requests that Evaluator.Request allows.
+	HTTPOnly bool
 }
 
 // Rule names what decided: a place such as "deny.always:12", or else the reason.

@@ -103,6 +103,9 @@ func (e Evaluator) Warnings() []string {
 	if place, found := e.unresolvableName(); found {
 		warnings = append(warnings, fmt.Sprintf("%s: names can never resolve, because allow_internet_access is false and allow_out has no resolver's address", place))
 	}
+	if first := slices.IndexFunc(e.Policy.nameRules, func(r nameRule) bool { return r.http != nil }); first >= 0 && e.Pod.NamesOnly {
+		warnings = append(warnings, fmt.Sprintf("%s: HTTP rules cannot be enforced under MODE=dns, so their names are denied", e.Policy.nameRules[first].place))
+	}
 	warnings = append(warnings, e.Policy.warnings...)
 	outsideCap := func(place Place, ports Ports) {
 		if limit := e.Overlay.PortCap; len(limit) > 0 && len(ports) > 0 && len(ports.Intersect(limit)) == 0 {
