@@ -2,7 +2,6 @@ package nft_test
 
 import (
 	"context"
-	"fmt"
 	"math"
 	"net/netip"
 	"regexp"
@@ -202,25 +201,10 @@ func TestUnseenChangesCostNoGap(t *testing.T) {
 	r.background(func(ctx context.Context) error { return monitor.Run(ctx, func(string) {}) })
 }
 
-// crowd is so many subjects without devices, and leases, that a rebuild takes several batches.
-func crowd() (state nft.Change) {
-	for n := range 400 {
-		source := netip.AddrFrom4([4]byte{172, 31, byte(n >> 8), byte(n)})
-		state.Put = append(state.Put, nft.Subject{
-			UID: fmt.Sprint("crowd", n), Addr: source, Device: fmt.Sprint("x", n), Policy: policy.MustParse(only(lab.Web2)), Generation: nft.Generation(n + 10),
-		})
-		for i := range 25 {
-			key := policy.LeaseKey{Kind: policy.OpenAll, Addr: nth(i)}
-			state.Grant = append(state.Grant, nft.LeaseElement{Source: source, LeaseKey: key, Until: time.Now().Add(time.Hour)})
-		}
-	}
-	return state
-}
-
 func TestARebuildInBatchesNeitherLosesNorLeaks(t *testing.T) {
 	r := newRig(t)
 	box := r.Sandbox("a")
-	overlay, state := &policy.Overlay{Allow: list(t, lab.Web2)}, crowd()
+	overlay, state := &policy.Overlay{Allow: list(t, lab.Web2)}, crowd(400, 25)
 	state.Put = append(state.Put, subject(box, lab.DefaultDeny(), 1))
 	state.Grant = append(state.Grant, lease(box, lab.Web, time.Hour))
 	r.must(r.table.Rebuild(overlay, state))
