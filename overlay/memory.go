@@ -2,15 +2,16 @@ package overlay
 
 import (
 	"errors"
+	"math/bits"
 
 	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
 )
 
 const (
-	// What the kernel charges for a single address in a hash set of declared size,
+	// What the kernel charges for an element and for a bucket of a hash set,
 	// and for the two elements of a range in an interval set.
-	hostBytes, rangeBytes = 96, 176
+	hostBytes, bucketBytes, rangeBytes = 72, 8, 176
 
 	// configFactor is for a config's text, and the copy of its fields that the daemon keeps.
 	configFactor = 2
@@ -29,13 +30,17 @@ func listCost(kind keyKind, size policy.ListSize) budget.Cost {
 	cost := budget.Cost{Heap: budget.Bytes(size.Heap)}
 	switch {
 	case (kind == denyKey || kind == feedKey) && size.Large():
-		cost.Kernel = budget.Bytes(size.Hosts*hostBytes + size.Ranges*rangeBytes)
+		buckets := 1 << bits.Len(uint(size.Hosts*4/3))
+		cost.Kernel = budget.Bytes(size.Hosts*hostBytes + buckets*bucketBytes + size.Ranges*rangeBytes)
 	case kind == denyKey || kind == feedKey || kind == allowKey:
 		// These share interval sets, which a reload or a start may fill again beside the old ones.
 		cost.Kernel = budget.Bytes(2 * (size.Hosts + size.Ranges) * rangeBytes)
 	}
 	return cost
 }
+
+// buildCost is for a list that is being built. Each time that a table grows, and at the end, it is there twice.
+func buildCost(size policy.ListSize) budget.Bytes { return 2 * budget.Bytes(size.Heap) }
 
 func configCost(size int) budget.Cost {
 	return budget.Cost{Heap: keyBytes + budget.Bytes(configFactor*size)}
@@ -46,9 +51,11 @@ func reportCost(report Report) budget.Cost {
 	return budget.Cost{Heap: keyBytes + budget.Bytes(problemBytes*(len(report.Errors)+len(report.Warnings)))}
 }
 
-// withFill adds the netlink buffers to the cost of keys that are to be loaded.
-func withFill(keys budget.Cost) budget.Cost {
-	return keys.Plus(budget.Cost{Kernel: min(keys.Kernel, fillBytes)})
+// loadCost is the most that loading new keys takes at one time. What parsing needs,
+// the files' bytes above all, is let go before the kernel's sets are filled.
+func loadCost(parsing budget.Bytes, keys budget.Cost) budget.Cost {
+	kernel := keys.Kernel + min(keys.Kernel, fillBytes)
+	return budget.Cost{Heap: keys.Heap + max(parsing-kernel, 0), Kernel: kernel}
 }
 
 // cost is what a revision keeps while it is in force.
@@ -68,13 +75,11 @@ type Need struct {
 // Need estimates the revision's memory as the daemon does, for a folder as the source and a disk for the state.
 func (r Revision) Need() Need {
 	var before budget.Cost
-	peak := withFill(r.cost()).Total()
+	load := loadCost(r.fileBytes, r.cost()).Total()
 	for _, key := range r.keys {
-		growing := before.Plus(budget.Cost{Heap: 2 * budget.Bytes(key.list.Size().Heap)})
-		peak = max(peak, withFill(growing).Total())
+		load = max(load, loadCost(r.fileBytes+buildCost(key.list.Size()), before).Total())
 		before = before.Plus(key.cost)
 	}
-	load := r.fileBytes + peak
 	return Need{Load: load, Replace: load + r.cost().Total()}
 }
 
@@ -94,7 +99,9 @@ type charge struct {
 	storeInMemory bool
 
 	// The parts of what is needed now.
-	inForce, files, newKeys budget.Cost
+	inForce, newKeys budget.Cost
+	building         budget.Bytes
+	files            budget.Cost // the bytes that were read, and as the kernel's part the stored copies
 
 	// refusal says why the load that is under way does not fit, if it does not.
 	refusal *budget.ExceededError
@@ -102,7 +109,7 @@ type charge struct {
 
 // begin starts to load a revision beside the one in force.
 func (c *charge) begin(inForce Revision) {
-	c.inForce, c.files, c.newKeys, c.refusal = inForce.cost(), budget.Cost{}, budget.Cost{}, nil
+	*c = charge{account: c.account, held: c.held, storeInMemory: c.storeInMemory, inForce: inForce.cost()}
 }
 
 // reserveFiles is the Reserve of a Source.
@@ -122,14 +129,14 @@ func (c *charge) reserveStore(size budget.Bytes) {
 	}
 }
 
-func (c *charge) reserveKeys(cost budget.Cost) (fits bool) {
-	c.newKeys = withFill(cost)
+func (c *charge) reserveKeys(parsed budget.Cost, building budget.Bytes) (fits bool) {
+	c.newKeys, c.building = parsed, building
 	return c.grow()
 }
 
 // grow takes nothing more after a refusal, but goes on adding up what the revision needs.
 func (c *charge) grow() (fits bool) {
-	need := c.files.Plus(c.newKeys)
+	need := loadCost(c.files.Heap+c.building, c.newKeys).Plus(budget.Cost{Kernel: c.files.Kernel})
 	if c.refusal == nil {
 		wanted := c.inForce.Plus(need)
 		wanted.Heap += max(c.held.Total()-wanted.Total(), 0)

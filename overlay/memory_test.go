@@ -76,7 +76,7 @@ func TestARevisionThatDoesNotFitIsRefusedUntilItDoes(t *testing.T) {
 	same(t, "log lines", r.logged("not loaded"), 1)
 	same(t, "held", account.Held(), held)
 	revision, _ := mustParse(t, feed, large)
-	need := revision.Need().Load - revision.fileBytes // this source holds its files itself
+	need := revision.Need().Load
 	mentions(t, r.logs.FilterMessageSnippet("not loaded").All()[0].ContextMap(), "it needs "+need.String(), "is left for rules")
 
 	account.Release(others)
@@ -131,7 +131,7 @@ func TestAStartCountsTheLastProcessesSets(t *testing.T) {
 }
 
 func TestAStartLeavesALargeEditToTheFirstReload(t *testing.T) {
-	dir, large := t.TempDir(), hosts(12, 120_000)
+	dir, large := t.TempDir(), hosts(12, 200_000)
 	start(t, dir, KeyDeny, "11.0.0.2")
 	r, err := openWith(t, Config{StateDir: dir, InKernel: true}, feed, large)
 	must(t, err)

@@ -130,8 +130,11 @@ func (p *parser) parseKey(name string, data []byte, stored checksum) *parsedKey 
 	key := &parsedKey{name: name, kind: kindOf(name), stored: stored, content: stored}
 	if key.kind != configKey {
 		p.parseFile(key, data)
-	} else if key.cost = configCost(len(data)); p.reserve(key.cost) {
-		key.config = bytes.Clone(data)
+	} else {
+		key.cost = configCost(len(data))
+		if p.reserve(key.cost.Heap) {
+			key.config = bytes.Clone(data)
+		}
 	}
 	if earlier != nil && earlier.content == key.content && len(key.report.Errors) == 0 { // it was only compressed again
 		*key = *earlier
@@ -139,7 +142,7 @@ func (p *parser) parseKey(name string, data []byte, stored checksum) *parsedKey 
 		return key
 	}
 	p.added = p.added.Plus(key.cost)
-	p.reserve(budget.Cost{})
+	p.reserve(0)
 	return key
 }
 
@@ -155,8 +158,8 @@ func (p *parser) spend(key *parsedKey) bool {
 }
 
 // reserve charges for the keys so far and for the one that is being read. It reports whether the revision still fits.
-func (p *parser) reserve(reading budget.Cost) bool {
-	fits := p.memory.reserveKeys(p.added.Plus(reading))
+func (p *parser) reserve(reading budget.Bytes) bool {
+	fits := p.memory.reserveKeys(p.added, reading)
 	p.full = p.full || !fits
 	return !p.full
 }
@@ -196,8 +199,7 @@ func (m growthMeter) Write(block []byte) (int, error) {
 }
 
 func (f *fileParser) reserveGrowth() {
-	// Each time that a table grows, and at the end, it is there twice.
-	if !f.reserve(budget.Cost{Heap: 2 * budget.Bytes(f.list.Size().Heap)}) {
+	if !f.reserve(buildCost(f.list.Size())) {
 		f.list.CountOnly()
 	}
 }

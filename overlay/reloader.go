@@ -261,7 +261,7 @@ func (r *Reloader) enforce(ctx context.Context, apply Apply, revision Revision, 
 // releaseGarbage gives the system back what parsing has left, if the kernel is about to need much.
 // The collector would get to it only after the sets have been filled.
 func (r *Reloader) releaseGarbage() {
-	if r.memory.newKeys.Kernel > 2*fillBytes {
+	if r.memory.newKeys.Kernel > fillBytes {
 		debug.FreeOSMemory()
 	}
 }
