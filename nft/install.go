@@ -44,10 +44,10 @@ type installation struct {
 	damage damage
 	chains []fixedChain
 
-	found    map[*nftables.Table]listing // what is in the kernel, and has been neither deleted nor taken over
-	kept     map[string]bool             // the subjects' chains that serve until their turn
-	subjects []writeSubject
-	prints   []nftables.SetElement // the fingerprints
+	found        map[*nftables.Table]listing // what is in the kernel, and has been neither deleted nor taken over
+	kept         map[string]bool             // the subjects' chains that serve until their turn
+	subjects     []writeSubject
+	fingerprints []nftables.SetElement
 
 	committed bool // at least one batch
 }
@@ -83,7 +83,7 @@ func (in *installation) run(state Change) error {
 	}
 	// The fingerprints come last, so that after a crash they never claim more than was written.
 	in.batch.FlushSet(in.revisions.Set)
-	in.batch.addElements(in.revisions.Set, in.prints)
+	in.batch.addElements(in.revisions.Set, in.fingerprints)
 	in.deleteLeftovers()
 	return in.sendIfOver(0)
 }
@@ -102,7 +102,7 @@ func (in *installation) plan(state Change) {
 	})
 	for e := range in.before.members {
 		if e.set == in.revisions.Set {
-			in.prints = append(in.prints, e.encode())
+			in.fingerprints = append(in.fingerprints, e.encode())
 			delete(in.before.members, e)
 		}
 	}
@@ -133,19 +133,11 @@ func (in *installation) inspect(subjects []Subject) (err error) {
 			in.kept[r.chain] = true
 		}
 	}
-	// A subject without rules is closed, so those come first.
-	slices.SortStableFunc(in.subjects, func(a, b writeSubject) int { return compareBools(in.kept[a.chain], in.kept[b.chain]) })
+	// A subject whose chain is not kept is closed until its turn, so those come first.
+	isKept := func(subject writeSubject) bool { return in.kept[subject.chain] }
+	closed := slices.DeleteFunc(slices.Clone(in.subjects), isKept)
+	in.subjects = append(closed, slices.DeleteFunc(in.subjects, func(subject writeSubject) bool { return !isKept(subject) })...)
 	return err
-}
-
-func compareBools(a, b bool) int {
-	switch {
-	case a == b:
-		return 0
-	case b:
-		return -1
-	}
-	return 1
 }
 
 // clear empties every chain that is not kept. Our fixed chains themselves stay, because

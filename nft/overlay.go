@@ -35,6 +35,7 @@ type StagedOverlay struct {
 
 	portCap *set
 	lists   []*overlaySet // for each family: the small deny files together, each large one, and allow.always
+	empty   []*overlaySet // of feeds; they are not in the kernel, and only save the next overlay a pass over the feed
 
 	allow           map[*family]*set
 	allowsAddresses bool
@@ -54,9 +55,7 @@ func (t *Table) planOverlay(rules *policy.Overlay, present map[string]listedSet)
 	}
 	o := &StagedOverlay{rules: rules, allow: map[*family]*set{}, portCap: newRangeSet(t.inet, inIdleBank(portCapStem), flowPort)}
 	add := func(stem string, source policy.List, f *family, shape shape) *overlaySet {
-		s := t.overlay.find(func(s *overlaySet) bool {
-			return s.stem == stem+f.suffix && s.shape == shape && s.source.Same(source) && (s.isFeed() || s.isLarge())
-		})
+		s := t.reusableSet(stem+f.suffix, source, shape)
 		if s == nil {
 			s = t.newOverlaySet(stem+f.suffix, stem != allowStem, source, f, shape)
 			if !s.isFeed() {
@@ -65,7 +64,9 @@ func (t *Table) planOverlay(rules *policy.Overlay, present map[string]listedSet)
 				s, equal.source = equal, source // only the file's names or comments have changed
 			}
 		}
-		if (s.count > 0 || !s.isFeed()) && o.named(s.Name) == nil {
+		if s.isFeed() && s.count == 0 {
+			o.empty = append(o.empty, s)
+		} else if o.named(s.Name) == nil {
 			o.lists = append(o.lists, s)
 		}
 		return s
@@ -87,6 +88,19 @@ func (t *Table) planOverlay(rules *policy.Overlay, present map[string]listedSet)
 		o.mirror = append(o.mirror, f.mirrorOf(small)...)
 	}
 	return o
+}
+
+// reusableSet returns the set that the overlay in force has for the very same files, or nil.
+func (t *Table) reusableSet(stem string, source policy.List, shape shape) *overlaySet {
+	if t.overlay == nil {
+		return nil
+	}
+	for _, s := range slices.Concat(t.overlay.lists, t.overlay.empty) {
+		if s.stem == stem && s.shape == shape && s.source.Same(source) && (s.isFeed() || s.isLarge()) {
+			return s
+		}
+	}
+	return nil
 }
 
 // splitBySize leaves out the files without addresses.

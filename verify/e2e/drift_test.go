@@ -93,6 +93,32 @@ func TestDriftIsRepaired(t *testing.T) {
 	wantText(t, l.Ruleset(), "chain subj_s_a")
 }
 
+// Flushing so large a set raises more events than the daemon's socket holds.
+func TestAFlushedFeedIsFilledAgain(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t)
+	var feed strings.Builder
+	for i := range 100_000 {
+		fmt.Fprintf(&feed, "10.%d.%d.%d\n", 1+i>>15, byte(i>>7), byte(i<<1))
+	}
+	l.ConfigMap.Publish(lab.Rules{lab.DenyAlways: lab.Other, "deny.always.feed": feed.String()})
+	l.Egress.Start()
+	box := l.Sandbox("a").Activate(lab.DefaultAllow())
+	const denied, between = "10.2.0.2", "10.2.0.3"
+	flows := openFlows(l, box, between)
+
+	var flushes []string
+	for _, set := range regexp.MustCompile(`set (\w*deny\w*) `).FindAllStringSubmatch(l.Nft("--terse", "list", "ruleset"), -1) {
+		flushes = append(flushes, "flush set inet "+lab.Table+" "+set[1])
+	}
+	l.Egress.LogAfter(func() { l.Nft(strings.Join(flushes, "; ")) }, "rules rebuilt")
+	wantDrop(t, tcpTo(box, denied, 443), tcpTo(box, lab.Other, 443))
+	wantOpen(t, l, flows)
+	l.Eventually("the outline has gone", func() bool { return !strings.Contains(l.Nft("--terse", "list", "ruleset"), "until a damaged set") })
+	box.Passes(between, 443)
+	box.Dropped(denied, 443)
+}
+
 // seizeTable replaces the table with an empty one that belongs to another
 // process, so that the kernel refuses the daemon everything until release.
 func seizeTable(t *testing.T, l *lab.Lab) (release func()) {

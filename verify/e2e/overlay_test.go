@@ -107,6 +107,27 @@ func TestFeedsAndExtremeRangesReachTheKernel(t *testing.T) {
 	wantPass(t, denied...)
 }
 
+func TestADeletedConfigMapKeepsTheRules(t *testing.T) {
+	t.Parallel()
+	l := started(t)
+	box := l.Sandbox("a").Activate(lab.DefaultAllow())
+	box.Passes(lab.Other, 443)
+	l.ConfigMap.Apply(lab.Rules{lab.DenyAlways: lab.Other})
+
+	wantText(t, l.ConfigMap.Refuse(lab.Rules{}), "has no keys")
+	box.Dropped(lab.Other, 443)
+	l.Egress.Kill()
+	l.Egress.Start()
+	box.Activate(lab.DefaultAllow()).Passes(lab.Web, 443)
+	box.Dropped(lab.Other, 443)
+	if l.Metric("egress_overlay_reload_failing") != 1 {
+		t.Error("the missing ConfigMap does not show in the metrics")
+	}
+
+	l.ConfigMap.Apply(lab.Rules{lab.DenyAlways: ""})
+	box.Passes(lab.Other, 443)
+}
+
 func TestRulesAcrossARestart(t *testing.T) {
 	t.Parallel()
 	l := lab.New(t)
