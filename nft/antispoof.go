@@ -19,12 +19,9 @@ var failsReversePath = clause{
 
 // sourceChains check each packet's source address before conntrack sees the packet.
 func (l *slots) sourceChains() []fixedChain {
-	return []fixedChain{
+	return append(l.fragmentChains(),
 		baseChain(l.inet, "prerouting", nftables.ChainHookPrerouting, priorityAntiSpoof, l.fillAntiSpoof),
-		regularChain(l.inet, "bound_source", l.fillBoundSource),
-		regularChain(l.inet, "bound_fragments", l.fillBoundFragments),
-		regularChain(l.inet, "unbound_fragments", l.fillUnboundFragments),
-	}
+		regularChain(l.inet, "bound_source", l.fillBoundSource))
 }
 
 func (l *slots) fillAntiSpoof(w chainWriter) {

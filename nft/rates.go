@@ -31,7 +31,7 @@ func (l *layout) declareDynamicSet(table *nftables.Table, name, comment string, 
 	return s
 }
 
-// write is the statement "add" or "update" for the packet's key. Only "update" restarts an element's timeout.
+// write is the statement "add", "update" or "delete" for the packet's key. Only "update" restarts an element's timeout.
 func (s *set) write(operation uint32) clause {
 	return append(s.loadKey(), &expr.Dynset{SrcRegKey: scratch, SetName: s.Name, Operation: operation})
 }

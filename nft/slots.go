@@ -15,7 +15,7 @@ type slots struct {
 
 	active, gateways, proxied *set
 	slotNets, uplinks         *set
-	fragmentRates             *set
+	fragments                 fragmentSets
 	routed                    ownership
 	pinned                    macOwnership // only without the bridge table
 
@@ -42,7 +42,7 @@ func newSlots(shared *layout) *slots {
 	l.inactiveFlows = l.declareFlowQuota("inactive_flows", flowSource, maxInactiveFlows)
 	// An unbound sandbox can send from any free address, so its flows are counted by device.
 	l.unboundFlows = l.declareFlowQuota("unbound_flows", inInterface, maxInactiveFlows)
-	l.fragmentRates = l.declareDynamicSet(l.inet, "fragments", "each subject's rate of IP fragments", time.Minute, packetSource)
+	l.declareFragmentSets()
 	l.samples = l.declareDynamicSet(l.inet, "drop_samples", "", max(time.Minute, l.SampleRate.Period), flowSource)
 
 	l.routed = l.declareOwnership(l.inet)
