@@ -127,9 +127,6 @@ var (
 	fromABridge  = metaField(metaIIFKind, nftables.TypeIFName).is(interfaceKey("bridge")...)
 	fromLoopback = inInterface.is(interfaceKey("lo")...)
 
-	// toThePod is no longer needed in a subject's chain.
-	toThePod clause
-
 	accept = clause{&expr.Verdict{Kind: expr.VerdictAccept}}
 	drop   = clause{&expr.Verdict{Kind: expr.VerdictDrop}}
 )
@@ -141,9 +138,6 @@ func jumpTo(chain string) clause { return clause{&expr.Verdict{Kind: expr.Verdic
 func redirectTo(port uint16) clause {
 	return clause{&expr.Immediate{Register: scratch, Data: be16(port)}, &expr.Redir{RegisterProtoMin: scratch}}
 }
-
-// stamp is the former name of setGeneration.
-var stamp = setGeneration
 
 // setGeneration writes a generation into the flow's conntrack mark, and keeps the mark's other bits.
 func setGeneration(generation Generation) clause {

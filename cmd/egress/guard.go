@@ -62,17 +62,15 @@ func (t *guardedTable) Commit(changes ...nft.Change) error {
 	return t.Table.Commit(changes...)
 }
 
-// Rebuild repairs the tables even if the guard fails, since damaged tables may let everything out.
+// Rebuild repairs the tables first, since damaged tables may let everything out.
 func (t *guardedTable) Rebuild(overlay *policy.Overlay, state nft.Change) error {
-	var unguarded error
-	if t.guard != nil {
-		unguarded = t.guard.Replace(slotsOf(state))
-	}
 	if err := t.Table.Rebuild(overlay, state); err != nil {
 		return err
 	}
-	if unguarded != nil && activates(state) {
-		return unguarded
+	if t.guard != nil {
+		if err := t.guard.Replace(slotsOf(state)); err != nil && activates(state) {
+			return err
+		}
 	}
 	return t.tidy()
 }

@@ -10,6 +10,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"go.uber.org/zap"
+	"golang.org/x/sys/unix"
 
 	"fastlet-egress/nft"
 	"fastlet-egress/subjects/devices"
@@ -42,19 +43,27 @@ func (d *daemon) installClosedTable() error {
 			logGuardFailure(d.log, err)
 		}
 	}
-	if err == nil {
-		err = d.openTable(cfg)
-	}
 	if err != nil {
+		return errors.Join(err, closeBare(cfg, err))
+	}
+	if err := d.openTable(cfg); err != nil {
 		return err
 	}
 	d.reportFeatures()
 	return d.checkRequiredFeatures(cfg)
 }
 
+// closeBare does not try without NET_ADMIN, which would only repeat the error.
+func closeBare(cfg nft.Config, cause error) error {
+	if errors.Is(cause, unix.EPERM) {
+		return nil
+	}
+	return nft.CloseBare(cfg)
+}
+
 func (d *daemon) openTable(cfg nft.Config) (err error) {
 	if d.table, err = nft.Open(cfg); err != nil {
-		return err
+		return errors.Join(err, closeBare(cfg, err))
 	}
 	if d.hadTable, err = d.table.EnsureClosed(); err != nil || d.hadTable {
 		return err

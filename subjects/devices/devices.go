@@ -57,12 +57,6 @@ func peerMAC(link netlink.Link) net.HardwareAddr {
 	return found.Attrs().HardwareAddr
 }
 
-// Survey is the former name of Topology.
-type Survey = Topology
-
-// Look is the former name of ReadTopology.
-var Look = ReadTopology
-
 // Topology is the namespace's addresses and its slot interface.
 type Topology struct {
 	Addrs []netip.Addr // every address of the namespace

@@ -35,7 +35,7 @@ type Guard struct {
 	slotInterface string
 
 	mu    sync.Mutex      // guards the fields below, and is held while the kernel is changed
-	slots map[string]Slot // by UID; nil until Replace says what is bound
+	slots map[string]Slot // by UID; nil until Replace or Update says what is bound
 	stale bool            // the last attempt failed
 }
 
@@ -51,10 +51,13 @@ func (g *Guard) Replace(slots map[string]Slot) error {
 	return g.apply(false)
 }
 
-// Update unbinds some slots and binds others. It may be called only after Replace.
+// Update unbinds some slots and binds others.
 func (g *Guard) Update(removed []string, put map[string]Slot) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
+	if g.slots == nil {
+		g.slots = map[string]Slot{}
+	}
 	changed := len(removed) > 0
 	for _, uid := range removed {
 		delete(g.slots, uid)
