@@ -265,6 +265,7 @@ func TestRoutedSlotsAreKnownByTheirPrefix(t *testing.T) {
 
 func TestEachSandboxHasAQuotaOfFlows(t *testing.T) {
 	t.Parallel()
+	lab.Needs(t, "connlimit")
 	const quota = 20
 	l := started(t, lab.Settings{"MAX_FLOWS": strconv.Itoa(quota)})
 	greedy, quiet := l.Sandbox("greedy").Activate(lab.DefaultAllow()), l.Sandbox("quiet").Activate(lab.DefaultAllow())

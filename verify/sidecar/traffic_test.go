@@ -61,8 +61,13 @@ func TestEveryQueryIsOurs(t *testing.T) {
 	}
 	s.Pod.Dropped(lab.Resolver1, 443)
 	s.Pod.DroppedUDP(lab.Resolver1, lab.UDPPort)
-	s.World.Refused(lab.PodAddress, 15353)
-	s.World.Refused(lab.PodAddress, 15354)
+	wantClosed := s.World.Refused
+	if lab.Lacks("reject") {
+		wantClosed = s.World.Dropped
+	}
+	wantClosed(lab.PodAddress, 15353)
+	wantClosed(lab.PodAddress, 15354)
+	s.World.DroppedUDP(lab.PodAddress, 15353)
 	if got := s.Pod.MustRun("curl", "-sS", "-6", "https://good.test"); !strings.Contains(got, lab.Web6) {
 		t.Errorf("curl over IPv6: %s", got)
 	}
