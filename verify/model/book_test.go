@@ -50,6 +50,28 @@ func (b book) lease(r reference, f flow, droppedAfter int) (held lease) {
 	return held
 }
 
+func (r reference) stillAllows(c claim) bool {
+	return r.verdict(c).allowed && !r.overlay.denied().cover(c.addr)
+}
+
+// fullName is the name under which the proxy judges a flow: a short one gets the search domain through which it was leased.
+func (b book) fullName(r reference, f flow) string {
+	leased := func(name string) bool {
+		return slices.ContainsFunc(b, func(c claim) bool {
+			return c.live() && c.name == name && c.addr == f.to.Addr() && r.verdict(c).allowed && r.leasable(c.addr)
+		})
+	}
+	if short := r.name(f.name); f.name == "" || leased(f.name) || !short.allowed && short.by != byDefault {
+		return f.name
+	}
+	for _, domain := range r.search {
+		if leased(f.name + "." + domain) {
+			return f.name + "." + domain
+		}
+	}
+	return f.name
+}
+
 // reply is the answer to a lookup.
 type reply struct {
 	code  string
@@ -85,14 +107,15 @@ func (b book) lookUp(r reference, name string, ipv6 bool) (reply, book) {
 	switch {
 	case asked.by == byTenant && !slices.ContainsFunc(r.policy.servers, r.mayAskServer):
 		return reply{code: "SERVFAIL", by: byTenant, secret: true}, nil
-	case ipv6 && !r.sidecar:
-		return reply{code: "NOERROR", by: "no IPv6", secret: true}, nil
 	case asked.by == byTenant:
 		source, roots = r.tenantZone, nil
 	}
 	via, addrs := source.resolve(name, ipv6)
 	if !r.through(asked, via).allowed {
 		return reply{code: denial, by: byChain}, nil
+	}
+	if ipv6 && !r.sidecar {
+		return reply{code: "NOERROR", by: "no IPv6"}, nil // but only once the A lookup is allowed
 	}
 	var earned book
 	for _, root := range roots {
@@ -132,7 +155,7 @@ func (c claim) sameAs(other claim) bool {
 func (b book) changed(r reference, dropAll bool, step int) book {
 	b = slices.DeleteFunc(b, func(c claim) bool { return c.nameless })
 	for i, c := range b {
-		if c.live() && (dropAll || !r.verdict(c).allowed) {
+		if c.live() && (dropAll || !r.stillAllows(c)) {
 			b[i].droppedAt = step
 		}
 	}

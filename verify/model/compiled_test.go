@@ -5,6 +5,7 @@ import (
 	"math"
 	"net/netip"
 	"slices"
+	"strings"
 	"testing"
 
 	"fastlet-egress/internal/policy"
@@ -16,20 +17,27 @@ func compile(r reference) policy.Evaluator {
 	list := func(from targets) policy.List {
 		var builder policy.ListBuilder
 		for i, text := range from {
-			parsed, err := policy.ParseTarget(string(text))
-			if err != nil {
-				panic(err)
+			forms := []string{string(text)}
+			if apex, isDomain := strings.CutPrefix(string(text), "."); isDomain {
+				forms = []string{apex, "*." + apex} // TestModel shows that the daemon reads it so
 			}
-			builder.Add(parsed, "list", i+1)
+			for _, form := range forms {
+				parsed, err := policy.ParseTarget(form)
+				if err != nil {
+					panic(err)
+				}
+				builder.Add(parsed, "list", i+1)
+			}
 		}
 		return builder.List()
 	}
 	e := policy.Evaluator{
 		Pod: &policy.Pod{
 			Sidecar: r.sidecar, Proxy: r.proxy, BlockDoH: len(r.doh) > 0, DoHServers: list(r.doh),
-			Resolvers: addresses(lab.Resolver1), Addrs: r.ownAddresses(), SlotNets: []netip.Prefix{netip.MustParsePrefix(slotRange)},
+			SearchDomains: asNames(r.search),
+			Resolvers:     addresses(lab.Resolver1), Addrs: r.ownAddresses(), SlotNets: []netip.Prefix{netip.MustParsePrefix(slotRange)},
 		},
-		Overlay: &policy.Overlay{Deny: list(r.overlay.deny), Allow: list(r.overlay.allow), Leasable: list(r.overlay.leasable)},
+		Overlay: &policy.Overlay{Deny: list(r.overlay.denied()), Allow: list(r.overlay.allow), Leasable: list(r.overlay.leasable)},
 		Policy:  policy.MustParse(r.policy.text),
 	}
 	for _, ports := range r.overlay.portCap {
@@ -45,8 +53,25 @@ func asNames(via []string) (names []policy.Name) {
 	return names
 }
 
+// compiledLease is what the evaluator says that the book earns an address, and through which names.
+func compiledLease(e policy.Evaluator, b book, addr netip.Addr) (held policy.Lease, names []policy.Name) {
+	for _, c := range b {
+		if !c.live() || c.addr != addr {
+			continue
+		}
+		earned := e.Earns(e.Chain(policy.Name(c.name), asNames(c.via)), addr)
+		held = held.Join(earned)
+		if earned.Always || earned.Open || len(earned.Ports) > 0 {
+			names = append(names, policy.Name(c.name))
+		}
+	}
+	return held, names
+}
+
 // compiledVerdict asks the evaluator what the kernel and the proxy would.
-func compiledVerdict(e policy.Evaluator, z zone, f flow, held policy.Lease) verdict {
+func compiledVerdict(e policy.Evaluator, z zone, b book, blocked bool, f flow) verdict {
+	held, leasedNames := compiledLease(e, b, f.to.Addr())
+	held.Blocked = blocked
 	kernel := func(held policy.Lease) policy.Verdict {
 		return e.Flow(policy.Flow{Addr: f.to.Addr(), TCP: f.tcp, Port: f.to.Port()}, held)
 	}
@@ -60,14 +85,18 @@ func compiledVerdict(e policy.Evaluator, z zone, f flow, held policy.Lease) verd
 	if v := kernel(policy.Lease{Always: held.Always}); !v.Allowed && v.Reason != policy.ReasonDefault {
 		return verdict{outcome: lab.Dropped, by: v.Rule()}
 	}
-	route := e.Connection(f.to, policy.Name(f.name), held)
+	relay := policy.Relay{
+		Destination: f.to, Name: e.FullName(policy.Name(f.name), f.to.Addr(), leasedNames),
+		Preamble: map[form]policy.Preamble{absoluteTarget: policy.ProxyRequest, sshBanner: policy.Greeting}[f.form],
+	}
+	route := e.Route(relay, held)
 	if !route.Allowed {
 		return reset(route.Rule())
 	} else if !route.ByName {
 		return direct
 	}
-	via, answers := z.resolve(f.name, f.to.Addr().Is6())
-	relay := policy.Relay{Destination: f.to, Name: policy.Name(f.name), Via: asNames(via), ByName: true}
+	via, answers := z.resolve(string(relay.Name), f.to.Addr().Is6())
+	relay.Via, relay.ByName = asNames(via), true
 	if !f.web() && e.Connection(f.to, "", held).Allowed {
 		relay.ByName, relay.ByAddress, answers = slices.Contains(answers, f.to.Addr()), true, direct.peers
 	}
@@ -95,40 +124,53 @@ func checkCompiled(r reference, b book, flows []flow) error {
 	}
 	for _, f := range flows {
 		held := b.lease(r, f, math.MaxInt)
-		for _, name := range r.blockedNames() {
-			_, closed := r.zone.resolve(name, f.to.Addr().Is6())
-			held.blocked = held.blocked || slices.Contains(closed, f.to.Addr())
-		}
-		earned := policy.Lease{Blocked: held.blocked}
-		for _, c := range b {
-			if c.live() && c.addr == f.to.Addr() {
-				earned = earned.Join(e.Earns(e.Chain(policy.Name(c.name), asNames(c.via)), c.addr))
-			}
-		}
-		if got, want := compiledVerdict(e, r.zone, f, earned), r.newFlow(f, held); !got.agrees(want) {
+		held.blocked = r.closes(f.to.Addr())
+		full := f
+		full.name = b.fullName(r, f)
+		if got, want := compiledVerdict(e, r.zone, b, held.blocked, f), r.newFlow(full, held); !got.agrees(want) {
 			return fmt.Errorf("%s with %+v: the evaluator says %s, want %s", f, held, got, want)
 		}
 	}
 	return nil
 }
 
-// With no packets to wait for, this covers far more policies than TestModel can.
-func TestEvaluator(t *testing.T) {
-	t.Parallel()
-	for _, seed := range seeds(t, 200, 100_000) {
+// closes reports whether an address is one of a deny_out name.
+func (r reference) closes(addr netip.Addr) bool {
+	return slices.ContainsFunc(r.blockedNames(), func(name string) bool {
+		_, closed := r.zone.resolve(name, addr.Is6())
+		return slices.Contains(closed, addr)
+	})
+}
+
+// eachCase gives check random rules, a book and flows. With no packets to wait
+// for, this covers far more policies than TestModel can.
+func eachCase(t *testing.T, check func(reference, book, []flow) error) {
+	for _, seed := range seeds(t, 1000, 100_000) {
 		d := newDice(seed, 0)
 		r := reference{d.pod(true, d.oneIn(2)), d.overlay(), d.policy()}
+		r.search = searchDomains
 		var b book
 		for range 6 {
 			_, earned := b.lookUp(r, d.name(), d.oneIn(4))
 			b = b.with(earned)
 		}
+		addrs := slices.Concat(hosts4, hosts6)
+		for _, c := range b {
+			if c.addr.IsValid() {
+				addrs = append(addrs, c.addr)
+			}
+		}
 		flows := make([]flow, 40)
 		for i := range flows {
-			flows[i] = d.flow(slices.Concat(hosts4, hosts6))
+			flows[i] = d.anyFlow(addrs)
 		}
-		if err := checkCompiled(r, b, flows); err != nil {
+		if err := check(r, b, flows); err != nil {
 			t.Fatalf("MODEL_SEED=%d: %v\npolicy %s\noverlay %s\n%s\nbook %v", seed, err, r.policy.text, r.overlay, r.pod, b)
 		}
 	}
+}
+
+func TestEvaluator(t *testing.T) {
+	t.Parallel()
+	eachCase(t, checkCompiled)
 }

@@ -5,6 +5,9 @@
 // After each, real packets, DNS answers and the compiled evaluator must agree
 // with it. One reference serves both profiles, with the proxy and without.
 //
+// One property is checked beside the reference: what passes in the kernel passes with
+// the proxy on too, apart from the three kinds of connection that the proxy is there to stop.
+//
 // Where the manual leaves room, as for names that a kill may have lost, the
 // reference judges twice: by what is sure and by what may be. Only where those
 // differ is a probe left out.

@@ -18,6 +18,12 @@ var (
 	// A CNAME points only to a later name, so no chain loops.
 	hostNames = []string{"a.test", "x.a.test", "y.x.a.test", "b.test", "x.b.test", "cdn.test", "e.cdn.test"}
 	wildcards = []string{"*.a.test", "*.x.a.test", "*.b.test", "*.cdn.test"}
+	starred   = []string{"x*.a.test", "*x.b.test", "f*1.a.test"}
+	domains   = []string{".a.test", ".cdn.test"} // for rule files
+
+	// Of these, "x" is a name under either search domain, and "e" under neither.
+	searchDomains = []string{"a.test", "b.test"}
+	shortNames    = []string{"x", "x", "y.x", "e"}
 
 	narrowRanges = targets{
 		"203.0.113.10/32", "203.0.113.11/32", "203.0.113.10/31", "203.0.113.0/25", "198.51.100.0/24", "10.96.0.10/32",
@@ -29,6 +35,11 @@ var (
 	tenantServers = addresses("198.51.100.53", "10.96.0.53")
 
 	tcpPorts = []uint16{80, 80, 443, 443, 443, 8080, 8080, 8080, 25, 25, 853}
+	// The ranges put the probes' ports in blocks of every size, and just outside one.
+	rulePorts = [][]portRange{
+		single(443), single(8080), single(80, 443), single(8080, 25), single(25, 80, 443, 1000, 2000),
+		{{1024, 65535}}, {{26, 8079}}, {{16, 100}, {8080, 8081}},
+	}
 	udpPorts = []uint16{443, 443, lab.UDPPort, lab.UDPPort, lab.UDPPort, 853}
 )
 
@@ -73,8 +84,11 @@ func (d *dice) zone() zone {
 }
 
 func (d *dice) pattern() target {
-	if d.oneIn(3) {
+	switch d.IntN(9) {
+	case 0, 1, 2:
 		return target(pick(d, wildcards))
+	case 3:
+		return target(pick(d, starred))
 	}
 	return target(pick(d, hostNames))
 }
@@ -110,22 +124,41 @@ func (d *dice) spell(t target) string {
 	return ""
 }
 
-func (d *dice) overlay() *overlay {
-	entry := func() target {
-		if d.oneIn(2) {
-			return d.pattern()
-		}
+func (d *dice) ruleFileEntry() target {
+	switch {
+	case d.oneIn(2):
 		return pick(d, narrowRanges)
+	case d.oneIn(8):
+		return target(pick(d, domains))
 	}
+	return d.pattern()
+}
+
+func (d *dice) overlay() *overlay {
 	d.overlays++
-	o := &overlay{
-		deny: some(d, 2, entry), allow: some(d, 2, entry), leasable: some(d, 2, func() target { return pick(d, leasableRanges) }),
-		dropEstablished: d.oneIn(3), revision: d.overlays,
-	}
+	o := d.withOtherKeys(overlay{deny: some(d, 1, d.ruleFileEntry), allow: some(d, 2, d.ruleFileEntry), revision: d.overlays, keepLeases: d.oneIn(4)})
 	if d.oneIn(3) {
-		o.portCap = pick(d, [][][2]uint16{{{80, 80}, {443, 443}}, {{443, 8080}}, {{26, 8079}, {25, 25}}})
+		o.portCap = pick(d, [][]portRange{single(80, 443), {{443, 8080}}, {{26, 8079}, {25, 25}}})
 	}
 	return o
+}
+
+// withOtherKeys edits the keys that drop no lease.
+func (d *dice) withOtherKeys(o overlay) *overlay {
+	d.overlays++
+	o.feed, o.feedRevision = some(d, 1, d.ruleFileEntry), d.overlays
+	o.leasable = some(d, 2, func() target { return pick(d, leasableRanges) })
+	o.dropEstablished, o.reject = d.oneIn(3), d.oneIn(4)
+	return &o
+}
+
+func (d *dice) edit(o *overlay) *overlay {
+	if !d.oneIn(2) {
+		return d.overlay()
+	}
+	next := d.withOtherKeys(*o)
+	next.keepLeases = d.oneIn(4)
+	return next
 }
 
 func (d *dice) policy() *subjectPolicy {
@@ -147,12 +180,15 @@ func (d *dice) openSandboxPolicy() *subjectPolicy {
 			r = rule{allow: !d.oneIn(4), target: d.pattern()}
 		}
 		if d.oneIn(3) && (r.allow || !r.target.isName()) {
-			r.ports = pick(d, [][]uint16{{443}, {8080}, {80, 443}, {8080, 25}, {25, 80, 443, 1000, 2000}})
+			r.ports = pick(d, rulePorts)
 			if !r.target.isName() && d.oneIn(4) {
 				r.target = ""
 			}
 		}
 		p.rules = append(p.rules, r)
+	}
+	if again := pick(d, p.rules); again.target.isName() && len(again.ports) > 0 {
+		p.rules = append(p.rules, rule{true, again.target, pick(d, rulePorts)}) // for the ports to join
 	}
 	if d.oneIn(5) {
 		p.rules = append(p.rules, rule{target: pick(d, wideRanges)}) // for the allows to carve holes in
@@ -206,7 +242,21 @@ func (d *dice) flow(addrs []netip.Addr) flow {
 	}
 	f := flow{tcp: true, to: netip.AddrPortFrom(addr, pick(d, tcpPorts))}
 	if !d.oneIn(3) {
-		f.name, f.tls = pick(d, hostNames), d.oneIn(6)
+		f.name, f.form = pick(d, hostNames), pick(d, []form{plain, plain, plain, plain, clientHello, absoluteTarget})
+	}
+	return f
+}
+
+// anyFlow adds the flows that only the evaluator is asked about: the lab's servers
+// answer no SSH banner on the web ports, and its pod has no search list.
+func (d *dice) anyFlow(addrs []netip.Addr) flow {
+	f := d.flow(addrs)
+	switch {
+	case !f.tcp || !d.oneIn(4):
+	case f.name == "":
+		f.form = sshBanner
+	default:
+		f.name = pick(d, shortNames)
 	}
 	return f
 }

@@ -1,6 +1,7 @@
 package model
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -198,7 +199,7 @@ func (r *run) check(operated *subject) {
 			trials = append(trials, &trial{subject: s, flow: f.flow, open: f})
 		}
 		if s.active() {
-			if err := checkCompiled(s.reference(), s.sure, flows); err != nil {
+			if err := errors.Join(checkCompiled(s.reference(), s.sure, flows), checkProxyTakesNothing(s.reference(), s.sure, flows, r.tally)); err != nil {
 				r.t.Fatalf("%s: %v", s.uid, err)
 			}
 		}

@@ -13,6 +13,7 @@ import (
 
 	"github.com/miekg/dns"
 
+	rulefiles "fastlet-egress/overlay"
 	"fastlet-egress/verify/lab"
 )
 
@@ -147,6 +148,10 @@ func (s *subject) reset() {
 // bindAnew is a first binding, a rebind or, under another UID, a takeover.
 func (s *subject) bindAnew(uid string) {
 	p, text, valid := s.nextPolicy()
+	if s.run.dice.oneIn(3) {
+		// A binding may have an allow rule with an invalid target, which matches nothing.
+		text = strings.Replace(text, `"egress":[`, `"egress":[{"action":"allow","target":"https://a.test/"},`, 1)
+	}
 	s.run.note("%s: bind under a new fence, in place of %s: %s", uid, s.uid, text)
 	if box := s.box.Reset(uid); taken(box.SetBinding(text), valid, http.StatusOK) {
 		s.close()
@@ -213,16 +218,17 @@ func (s *subject) quarantine(on bool) {
 }
 
 func (r *run) reload() {
-	r.overlay = r.dice.overlay()
+	previous := r.overlay
+	r.overlay = r.dice.edit(previous)
 	r.note("reload: %s", r.overlay)
 	r.lab.ConfigMap.Apply(r.overlay.files())
-	r.reloaded()
+	r.reloaded(previous)
 }
 
-func (r *run) reloaded() {
+func (r *run) reloaded(previous *overlay) {
 	for _, s := range r.subjects {
 		if s.active() {
-			s.change(false, true)
+			s.change(false, r.overlay.dropsLeases(previous))
 		}
 	}
 }
@@ -236,9 +242,9 @@ func (r *run) killAndRestart() {
 		}
 	}
 	r.lab.Egress.Kill()
-	reloads := r.dice.oneIn(3)
+	previous, reloads := r.overlay, r.dice.oneIn(3)
 	if reloads {
-		r.overlay = r.dice.overlay()
+		r.overlay = r.dice.edit(previous)
 		r.note("meanwhile: %s", r.overlay)
 		r.lab.ConfigMap.Publish(r.overlay.files())
 	}
@@ -246,7 +252,7 @@ func (r *run) killAndRestart() {
 		s.killed(stored)
 	}
 	if reloads {
-		r.reloaded()
+		r.reloaded(previous)
 	}
 	r.lab.Egress.Start()
 	for _, s := range r.subjects {
@@ -263,7 +269,7 @@ func (r *run) killAndRestart() {
 func (s *subject) bookIsStored() bool {
 	type storedClaim struct {
 		Address netip.Addr
-		Name    string
+		Name    string // if empty, the name and the CNAMEs are those of the record before
 		Via     []string
 		Retired bool
 	}
@@ -276,12 +282,26 @@ func (s *subject) bookIsStored() bool {
 	if err != nil || json.Unmarshal(data, &file) != nil {
 		return len(due) == 0
 	}
+	var named storedClaim
 	for _, c := range file.Claims {
+		if c.Name != "" {
+			named = c
+		}
 		if !c.Retired {
-			due = slices.DeleteFunc(due, claim{name: c.Name, via: c.Via, addr: c.Address}.sameAs)
+			due = slices.DeleteFunc(due, claim{name: named.Name, via: named.Via, addr: c.Address}.sameAs)
 		}
 	}
-	return len(due) == 0 && strings.Contains(s.run.lab.Metrics.Get("/metrics").Body, `digest="`+file.Overlay+`"`)
+	return len(due) == 0 && file.Overlay == s.run.overlay.leaseDigest()
+}
+
+// leaseDigest tells a book that was written after the last reload from an older one. It decides no verdict.
+func (o *overlay) leaseDigest() string {
+	files := rulefiles.Files{}
+	for key, text := range o.files() {
+		files[key] = []byte(text)
+	}
+	revision, _ := rulefiles.Parse(files)
+	return revision.Overlay.LeaseDigest
 }
 
 // awaitBlocks waits for the background lookups that follow a policy's application.

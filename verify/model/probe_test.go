@@ -52,7 +52,8 @@ func (r *run) begin(s *subject, f flow) (*probe, error) {
 	p := &probe{flow: f, begun: time.Now(), peer: f.to.Addr()}
 	var err error
 	p.Attempt, err = s.host.Begin(f.tcp, uint16(r.sourcePort.Add(1)), f.to)
-	if p.stream = p; f.tls {
+	p.stream = p
+	if f.form == clientHello {
 		p.stream = tls.Client(p, &tls.Config{ServerName: f.name, RootCAs: r.lab.World.CA.Pool, CurvePreferences: []tls.CurveID{tls.X25519}})
 	}
 	p.reader = bufio.NewReaderSize(p.stream, 512)
@@ -61,9 +62,16 @@ func (r *run) begin(s *subject, f flow) (*probe, error) {
 
 const echoed = "\x00echo"
 
+// forbidden is the outcome of a request that the proxy has answered itself.
+const forbidden lab.Outcome = "403"
+
+var errForbidden = errors.New(string(forbidden))
+
 func (p *probe) send() error {
 	request := echoed
-	if p.name != "" {
+	if p.form == absoluteTarget {
+		request = fmt.Sprintf("GET http://%s:%d/ HTTP/1.1\r\nHost: %[1]s:%[2]d\r\n\r\n", p.name, p.to.Port())
+	} else if p.name != "" {
 		request = "GET / HTTP/1.1\r\nHost: " + p.name + "\r\n\r\n"
 	}
 	err := p.SetDeadline(time.Now().Add(lab.Patience))
@@ -86,6 +94,9 @@ func (p *probe) receive() error {
 		return err
 	}
 	defer response.Body.Close()
+	if response.StatusCode == http.StatusForbidden {
+		return errForbidden
+	}
 	greeting, err := io.ReadAll(response.Body)
 	_, rest, _ := strings.Cut(string(greeting), " at ")
 	at, _, _ := strings.Cut(rest, " ")
@@ -156,6 +167,10 @@ func (t *trial) start() {
 func (t *trial) agrees() bool {
 	if t.open != nil && t.tcp && !t.want.passes() {
 		return t.got == lab.Reset || t.got == lab.Stalled
+	}
+	// Refusals are rate-limited, so under deny.action reject a denied flow may get one or not.
+	if t.subject.run.overlay.reject && (t.want.outcome == lab.Dropped && t.got == lab.Reset || t.want.outcome == lab.Reset && t.got == forbidden) {
+		return true
 	}
 	return t.got == t.want.outcome && (!t.want.passes() || slices.Contains(t.want.peers, t.peer))
 }

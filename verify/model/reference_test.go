@@ -12,9 +12,10 @@ import (
 // pod is what stays the same throughout a run.
 type pod struct {
 	sidecar, proxy bool
-	doh            targets // blocked servers
-	zone           zone    // what our resolver knows
-	tenantZone     zone    // what tenants' servers say
+	doh            targets  // blocked servers
+	search         []string // the pod's search domains
+	zone           zone     // what our resolver knows
+	tenantZone     zone     // what tenants' servers say
 }
 
 func (p *pod) String() string {
@@ -57,21 +58,27 @@ const (
 type nameVerdict struct {
 	allowed bool
 	by      string
-	ports   []uint16
+	ports   []portRange
 }
 
 func (r reference) name(name string) nameVerdict {
 	switch {
-	case r.overlay.deny.name(name):
+	case r.overlay.denied().name(name):
 		return nameVerdict{false, byDenyAlways, nil}
 	case r.overlay.allow.name(name):
 		return nameVerdict{true, byAllowAlways, nil}
 	}
 	verdict := nameVerdict{r.policy.defaultAllow, byDefault, nil}
+	var joins target // later rules for this target add their ports
 	for _, rule := range r.policy.rules {
-		// Under allow_out a deny wins wherever it stands.
-		if rule.target.names(name) && (verdict.by == byDefault || r.policy.dialect == allowOut && !rule.allow) {
-			verdict = nameVerdict{rule.allow, byRule, rule.ports}
+		switch {
+		case !rule.target.names(name):
+		case verdict.by == byDefault, r.policy.dialect == allowOut && !rule.allow: // under allow_out a deny wins wherever it stands
+			verdict, joins = nameVerdict{rule.allow, byRule, rule.ports}, rule.target
+		case !rule.allow:
+			joins = ""
+		case rule.target == joins && len(verdict.ports) > 0:
+			verdict.ports = slices.Concat(verdict.ports, rule.ports)
 		}
 	}
 	return verdict
@@ -107,7 +114,7 @@ func (r reference) question(name string) nameVerdict {
 }
 
 func (r reference) mayAskServer(server netip.Addr) bool {
-	return !r.overlay.deny.cover(server) && (r.leasable(server) || r.overlay.allow.cover(server))
+	return !r.overlay.denied().cover(server) && (r.leasable(server) || r.overlay.allow.cover(server))
 }
 
 func (r reference) leasable(addr netip.Addr) bool {
@@ -118,7 +125,7 @@ func (r reference) leasable(addr netip.Addr) bool {
 func (r reference) blockedNames() (names []string) {
 	for _, rule := range r.policy.rules {
 		name := string(rule.target)
-		if r.policy.dialect == allowOut && !rule.allow && rule.target.isName() && !strings.HasPrefix(name, "*") && r.name(name).by == byRule {
+		if r.policy.dialect == allowOut && !rule.allow && rule.target.isName() && !strings.Contains(name, "*") && r.name(name).by == byRule {
 			names = append(names, name)
 		}
 	}
@@ -130,8 +137,18 @@ type flow struct {
 	tcp  bool
 	to   netip.AddrPort
 	name string
-	tls  bool // the name is an SNI, not a Host
+	form form
 }
+
+// form is how a TCP flow begins.
+type form int
+
+const (
+	plain form = iota // an HTTP request for a path or, without a name, bytes that are no protocol
+	clientHello
+	absoluteTarget // as for a forward proxy
+	sshBanner
+)
 
 func (f flow) web() bool { return f.to.Port() == 80 || f.to.Port() == 443 }
 
@@ -139,10 +156,14 @@ func (f flow) String() string {
 	switch {
 	case !f.tcp:
 		return fmt.Sprint("udp ", f.to)
+	case f.form == sshBanner:
+		return fmt.Sprint("ssh ", f.to)
 	case f.name == "":
 		return fmt.Sprint("tcp ", f.to)
-	case f.tls:
+	case f.form == clientHello:
 		return fmt.Sprint("tcp ", f.to, " SNI ", f.name)
+	case f.form == absoluteTarget:
+		return fmt.Sprint("tcp ", f.to, " GET http://", f.name)
 	}
 	return fmt.Sprint("tcp ", f.to, " Host ", f.name)
 }
@@ -156,8 +177,8 @@ func (r reference) earns(name nameVerdict, f flow) lease {
 	return lease{always: opens && name.by == byAllowAlways, own: opens && name.by == byRule && onPort(name.ports, f)}
 }
 
-func onPort(ports []uint16, f flow) bool {
-	return len(ports) == 0 || f.tcp && slices.Contains(ports, f.to.Port())
+func onPort(ports []portRange, f flow) bool {
+	return len(ports) == 0 || f.tcp && within(ports, f.to.Port())
 }
 
 // addressRules is rows 8 and 9. The row is empty if no rule matches.
@@ -209,16 +230,14 @@ func (r reference) table(f flow, held lease) verdict {
 		}
 		return verdict{outcome: lab.Dropped, by: row}
 	}
-	withinCap := len(r.overlay.portCap) == 0 || slices.ContainsFunc(r.overlay.portCap, func(ports [2]uint16) bool {
-		return ports[0] <= port && port <= ports[1]
-	})
+	withinCap := len(r.overlay.portCap) == 0 || within(r.overlay.portCap, port)
 	allowed, row := r.addressRules(f)
 	switch {
 	case target(slotRange).covers(addr) || slices.Contains(r.ownAddresses(), addr):
 		return decide(false, "3")
 	case port == 853 || f.tcp && (port == 443 && r.doh.cover(addr) || !withinCap):
 		return decide(false, "5")
-	case r.overlay.deny.cover(addr):
+	case r.overlay.denied().cover(addr):
 		return decide(false, "6")
 	case r.overlay.allow.cover(addr):
 		return decide(true, "7")
@@ -236,9 +255,13 @@ func (r reference) table(f flow, held lease) verdict {
 	return decide(r.policy.defaultAllow, "11")
 }
 
+func (p *subjectPolicy) hasNames() bool {
+	return slices.ContainsFunc(p.rules, func(rule rule) bool { return rule.target.isName() })
+}
+
 func (r reference) proxied() bool {
-	ownNames := slices.ContainsFunc(r.policy.rules, func(rule rule) bool { return rule.target.isName() })
-	operatorNames := slices.ContainsFunc(slices.Concat(r.overlay.deny, r.overlay.allow), target.isName)
+	ownNames := r.policy.hasNames()
+	operatorNames := slices.ContainsFunc(slices.Concat(r.overlay.denied(), r.overlay.allow), target.isName)
 	return ownNames && r.policy.dialect == allowOut || r.proxy && (ownNames || operatorNames)
 }
 
@@ -257,18 +280,23 @@ func (r reference) connection(f flow, held lease) verdict {
 		return gate
 	}
 	if f.name == "" {
-		if f.web() {
+		if f.web() && f.form != sshBanner {
 			held = lease{blocked: held.blocked}
 		}
 		return r.byAddress(f, held, "nameless")
 	}
-	name := r.name(f.name)
+	name := r.nameOnPort(f)
 	via, answers := r.zone.resolve(f.name, f.to.Addr().Is6())
+	unleased := r.table(f, lease{})
 	switch {
-	case name.by == byDefault || !onPort(name.ports, f):
-		return r.byAddress(f, lease{}, "no rule")
-	case !name.allowed:
+	case !name.allowed && name.by != byDefault:
 		return reset("denied name")
+	case f.form == absoluteTarget && name.allowed:
+		return r.byAddress(f, lease{always: held.always, own: held.own}, "forward proxy")
+	case name.by == byDefault:
+		return r.byAddress(f, lease{}, "no rule")
+	case unleased.passes() && unleased.by != "11":
+		return r.byAddress(f, lease{}, "the client's address")
 	case !r.through(name, via).allowed:
 		return verdict{lab.Reset, "proxy: denied chain", nil, true}
 	case !f.web() && r.byAddress(f, held, "").passes():
@@ -285,12 +313,20 @@ func (r reference) connection(f flow, held lease) verdict {
 	return verdict{lab.Passes, "proxy: allowed name", answers, true}
 }
 
+// nameOnPort leaves a name whose rule lists other ports to the default.
+func (r reference) nameOnPort(f flow) nameVerdict {
+	if name := r.name(f.name); onPort(name.ports, f) {
+		return name
+	}
+	return nameVerdict{r.policy.defaultAllow, byDefault, nil}
+}
+
 func (r reference) byAddress(f flow, held lease, why string) verdict {
 	v := r.table(f, held)
 	switch {
 	case !v.passes():
 		return reset(why)
-	case v.by == "11" && r.policy.dialect == allowOut && internalRanges.cover(f.to.Addr()):
+	case v.by == "11" && r.policy.dialect == allowOut && r.policy.hasNames() && internalRanges.cover(f.to.Addr()):
 		return reset("internal")
 	}
 	v.by = "proxy: " + why

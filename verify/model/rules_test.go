@@ -10,7 +10,7 @@ import (
 	"fastlet-egress/verify/lab"
 )
 
-// A target is a CIDR, a name or a wildcard, or empty for every address.
+// A target is a CIDR, a name or a pattern of names, or empty for every address.
 type target string
 
 func (t target) prefix() (netip.Prefix, bool) {
@@ -26,8 +26,18 @@ func (t target) covers(addr netip.Addr) bool {
 }
 
 func (t target) names(name string) bool {
-	suffix, wildcard := strings.CutPrefix(string(t), "*")
-	return string(t) == name || wildcard && strings.HasSuffix(name, suffix)
+	before, after, star := strings.Cut(string(t), "*")
+	switch {
+	case strings.HasPrefix(before, "."): // in rule files, the name and all below it
+		return strings.HasSuffix("."+name, before)
+	case !star:
+		return before == name
+	case before == "" && strings.HasPrefix(after, "."):
+		return strings.HasSuffix(name, after)
+	}
+	rest, begins := strings.CutPrefix(name, before)
+	within, ends := strings.CutSuffix(rest, after)
+	return begins && ends && !strings.Contains(within, ".")
 }
 
 // bits is how narrow an address target is.
@@ -49,7 +59,28 @@ func (l targets) name(name string) bool {
 type rule struct {
 	allow  bool
 	target target
-	ports  []uint16
+	ports  []portRange
+}
+
+// portRange is its lowest and its highest port.
+type portRange [2]uint16
+
+func (p portRange) MarshalJSON() ([]byte, error) {
+	if p[0] == p[1] {
+		return json.Marshal(p[0])
+	}
+	return json.Marshal(fmt.Sprint(p[0], "-", p[1]))
+}
+
+func single(ports ...uint16) (ranges []portRange) {
+	for _, port := range ports {
+		ranges = append(ranges, portRange{port, port})
+	}
+	return ranges
+}
+
+func within(ranges []portRange, port uint16) bool {
+	return slices.ContainsFunc(ranges, func(p portRange) bool { return p[0] <= port && port <= p[1] })
 }
 
 type dialect int
@@ -74,10 +105,21 @@ type subjectPolicy struct {
 var denyAll = &subjectPolicy{text: "{}"}
 
 type overlay struct {
-	deny, allow, leasable targets
-	portCap               [][2]uint16
-	dropEstablished       bool
-	revision              int // makes the files differ from the last ones
+	// An edit of these drops the leases.
+	deny, allow targets
+	portCap     []portRange
+	revision    int // makes deny.always differ from the last one
+
+	feed, leasable                      targets
+	dropEstablished, keepLeases, reject bool
+	feedRevision                        int
+}
+
+func (o *overlay) denied() targets { return slices.Concat(o.deny, o.feed) }
+
+// dropsLeases is for the reload from previous to o.
+func (o *overlay) dropsLeases(previous *overlay) bool {
+	return o.revision != previous.revision && !o.keepLeases
 }
 
 func (o *overlay) files() lab.Rules {
@@ -87,9 +129,13 @@ func (o *overlay) files() lab.Rules {
 		}
 		return text
 	}
-	// No probe goes to the revision's address.
+	// No probe goes to a revision's address.
+	address := func(revision int) string { return fmt.Sprintf("198.19.%d.%d\n", revision/256, revision%256) }
 	files := lab.Rules{
-		lab.DenyAlways:     lines(o.deny) + fmt.Sprintf("198.19.%d.%d\n", o.revision/256, o.revision%256),
+		lab.DenyAlways:     lines(o.deny) + address(o.revision),
+		"deny.always.feed": lines(o.feed) + address(o.feedRevision),
+		"keep.leases":      fmt.Sprint(o.keepLeases),
+		"deny.action":      map[bool]string{false: "drop", true: "reject"}[o.reject],
 		lab.AllowAlways:    lines(o.allow),
 		"leasable.cidrs":   lines(o.leasable),
 		"drop.established": fmt.Sprint(o.dropEstablished),
@@ -101,7 +147,8 @@ func (o *overlay) files() lab.Rules {
 }
 
 func (o *overlay) String() string {
-	return fmt.Sprintf("deny %v allow %v leasable %v cap %v drop %t", o.deny, o.allow, o.leasable, o.portCap, o.dropEstablished)
+	return fmt.Sprintf("revision %d: deny %v allow %v cap %v; feed %v leasable %v drop %t keep %t reject %t",
+		o.revision, o.deny, o.allow, o.portCap, o.feed, o.leasable, o.dropEstablished, o.keepLeases, o.reject)
 }
 
 // A zone maps names and wildcards to a CNAME target or to addresses.

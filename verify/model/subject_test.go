@@ -104,11 +104,11 @@ func (s *subject) replacePolicy(next *subjectPolicy, dropEstablished bool) {
 }
 
 // change follows a new policy or a reload.
-func (s *subject) change(dropEstablished, reload bool) {
+func (s *subject) change(dropEstablished, dropLeases bool) {
 	r := s.reference()
 	dropEstablished = dropEstablished || r.overlay.dropEstablished || r.policy.dialect == allowOut
-	s.sure = s.sure.changed(r, reload && !dropEstablished, s.run.step)
-	s.maybe = s.maybe.changed(r, reload && !dropEstablished, s.run.step)
+	s.sure = s.sure.changed(r, dropLeases && !dropEstablished, s.run.step)
+	s.maybe = s.maybe.changed(r, dropLeases && !dropEstablished, s.run.step)
 	s.blocked = slices.DeleteFunc(s.blocked, func(name string) bool { return !slices.Contains(r.blockedNames(), name) })
 	if !dropEstablished {
 		return
