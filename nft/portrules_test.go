@@ -67,15 +67,24 @@ func TestSubjectCostCoversTheCompiledPolicy(t *testing.T) {
 		runtime.ReadMemStats(&stats)
 		return int(stats.HeapAlloc)
 	}
+	parse := func(text string) *policy.Policy {
+		p, err := policy.ParseLenient([]byte(text))
+		if err != nil {
+			t.Fatal(err)
+		}
+		return p
+	}
 	for name, text := range map[string]string{
-		"holes":      cutHoles(),
-		"names":      lab.DefaultDeny(series(3000, func(n int) lab.Rule { return lab.Allow(fmt.Sprintf("*.n%d.test", n), 443) })...),
-		"addresses":  lab.DefaultAllow(series(3000, func(n int) lab.Rule { return lab.Deny(nth(n).String()) })...),
-		"dead rules": lab.DefaultDeny(series(3000, func(int) lab.Rule { return lab.Allow("a.test") })...),
+		"inert rules": lab.DefaultDeny(series(3000, func(n int) lab.Rule { return lab.Allow(fmt.Sprint("https://", n)) })...),
+		"short names": `{"allow_out":["a"` + strings.Repeat(`,"*.b"`, 3000) + `]}`,
+		"holes":       cutHoles(),
+		"names":       lab.DefaultDeny(series(3000, func(n int) lab.Rule { return lab.Allow(fmt.Sprintf("*.n%d.test", n), 443) })...),
+		"addresses":   lab.DefaultAllow(series(3000, func(n int) lab.Rule { return lab.Deny(nth(n).String()) })...),
+		"dead rules":  lab.DefaultDeny(series(3000, func(int) lab.Rule { return lab.Allow("a.test") })...),
 	} {
 		policies, before := make([]*policy.Policy, 4), liveHeap()
 		for i := range policies {
-			policies[i] = policy.MustParse(text)
+			policies[i] = parse(text)
 		}
 		used, estimate := (liveHeap()-before)/len(policies), policies[0].HeapBytes()
 		t.Logf("%s: %d bytes used, %d estimated", name, used, estimate)

@@ -8,11 +8,11 @@ import (
 // What the parts of a subject cost. The kernel's figures are rounded up from memory.kmem.usage_in_bytes on Linux 7.3.
 var (
 	// The subject's chain, its two sets while they are empty, its elements in the shared sets, and its record.
-	subjectBaseCost = budget.Cost{Heap: 6 * budget.KiB, Kernel: 3 * budget.KiB}
+	subjectBaseCost = budget.Cost{Heap: 4 * budget.KiB, Kernel: 3 * budget.KiB}
 
 	// A rule takes 0.9 KiB. A reload writes the rules of all subjects anew in one
 	// transaction, so each is in the kernel twice, and on the heap until it is sent.
-	subjectRuleCost = budget.Cost{Heap: 2 * budget.KiB, Kernel: 1800}
+	subjectRuleCost = budget.Cost{Heap: 1536, Kernel: 1800}
 
 	subjectRangeSetCost = budget.Cost{Heap: 512, Kernel: 17 * budget.KiB} // once it has an element
 	subjectHashSetCost  = budget.Cost{Heap: 512, Kernel: 1200}
@@ -36,8 +36,7 @@ func SubjectCost(p *policy.Policy) budget.Cost {
 		l.matchRanges(r, "deny", f, plan.Deny)
 		l.matchRanges(r, "allow", f, plan.Allow)
 	}
-	const otherRules = 8 // of a typical chain
-	rules := otherRules + 2*int(p.LeasePortBlocks()) + len(r.rules)
+	rules := len(r.rules) + 2*int(p.LeasePortBlocks()) + otherRules(p)
 	cost := subjectBaseCost.Plus(subjectRuleCost.Times(rules)).Plus(budget.Cost{Heap: budget.Bytes(p.HeapBytes())})
 
 	// The deny set also repeats a short deny.always, which any reload may bring.
@@ -55,4 +54,12 @@ func SubjectCost(p *policy.Policy) budget.Cost {
 		cost = cost.Plus(subjectElementCost.Times(len(s.elements)))
 	}
 	return cost
+}
+
+// otherRules is about how many rules without ports renderPolicy writes.
+func otherRules(p *policy.Policy) int {
+	if p.ExactLeases() {
+		return 10
+	}
+	return 6
 }

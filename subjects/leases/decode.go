@@ -166,7 +166,7 @@ func restore[K comparable](s *restorer, entries map[K]*entry, key K, m mapping, 
 		s.cost = s.cost.Plus(entryCost)
 	}
 	s.cost = s.cost.Plus(mappingCost)
-	if s.book.quota.raise(s.book.uid, s.cost) != nil {
+	if s.book.quota.memory.Raise(s.book.uid, s.cost) != nil {
 		return errBookFull
 	}
 	e.addMapping(m, limit)

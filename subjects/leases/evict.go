@@ -57,8 +57,8 @@ func (b *Book) stalestFirst() []candidate {
 func (d *draft) evict(candidates []candidate, highest rank) (addresses, aliases int) {
 	quota, uid := d.book.quota, d.book.uid
 	target := d.cost.Total()
-	if quota.raise(uid, d.cost) != nil {
-		target = max(quota.charged(uid), minimumBytes) / 16 * 15
+	if quota.memory.Raise(uid, d.cost) != nil {
+		target = max(quota.memory.Charged(uid), minimumBytes) / 16 * 15
 	}
 	for _, c := range candidates {
 		short := d.cost.Total() > target

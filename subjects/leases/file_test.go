@@ -151,8 +151,8 @@ func TestADamagedFileGivesAnEmptyBook(t *testing.T) {
 	} {
 		quota := NewQuota(nil)
 		book, _, err := quota.Decode("a", grace, strings.NewReader(text), fixtureTime)
-		if err == nil || !strings.Contains(err.Error(), want) || !book.Empty() || quota.charged("a") != 0 {
-			t.Errorf("%.40q: %v, with %s charged; want %s", text, err, quota.charged("a"), want)
+		if err == nil || !strings.Contains(err.Error(), want) || !book.Empty() || quota.memory.Charged("a") != 0 {
+			t.Errorf("%.40q: %v, with %s charged; want %s", text, err, quota.memory.Charged("a"), want)
 		}
 	}
 }

@@ -110,7 +110,7 @@ func (r *rig) checkCharge() {
 	for _, e := range r.book.aliases.all {
 		add(e)
 	}
-	if charged := r.book.quota.charged(r.book.uid); cost != r.book.cost || cost.Total() != charged {
+	if charged := r.book.quota.memory.Charged(r.book.uid); cost != r.book.cost || cost.Total() != charged {
 		r.t.Fatalf("the book costs %+v, has counted %+v, and is charged %s", cost, r.book.cost, charged)
 	}
 }

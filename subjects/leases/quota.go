@@ -2,7 +2,6 @@ package leases
 
 import (
 	"errors"
-	"sync"
 	"time"
 
 	"fastlet-egress/internal/budget"
@@ -25,15 +24,16 @@ const (
 	// The tiers of budget.Limits. An address with a short name takes about 1 KiB.
 	minimumBytes    = 32 * budget.KiB
 	guaranteedBytes = 512 * budget.KiB
-	maxBytes        = 12 * budget.MiB
+	maxBytes        = 24 * budget.MiB
 )
 
-// What the parts of a book cost. Tests hold these figures above what the heap and the kernel measure.
+// What the parts of a book cost. A test holds the figures for the heap above what it measures.
 var (
 	entryCost   = budget.Cost{Heap: 256} // with its nodes in the index
 	mappingCost = budget.Cost{Heap: 160} // with its record while the book is being saved
 
-	// An element needs 64 bytes in the book. The rest of its heap is for the copies that
+	// An element takes 104 bytes in the kernel of Linux 7.3, by memory.kmem.usage_in_bytes.
+	// It needs 64 bytes in the book. The rest of its heap is for the copies that
 	// carry it to the kernel, because a rebuild of the table sends all elements at once.
 	elementCost = budget.Cost{Heap: 320, Kernel: 128}
 )
@@ -58,20 +58,11 @@ func (c *chain) cost() budget.Cost {
 // A subject has one charge, whichever of its books is the current one. Working out an
 // Edit raises the charge to what the book will cost, and applying an Edit sets it to
 // what the book does cost. So an Edit that is thrown away needs no undoing.
-type Quota struct {
-	account *budget.Account
-	bytes   *budget.Quota
-
-	mu      sync.Mutex // guards charges, and is taken before the locks of package budget
-	charges map[string]budget.Cost
-}
+type Quota struct{ memory *budget.MemoryQuota }
 
 // NewQuota returns a quota that is paid from account. With a nil account, only each book's own limits hold.
 func NewQuota(account *budget.Account) *Quota {
-	return &Quota{account: account, charges: map[string]budget.Cost{}, bytes: budget.NewQuota(budget.Limits{
-		Minimum: int(minimumBytes), Guaranteed: int(guaranteedBytes), Max: int(maxBytes),
-		Account: account, UnitCost: budget.Cost{Heap: 1},
-	})}
+	return &Quota{budget.NewMemoryQuota(account, minimumBytes, guaranteedBytes, maxBytes)}
 }
 
 // NewBook returns an empty book for the subject with this UID. Its leases outlast their TTL by grace.
@@ -80,45 +71,10 @@ func (q *Quota) NewBook(uid string, grace time.Duration) *Book {
 }
 
 // Release gives back all that a subject's book was charged.
-func (q *Quota) Release(uid string) { q.set(uid, budget.Cost{}) }
-
-// raise makes the subject's charge at least cost, or fails and leaves it as it was.
-func (q *Quota) raise(uid string, cost budget.Cost) error {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	growth := cost.Total() - q.charges[uid].Total()
-	if growth <= 0 {
-		return nil
-	}
-	if err := q.bytes.Take(uid, int(growth)); err != nil {
-		return err
-	}
-	q.record(uid, cost)
-	return nil
-}
-
-// set replaces the subject's charge, whatever the limits say.
-func (q *Quota) set(uid string, cost budget.Cost) {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	q.bytes.Force(uid, int(cost.Total()-q.charges[uid].Total()))
-	q.record(uid, cost)
-}
-
-// record needs mu. q.bytes has charged every byte as heap, so this tells the account which are the kernel's.
-func (q *Quota) record(uid string, cost budget.Cost) {
-	moved := cost.Kernel - q.charges[uid].Kernel
-	q.account.Force(budget.Cost{Heap: -moved, Kernel: moved})
-	q.charges[uid] = cost
-	if cost.Total() == 0 {
-		delete(q.charges, uid)
-	}
-}
-
-func (q *Quota) charged(uid string) budget.Bytes { return budget.Bytes(q.bytes.Held(uid)) }
+func (q *Quota) Release(uid string) { q.memory.Set(uid, budget.Cost{}) }
 
 // settle gives back what the book was charged beyond its cost.
-func (b *Book) settle() { b.quota.set(b.uid, b.cost) }
+func (b *Book) settle() { b.quota.memory.Set(b.uid, b.cost) }
 
 var errTooManyEntries = errors.New("the subject has too many addresses or aliases")
 
@@ -127,5 +83,5 @@ func (d *draft) reserve() error {
 	if d.addresses.count > MaxAddresses+overrun || d.aliases.count > MaxAliases+overrun {
 		return errTooManyEntries
 	}
-	return d.book.quota.raise(d.book.uid, d.cost)
+	return d.book.quota.memory.Raise(d.book.uid, d.cost)
 }

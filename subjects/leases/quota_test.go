@@ -112,16 +112,17 @@ type pod struct {
 	t       *testing.T
 	account *budget.Account
 	quota   *Quota
+	uids    []string
 }
 
 func newPod(t *testing.T, limit budget.Bytes) *pod {
 	account := budget.New(limit, nil).Account(budget.Leases)
-	return &pod{t, account, NewQuota(account)}
+	return &pod{t: t, account: account, quota: NewQuota(account)}
 }
 
 func (p *pod) subject(uid, rules string) *rig {
 	r := newRig(p.t, rules)
-	r.book = p.quota.NewBook(uid, grace)
+	r.book, p.uids = p.quota.NewBook(uid, grace), append(p.uids, uid)
 	return r
 }
 
@@ -159,7 +160,7 @@ func TestNoisySubjectsEvictOnlyTheirOwnLeases(t *testing.T) {
 		t.Errorf("%s are held of %s", held, most)
 	}
 
-	for uid := range p.quota.charges {
+	for _, uid := range p.uids {
 		p.quota.Release(uid)
 	}
 	if held := p.account.Held(); held != 0 {
@@ -171,7 +172,7 @@ func TestAnAnswerThatCannotFitEvictsNothing(t *testing.T) {
 	r := newPod(t, 64*budget.MiB).subject("a", `{"allow_out":["a.test"],"deny_out":["bad.test"]}`)
 	r.block("bad.test", policy.MaxTTL, web2)
 	r.lookUp("a.test", policy.MaxTTL, web)
-	if err := r.tryLookUp("a.test", numbered(0, 8000)...); !errors.Is(err, budget.ErrPodBusy) {
+	if err := r.tryLookUp("a.test", numbered(0, 8000)...); !errors.As(err, new(*budget.ExceededError)) {
 		t.Errorf("got %v", err)
 	}
 	r.holds(web, "open")
@@ -190,7 +191,7 @@ func TestAnAnswerThatCannotFitEvictsNothing(t *testing.T) {
 func TestAnEditThatIsThrownAwayLeaksNothing(t *testing.T) {
 	r := newPod(t, 256*budget.MiB).subject("a", allowA)
 	r.book.Admit(r.rules, []Answer{r.answer("a.test", time.Minute, numbered(0, 1000)...)}, r.now)
-	if charged := r.book.quota.charged("a"); charged < elementCost.Times(1000).Total() {
+	if charged := r.book.quota.memory.Charged("a"); charged < elementCost.Times(1000).Total() {
 		t.Errorf("%s are charged before the kernel gets the elements", charged)
 	}
 	r.lookUp("a.test", time.Minute, web)

@@ -2,6 +2,8 @@ package e2e
 
 import (
 	"fmt"
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -16,7 +18,7 @@ func leased(l *lab.Lab, address string) bool {
 
 func TestLeasesExpireUnlessTCPUsesThem(t *testing.T) {
 	t.Parallel()
-	const streamed, datagrams, long, clock = "198.18.0.1", "198.18.0.2", "198.18.0.3", "198.18.0.4"
+	const streamed, datagrams, long, clock, moved = "198.18.0.1", "198.18.0.2", "198.18.0.3", "198.18.0.4", "198.18.0.5"
 	l := started(t, lab.Settings{"LEASE_GRACE": "3s"})
 	zone := l.World.Zone
 	zone.AddTTL("streamed.test", 0, streamed)
@@ -44,10 +46,60 @@ func TestLeasesExpireUnlessTCPUsesThem(t *testing.T) {
 	box.PutPolicyDropping(lab.DefaultDeny(lab.Allow("*.test"))).OK()
 	udp.Continues()
 	stream.Continues()
+	zone.AddTTL("streamed.test", 0, moved) // or the daemon would refresh the lease for an hour
 	stream.Close()
 	l.Eventually("the lease ends after its flow", func() bool { return !leased(l, streamed) })
-	box.Resolves("streamed.test", streamed)
-	box.Passes(streamed, 443)
+	box.Dropped(moved, 443)
+	box.Resolves("streamed.test", moved)
+	box.Passes(moved, 443)
+}
+
+func TestAnIdlePoolKeepsItsAddressAndNoOther(t *testing.T) {
+	t.Parallel()
+	const pooled, spare, clock = "198.18.0.1", "198.18.0.2", "198.18.0.3"
+	for dialect, policy := range map[string]string{"egress": lab.DefaultDeny(lab.Allow("*.test")), "allow_out": `{"allow_out":["*.test"]}`} {
+		t.Run(dialect, func(t *testing.T) {
+			t.Parallel()
+			l := started(t, lab.Settings{"LEASE_GRACE": "3s"})
+			l.World.Zone.AddTTL("db.test", 0, pooled, spare)
+			l.World.Zone.AddTTL("clock.test", 0, clock)
+			box := l.Sandbox("a").Activate(policy)
+			box.Resolves("db.test", pooled, spare)
+			box.Passes(pooled, 8080)
+
+			// Two more leases come and go, which takes longer than a renewal would have lasted.
+			for range 2 {
+				box.Resolves("clock.test", clock)
+				l.Eventually("an unused lease ends", func() bool { return !strings.Contains(l.Ruleset(), " . "+clock+" timeout") })
+			}
+			box.Passes(pooled, 8080)
+			if got := box.TCP(spare, 8080); got == lab.Passes {
+				t.Error("an address that never carried TCP is still open")
+			}
+		})
+	}
+}
+
+func TestAPortRangeOnAName(t *testing.T) {
+	t.Parallel()
+	l := started(t)
+	box := l.Sandbox("a").Activate(`{"egress":[{"action":"allow","target":"a.test","ports":[25,"1024-65535"]}]}`)
+	box.Resolves("a.test", lab.Web)
+	l.Egress.Kill()
+	l.Egress.Start()
+	wantPass(t, tcpTo(box, lab.Web, 25), tcpTo(box, lab.Web, 8080), tcpTo(box, lab.Web, 8443))
+	wantDrop(t, tcpTo(box, lab.Web, 443), tcpTo(box, lab.Web2, 8080), udpTo(box, lab.Web, lab.UDPPort))
+
+	// A node's backup of its firewall is such a listing.
+	listing := l.Ruleset()
+	if elements := strings.Count(listing, " . "+lab.Web+" . "); elements != 28 {
+		t.Errorf("%d elements, want 28", elements)
+	}
+	backup := filepath.Join(l.Dir, "backup.nft")
+	if err := os.WriteFile(backup, []byte("flush ruleset\n"+listing), 0o600); err != nil {
+		t.Fatal(err)
+	}
+	l.Nft("--check", "--file", backup)
 }
 
 func TestTheStalestIdleLeaseMakesWay(t *testing.T) {
