@@ -19,6 +19,7 @@ type Kind string
 const (
 	Lookup     Kind = "lookup"     // a DNS question
 	Connection Kind = "connection" // a connection through the proxy
+	Request    Kind = "request"    // an HTTP request that a rule judged or a binding matched
 	Packet     Kind = "packet"     // a packet that the kernel dropped
 )
 
@@ -52,6 +53,12 @@ type Event struct {
 	Protocol    string         `json:"protocol,omitempty"`
 	Destination netip.AddrPort `json:"destination,omitzero"`
 
+	// These fields describe a request, beside Name and Destination.
+	Method   string   `json:"method,omitempty"`
+	Path     string   `json:"path,omitempty"`     // as the sandbox sent it, so with no secret; Record drops the query
+	Status   int      `json:"status,omitempty"`   // of the reply that the sandbox got
+	Bindings []string `json:"bindings,omitempty"` // the credential bindings that matched
+
 	// Error says what went wrong with something that was allowed.
 	Error string `json:"error,omitempty"`
 }
@@ -67,10 +74,12 @@ func (e *Event) isDenial() bool { return !e.Allowed && !e.Incidental }
 // routine reports whether the event is of no interest to an operator who asks why something was blocked.
 func (e *Event) routine() bool { return e.Error == "" && !e.isDenial() }
 
-// Whoever owns a name or a server chooses the size of its answer or its error, so both are cut.
+// Whoever owns a name or a server chooses the size of its answer or its error, and a sandbox
+// the length of a path, so all are cut.
 const (
 	keptAddrs      = 8
 	keptErrorBytes = 512
+	keptPathBytes  = 256
 )
 
 // trim makes the event keep alive no more memory than extraBytes counts.
@@ -78,17 +87,30 @@ func (e *Event) trim() {
 	if extra := len(e.Addrs) - keptAddrs; extra > 0 {
 		e.Addrs, e.MoreAddrs = slices.Clone(e.Addrs[:keptAddrs]), extra
 	}
-	if len(e.Error) > keptErrorBytes {
-		e.Error = strings.ToValidUTF8(e.Error[:keptErrorBytes], "") + "..."
-	}
-	if e.Kind == Connection { // its name may be a part of the connection's whole preamble
+	e.Error = shorten(e.Error, keptErrorBytes)
+	if e.Kind == Connection || e.Kind == Request {
+		// These texts may be parts of a whole preamble or request head.
+		path, _, _ := strings.Cut(e.Path, "?")
 		e.Name = policy.Name(strings.Clone(string(e.Name)))
+		e.Method = strings.Clone(shorten(e.Method, policy.MaxMethodLength))
+		e.Path = strings.Clone(shorten(path, keptPathBytes))
 	}
+}
+
+func shorten(text string, limit int) string {
+	if len(text) <= limit {
+		return text
+	}
+	return strings.ToValidUTF8(text[:limit], "") + "..."
 }
 
 const eventBytes = int(unsafe.Sizeof(Event{}))
 
 // extraBytes is the memory that the event's fields point to.
 func (e *Event) extraBytes() int {
-	return len(e.Name) + len(e.Rule) + len(e.Error) + cap(e.Addrs)*int(unsafe.Sizeof(netip.Addr{}))
+	size := len(e.Method) + len(e.Path)
+	for _, name := range e.Bindings {
+		size += int(unsafe.Sizeof(name)) + len(name)
+	}
+	return size + len(e.Name) + len(e.Rule) + len(e.Error) + cap(e.Addrs)*int(unsafe.Sizeof(netip.Addr{}))
 }

@@ -101,7 +101,8 @@ func (k *logSink) write(e *queuedEvent) {
 	}
 	fields := []zap.Field{zap.String("opensandbox.event", event), zap.String("kind", string(e.Kind)), zap.Stringer("source", e.Source)}
 	for _, text := range [][2]string{
-		{"subject", e.Subject}, {"rule", e.Rule}, {"target.host", string(e.Name)}, {"type", e.Type}, {"protocol", e.Protocol}, {"error", e.Error},
+		{"subject", e.Subject}, {"rule", e.Rule}, {"target.host", string(e.Name)}, {"type", e.Type}, {"protocol", e.Protocol},
+		{"method", e.Method}, {"path", e.Path}, {"error", e.Error},
 	} {
 		if text[1] != "" {
 			fields = append(fields, zap.String(text[0], text[1]))
@@ -112,6 +113,12 @@ func (k *logSink) write(e *queuedEvent) {
 	}
 	if e.Destination.IsValid() {
 		fields = append(fields, zap.Strings("target.ips", []string{e.Destination.Addr().String()}), zap.Uint16("target.port", e.Destination.Port()))
+	}
+	if e.Status != 0 {
+		fields = append(fields, zap.Int("status", e.Status))
+	}
+	if len(e.Bindings) > 0 {
+		fields = append(fields, zap.Strings("bindings", e.Bindings))
 	}
 	if e.suppressed > 0 {
 		fields = append(fields, zap.Uint64("suppressed", e.suppressed))

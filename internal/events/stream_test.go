@@ -309,6 +309,20 @@ func TestLogLines(t *testing.T) {
 	})
 }
 
+func TestARequestIsKeptWithoutItsQuery(t *testing.T) {
+	s, logs := newStream(t, Config{})
+	event := Event{Time: time.Now(), Kind: Request, Subject: "a", Allowed: true, Name: "a.test", Method: "GET", Path: "/v1?token=x", Status: 200, Bindings: []string{"api"}}
+	s.Record(event)
+	event.Path = strings.Repeat("/x", 10000)
+	s.Record(event)
+	drain(s)
+	f := logs.All()[0].ContextMap()
+	same(t, fmt.Sprintf("%v %v %v %v %v", f["kind"], f["method"], f["path"], f["status"], f["bindings"]), "request GET /v1 200 [api]")
+	kept := s.Read(Query{}).Events
+	same(t, []string{kept[0].Path, kept[1].Path}, []string{"/v1", event.Path[:keptPathBytes] + "..."})
+	same(t, s.Usage("a").Names, []policy.Name{"a.test"})
+}
+
 func TestNoSandboxFloodsTheLog(t *testing.T) {
 	s, logs := newStream(t, Config{})
 	loud := denied("loud", "a.test")

@@ -46,7 +46,7 @@ func (e *Event) usedName() bool {
 	switch {
 	case !e.Allowed || e.Error != "" || e.Name == "":
 		return false
-	case e.Kind == Connection || len(e.Addrs) > 0:
+	case e.Kind == Connection || e.Kind == Request || len(e.Addrs) > 0:
 		return true
 	}
 	// These answers hold no address, and a client that asks cannot do without them.
