@@ -1,0 +1,157 @@
+package credentials
+
+import (
+	"encoding/json"
+	"io"
+	"net/http"
+	"regexp"
+	"strings"
+)
+
+// Redactor hides secrets in a reply. The zero value hides nothing.
+type Redactor struct {
+	secrets []*matcher
+	removed []string // the headers that a resolver gave
+}
+
+// Redactor hides every bound value of the vault. The vault may be nil.
+func (v *Vault) Redactor() Redactor {
+	if v == nil {
+		return Redactor{}
+	}
+	return Redactor{secrets: []*matcher{v.secrets}}
+}
+
+func boundSecrets(bindings []*binding) *matcher {
+	type prefixed struct {
+		prefix string
+		value  Secret
+	}
+	// Many bindings may use one value, whose forms must not be made again for each.
+	values := map[prefixed]bool{}
+	var texts []string
+	for _, b := range bindings {
+		for _, header := range b.headers {
+			values[prefixed{header.prefix, header.value}] = true
+			values[prefixed{value: header.value}] = true
+		}
+		for _, substituter := range b.substitutions {
+			for placeholder, value := range substituter.values {
+				values[prefixed{value: value}] = true
+				texts = append(texts, placeholder)
+			}
+		}
+	}
+	for each := range values {
+		if each.prefix == "" {
+			texts = append(texts, formsOf(each.value.Reveal())...)
+		} else {
+			texts = append(texts, each.prefix+each.value.Reveal())
+		}
+	}
+	return newMatcher(texts)
+}
+
+var (
+	percentEscape = regexp.MustCompile(`%[0-9A-F]{2}`)
+	jsonEscape    = regexp.MustCompile(`\\(u[0-9a-f]{4}|.)`)
+)
+
+// formsOf lists the ways in which an origin commonly writes a value back.
+func formsOf(value string) []string {
+	inURL, inForm, inJSON := encodeURL(value), encodeForm(value), encodeJSON(value)
+	quoted, _ := json.Marshal(value) // a string always marshals
+	upperHex := func(escape string) string { return escape[:2] + strings.ToUpper(escape[2:]) }
+	return []string{
+		value, strings.TrimSpace(value), // HTTP trims a header's value
+		inURL, percentEscape.ReplaceAllStringFunc(inURL, strings.ToLower),
+		inForm, percentEscape.ReplaceAllStringFunc(inForm, strings.ToLower),
+		inJSON, jsonEscape.ReplaceAllStringFunc(inJSON, upperHex), string(quoted[1 : len(quoted)-1]),
+	}
+}
+
+// Header redacts the headers or trailers of a reply in place.
+func (r Redactor) Header(header http.Header) {
+	for _, name := range r.removed {
+		header.Del(name)
+	}
+	for name, values := range header {
+		if name == "Content-Length" { // it frames the body, and a short secret may be a number
+			continue
+		}
+		for i, value := range values {
+			values[i] = r.Text(value)
+		}
+	}
+}
+
+// Text returns a text with Redacted for each secret.
+func (r Redactor) Text(text string) string {
+	scan := scanner{secrets: r.secrets}
+	out, _ := scan.redact(nil, text, true)
+	return string(out)
+}
+
+// scanner redacts a text that comes in pieces. Secrets that overlap become one Redacted.
+// Otherwise a client could have most of a secret shown, by putting before it the start of a
+// placeholder that ends in the secret's first character.
+type scanner struct {
+	secrets []*matcher
+	hidden  int // how many of the next bytes belong to a secret that has been found
+}
+
+// redact appends the redacted input to out. Unless the input is the last, it stops where
+// a secret may have begun, and returns the rest for the next call.
+func (s *scanner) redact(out []byte, input string, last bool) (_ []byte, rest string) {
+	for ; input != ""; input = input[1:] {
+		longest := 0
+		for _, secrets := range s.secrets {
+			length, partial := secrets.match(input)
+			if partial && !last {
+				return out, input
+			}
+			longest = max(longest, length)
+		}
+		if longest > 0 && s.hidden == 0 {
+			out = append(out, Redacted...)
+		}
+		s.hidden = max(s.hidden, longest)
+		if s.hidden > 0 {
+			s.hidden--
+		} else {
+			out = append(out, input[0])
+		}
+	}
+	return out, ""
+}
+
+// Body redacts a body while it streams, so its length may change. It holds back only the
+// bytes that could be the start of a secret, and drops them if the body fails there.
+func (r Redactor) Body(body io.Reader) io.Reader {
+	return &redactingReader{body: body, scanner: scanner{secrets: r.secrets}}
+}
+
+type redactingReader struct {
+	body io.Reader
+	scanner
+	held  string
+	ready []byte
+	err   error
+}
+
+func (r *redactingReader) Read(buf []byte) (int, error) {
+	for len(r.ready) == 0 && r.err == nil && len(buf) > 0 {
+		var n int
+		n, r.err = r.body.Read(buf)
+		var rest string
+		r.ready, rest = r.redact(make([]byte, 0, n), r.held+string(buf[:n]), r.err == io.EOF)
+		r.held = strings.Clone(rest)
+	}
+	n := copy(buf, r.ready)
+	r.ready = r.ready[n:]
+	if len(r.ready) > 0 {
+		return n, nil
+	}
+	r.ready = nil // an idle stream keeps no buffer
+	return n, r.err
+}
