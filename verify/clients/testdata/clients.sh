@@ -1,0 +1,68 @@
+# shellcheck shell=bash
+# Each function does one client's usual work against hosts under $DOMAIN, and fails unless the result is whole.
+# It runs in an empty folder. Retries are off, so that they cannot hide a connection that the firewall broke.
+# The machine's own settings are left out, as they may name a mirror or a proxy. $SSL_CERT_FILE is the lab's CA.
+
+python=/usr/bin/python3 # the one that has the distribution's modules
+
+# count_is NUMBER PATH...
+count_is() {
+	(($# - 1 == $1)) || { echo "want $1, got: ${*:2}"; return 1; }
+}
+
+pip_install() {
+	PIP_CONFIG_FILE=/dev/null $python -m pip install --quiet --retries 0 --disable-pip-version-check --no-compile \
+		--cert "$SSL_CERT_FILE" --index-url "https://pypi.$DOMAIN/simple/" --target site app
+	count_is 21 site/*.py
+}
+
+npm_install() {
+	echo '{}' >package.json
+	npm install --globalconfig no-such-file --fetch-retries 0 --no-audit --no-fund --no-update-notifier \
+		--cafile "$SSL_CERT_FILE" --registry "https://npm.$DOMAIN/npm/" app
+	count_is 201 node_modules/*/package.json
+}
+
+go_download() {
+	GOPROXY=https://goproxy.$DOMAIN/go GOSUMDB=off GOTOOLCHAIN=local go mod download -modcacherw example.test/app@v1.0.0
+	test -s go/pkg/mod/example.test/app@v1.0.0/go.mod
+}
+
+apt_download() {
+	mkdir -p etc/apt/{apt.conf,preferences}.d var/lib/apt/lists/partial var/cache/apt
+	echo "deb [trusted=yes] http://deb.$DOMAIN/debian /" >etc/apt/sources.list
+	echo "Dir \"$PWD\"; Dir::State::status \"/dev/null\"; APT::Sandbox::User root; Acquire::Retries 0;" >apt.conf
+	export APT_CONFIG=$PWD/apt.conf
+	apt-get update --error-on=any
+	apt-get download app
+	test -s app_1_all.deb
+}
+
+clone() {
+	GIT_CONFIG_NOSYSTEM=1 GIT_SSH_COMMAND='ssh -F none -o BatchMode=yes -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null -o PubkeyAuthentication=no' \
+		git clone --quiet "$1"
+	test -s app/data
+}
+
+git_over_https() { clone "https://git.$DOMAIN/app.git"; }
+git_over_ssh() { clone "git@git.$DOMAIN:app.git"; }
+git_over_ssh_on_443() { clone "ssh://git@git.$DOMAIN:443/app.git"; }
+
+# psql connects twice, and each time has to get past the first address.
+psql_query() {
+	psql --no-psqlrc --host "db.$DOMAIN" --command 'select 1' --command '\connect' --command 'select 2' | grep -cx DONE | grep -x 2
+}
+
+grpc_over_tls() { GRPC_DEFAULT_SSL_ROOTS_FILE_PATH=$SSL_CERT_FILE $python "$TESTDATA/grpc_echo.py" "grpc.$DOMAIN:443"; }
+grpc_in_cleartext() { $python "$TESTDATA/grpc_echo.py" "grpc.$DOMAIN:80"; }
+
+websocket_echo() { $python "$TESTDATA/websocket_echo.py" "wss://ws.$DOMAIN/socket" "ws://ws.$DOMAIN/socket"; }
+
+# Without HTTP/2 the page takes six connections to each of its 30 hosts, all at once.
+# In the lab everyone is root, and Chromium's own sandbox does not run as root.
+chromium_page() {
+	chromium --headless --no-sandbox --disable-gpu --disable-dev-shm-usage --user-data-dir=profile --no-first-run \
+		--disable-background-networking --disable-component-update --disable-sync --disable-quic --disable-http2 \
+		--ignore-certificate-errors --dump-dom "https://www.$DOMAIN/page" 2>/dev/null | grep -oE '[0-9]+ images loaded' | tee count
+	grep -qx '180 images loaded' count
+}
