@@ -48,6 +48,9 @@ var (
 	ipv4ID            = headerField(expr.PayloadBaseNetworkHeader, 4, nftables.TypeInetService)
 	ipv4Fragmentation = headerField(expr.PayloadBaseNetworkHeader, 6, nftables.TypeInetService)
 
+	// nft cannot read back a rule that sets the mark from a field of two bytes.
+	ipv4IDAsMark = headerField(expr.PayloadBaseNetworkHeader, 4, nftables.TypeMark).masked([]byte{0xff, 0xff, 0, 0})
+
 	ipv4FlagAndOffset = ipv4Fragmentation.masked(be16(0x3fff))
 	isFirstFragment   = ipv4Fragmentation.masked(be16(0x1fff)).is(0, 0)
 	isLastFragment    = ipv4Fragmentation.masked(be16(0x2000)).is(0, 0)
@@ -61,7 +64,7 @@ var (
 	// A placed fragment carries its IP ID in the first two bytes of its packet mark. The reassembled
 	// packet inherits the mark, which tells it from a packet that merely has the same ID.
 	setMark    = clause{&expr.Meta{Key: expr.MetaKeyMARK, Register: scratch, SourceRegister: true}}
-	markWithID = slices.Concat(ipv4ID.load(scratch), setMark)
+	markWithID = slices.Concat(ipv4IDAsMark.load(scratch), setMark)
 	clearMark  = slices.Concat(clause{&expr.Immediate{Register: scratch, Data: native32(0)}}, setMark)
 	isUnmarked = packetMark.is(0, 0, 0, 0)
 	hasIDMark  = slices.Concat(packetMark.isNot(0, 0, 0, 0), packetMark.masked([]byte{0, 0, 0xff, 0xff}).is(0, 0, 0, 0))
