@@ -55,6 +55,6 @@ func (d directDialer) prepare(_, _ string, raw syscall.RawConn) error {
 				return err
 			}
 		}
-		return prepareHandshake(fd)
+		return prepareDial(fd)
 	})
 }

@@ -100,7 +100,6 @@ func (s *Server) takeRelay(uid string) *refusal {
 		reached = s.limits.subject
 	case s.cfg.Memory.Left() < relayCost.Times(s.cfg.MaxRelays-s.relays.InUse()).Total():
 		reached = s.limits.memory
-		s.buffers.noteShortage()
 	}
 	return s.turnAway(uid, reached, s.relays.Held(uid))
 }

@@ -40,6 +40,9 @@ func (c *conn) startDirection(from, to *socket, bytes prometheus.Counter) *direc
 		pump:  pump{from: from, to: to, pools: &c.server.pools, bytes: bytes},
 		tuner: tuner{conn: c, from: from, to: to, size: smallBuffer},
 	}
+	if from.largeFirstWindow {
+		d.tuner.grow()
+	}
 	c.server.workers.Go(d.run)
 	return d
 }
@@ -57,7 +60,7 @@ func (d *direction) run() {
 	d.copy()
 	if d.tuner.size > smallBuffer {
 		<-d.conn.ctx.Done() // until then the send queue may hold bytes
-		d.tuner.release()
+		d.tuner.releaseDownTo(smallBuffer)
 	}
 }
 

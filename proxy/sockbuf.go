@@ -1,7 +1,6 @@
 package proxy
 
 import (
-	"errors"
 	"os"
 	"time"
 
@@ -14,28 +13,39 @@ import (
 // of jumbo frames, a sender would wait for a window that such a buffer never offers.
 const maxSegment = 4096
 
-// prepareHandshake makes the first window of a socket, or of a listener's sockets, fit a
-// small receive buffer. Call startSmall once the connection is established.
-//
-// A buffer size that is locked during the handshake also fixes the window scale, so the window
-// could never pass 64 KiB. The size is therefore set and then unlocked. Linux before 5.15 cannot
-// unlock it. There the first window is the default one, and what overflows the buffer is sent again.
-func prepareHandshake(fd int) error {
+// A receive buffer whose size is locked during the handshake gives a small first window. But it also
+// fixes the window scale, so that the window can never pass 64 KiB. Since Linux 5.15 the size can be
+// set and then unlocked, which gives both a small first window and room to grow.
+
+// smallFirstWindow leaves the size locked on older kernels. That suits a listener, whose clients are near.
+func smallFirstWindow(fd int) error {
 	if err := setOption(fd, unix.SOL_TCP, unix.TCP_MAXSEG, maxSegment); err != nil {
 		return err
-	}
-	unlock := func() error { return setOption(fd, unix.SOL_SOCKET, unix.SO_BUF_LOCK, 0) }
-	if err := unlock(); errors.Is(err, unix.ENOPROTOOPT) {
-		return nil
 	}
 	if err := setBuffer(fd, unix.SO_RCVBUF, unix.SO_RCVBUFFORCE, smallBuffer); err != nil {
 		return err
 	}
-	return unlock()
+	unlockBuffers(fd)
+	return nil
 }
 
-// startSmall fixes both buffers of a new socket, which ends the kernel's auto-tuning.
+// prepareDial leaves the default size on older kernels, as a server may be far away. The
+// download then starts one step larger than usual, if the quota allows.
+func prepareDial(fd int) error {
+	if canUnlock := unlockBuffers(fd); canUnlock {
+		return smallFirstWindow(fd)
+	}
+	return setOption(fd, unix.SOL_TCP, unix.TCP_MAXSEG, maxSegment)
+}
+
+func unlockBuffers(fd int) (supported bool) {
+	return setOption(fd, unix.SOL_SOCKET, unix.SO_BUF_LOCK, 0) == nil
+}
+
+// startSmall fixes both buffers of a socket that has just connected, which ends the kernel's auto-tuning.
 func (s *socket) startSmall() error {
+	size := s.query(func(fd int) (int, error) { return unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF) })
+	s.largeFirstWindow = size > int(2*smallBuffer)
 	if err := s.setReceiveBuffer(smallBuffer); err != nil {
 		return err
 	}

@@ -22,7 +22,9 @@ type socket struct {
 	// raw lets a reader wait for bytes before it borrows a buffer for them.
 	raw syscall.RawConn
 
-	afterClose func() // may be nil; set before the socket is shared
+	// These fields are set before the socket is shared.
+	afterClose       func() // may be nil
+	largeFirstWindow bool   // the handshake offered more than a small buffer holds
 
 	closedFirst atomic.Bool // our FIN went before the peer's, which leaves the port in TIME_WAIT
 	writing     atomic.Bool // a write is under way, or has failed

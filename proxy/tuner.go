@@ -1,7 +1,6 @@
 package proxy
 
 import (
-	"sync/atomic"
 	"time"
 
 	"fastlet-egress/internal/budget"
@@ -32,9 +31,9 @@ func bufferCost(size budget.Bytes) budget.Bytes {
 // bufferQuota counts, in bytes, the socket buffers that subjects have beyond the small
 // ones. It is safe for concurrent use.
 type bufferQuota struct {
-	quota      *budget.Quota
-	perSubject budget.Bytes
-	shortUntil atomic.Int64 // in Unix nanoseconds
+	quota             *budget.Quota
+	memory            *budget.Account
+	total, perSubject budget.Bytes
 }
 
 // newBufferQuota leaves half of the account to relays, as a refused connection is worse than a slow one.
@@ -43,7 +42,7 @@ func newBufferQuota(cfg Config) *bufferQuota {
 	if cfg.Sidecar {
 		perSubject = total
 	}
-	return &bufferQuota{perSubject: perSubject, quota: cfg.newQuota(budget.Limits{
+	return &bufferQuota{memory: cfg.Memory, total: total, perSubject: perSubject, quota: cfg.newQuota(budget.Limits{
 		Total: int(total), Guaranteed: int(2 * budget.MiB), Max: int(perSubject), Account: cfg.Memory, UnitCost: budget.Cost{Kernel: 1},
 	})}
 }
@@ -52,20 +51,13 @@ func newBufferQuota(cfg Config) *bufferQuota {
 // subject's first downloads leave something for its later ones.
 func (q *bufferQuota) take(uid string, amount budget.Bytes) bool {
 	left := q.perSubject - budget.Bytes(q.quota.Held(uid))
-	if amount > left/3 || q.quota.Take(uid, int(amount)) != nil {
-		q.noteShortage()
-		return false
-	}
-	return true
+	return amount <= left/3 && q.quota.Take(uid, int(amount)) == nil
 }
 
-// noteShortage makes idle relays give their buffers back at their next review.
-func (q *bufferQuota) noteShortage() {
-	const lasts = 3 * time.Second
-	q.shortUntil.Store(time.Now().Add(lasts).UnixNano())
+// isShort reports whether a subject's idle buffers may soon keep another relay from growing or from starting.
+func (q *bufferQuota) isShort(uid string) bool {
+	return budget.Bytes(q.quota.Held(uid)) > q.perSubject/2 || budget.Bytes(q.quota.InUse()) > q.total/8*3 || q.memory.Left() < q.total
 }
-
-func (q *bufferQuota) isShort() bool { return time.Now().UnixNano() < q.shortUntil.Load() }
 
 // tuner sizes the socket buffers of one direction, in place of the kernel's auto-tuning. It grows
 // them while they limit the throughput, and charges the quota first. A stalled direction keeps its
@@ -98,12 +90,15 @@ func (t *tuner) moved(n budget.Bytes) {
 		return
 	}
 	t.burst = 0
-	if time.Since(t.burstStart) > schedulingDelay+roundTrips*(t.from.roundTrip()+t.to.roundTrip()) {
-		return
+	if time.Since(t.burstStart) <= schedulingDelay+roundTrips*(t.from.roundTrip()+t.to.roundTrip()) {
+		t.grow()
 	}
+}
+
+func (t *tuner) grow() {
 	larger := t.size * growthFactor
 	if t.conn.server.buffers.take(t.conn.uid, bufferCost(larger)-bufferCost(t.size)) {
-		t.size = larger
+		t.size, t.idleReviews = larger, 0
 		t.apply(larger)
 		t.scheduleReview()
 	}
@@ -111,28 +106,34 @@ func (t *tuner) moved(n budget.Bytes) {
 
 // scheduleReview makes the pump's read fail with a timeout, upon which the direction calls review.
 func (t *tuner) scheduleReview() {
+	var deadline time.Time
+	if t.size > smallBuffer {
+		deadline = time.Now().Add(t.conn.server.timeouts.review)
+	}
 	t.sinceReview = 0
-	_ = t.from.SetReadDeadline(time.Now().Add(t.conn.server.timeouts.review))
+	_ = t.from.SetReadDeadline(deadline)
 }
 
-// review shrinks buffers that are hardly used. It waits long unless memory is short, because a
-// window cannot be taken back: the peer's next burst may overflow the small buffer and be sent again.
+// review shrinks buffers that are hardly used by one step. It waits long unless memory is short, because
+// a window cannot be taken back: the peer's next burst may overflow the buffer, and has to be sent again.
 func (t *tuner) review() {
-	const patience = 60
-	t.idleReviews++
+	const patience = 300 // reviews
+	defer t.scheduleReview()
 	if t.sinceReview >= t.size/2 {
 		t.idleReviews = 0
+		return
 	}
-	unwanted := t.idleReviews >= patience || t.idleReviews > 0 && t.conn.server.buffers.isShort()
-	if unwanted && t.queuesEmpty() {
-		t.apply(smallBuffer)
-		if t.queuesEmpty() {
-			t.release()
-			return
-		}
+	t.idleReviews++
+	if t.idleReviews < patience && !t.conn.server.buffers.isShort(t.conn.uid) || !t.queuesEmpty() {
+		return
+	}
+	smaller := t.size / growthFactor
+	t.apply(smaller)
+	if !t.queuesEmpty() {
 		t.apply(t.size) // bytes have just arrived
+		return
 	}
-	t.scheduleReview()
+	t.releaseDownTo(smaller)
 }
 
 func (t *tuner) queuesEmpty() bool { return t.from.receiveQueueEmpty() && t.to.sendQueueEmpty() }
@@ -147,9 +148,8 @@ func (t *tuner) apply(size budget.Bytes) {
 	_ = t.to.setSendBuffer(send)
 }
 
-// release gives back the charge. The buffers must be small again, or the sockets closed.
-func (t *tuner) release() {
-	t.conn.server.buffers.quota.Release(t.conn.uid, int(bufferCost(t.size)-bufferCost(smallBuffer)))
-	t.size, t.burst, t.idleReviews = smallBuffer, 0, 0
-	_ = t.from.SetReadDeadline(time.Time{})
+// releaseDownTo gives back part of the charge. The buffers must have that size already, or the sockets be closed.
+func (t *tuner) releaseDownTo(size budget.Bytes) {
+	t.conn.server.buffers.quota.Release(t.conn.uid, int(bufferCost(t.size)-bufferCost(size)))
+	t.size, t.burst = size, 0
 }

@@ -88,13 +88,16 @@ func TestStalledRelaysHoldNoMoreThanTheyAreCharged(t *testing.T) {
 }
 
 func TestIdleBuffersAreGivenBackWhenMemoryIsShort(t *testing.T) {
-	w := newWorld(t, func(s *Server) { s.timeouts.review = 50 * time.Millisecond })
+	memory := poolMemory()
+	w := newWorld(t, configured(Config{Memory: memory}), func(s *Server) { s.timeouts.review = 50 * time.Millisecond })
 	w.bind(boxA, "allow")
 	client, origin := w.passes(boxA, "192.0.2.1:80", request("a.test"))
 	for range 2 {
 		w.growBuffers(origin, client)
-		w.server.buffers.noteShortage()
+		ballast := budget.Cost{Heap: memory.Most() / 2}
+		memory.Force(ballast)
 		eventually(t, "the buffers are given back", func() bool { return w.server.buffers.quota.InUse() == 0 })
+		memory.Release(ballast)
 		c := w.server.conns.all()[0]
 		c.mu.Lock()
 		size := option(t, c.upstream, unix.SOL_SOCKET, unix.SO_RCVBUF)
