@@ -101,8 +101,9 @@ func TestAllowOutInput(t *testing.T) {
 		for _, list := range []string{"allow_out", "deny_out"} {
 			bad := `{"` + list + `":["other.test","` + destination + `"]}`
 			box.PutPolicy(bad).Want(http.StatusBadRequest, list+"[1]")
-			box.SetBinding(bad).Want(http.StatusBadRequest, list+"[1]")
 		}
+		// A binding keeps an invalid allow rule, with a warning, but never an invalid deny rule.
+		box.SetBinding(`{"deny_out":["other.test","`+destination+`"]}`).Want(http.StatusBadRequest, "deny_out[1]")
 	}
 	box.PutPolicy(`{"allow_out":"good.test"}`).Want(http.StatusBadRequest, "allow_out")
 	box.PutPolicy(`{"allow_internet_access":"false"}`).Want(http.StatusBadRequest, "allow_internet_access")

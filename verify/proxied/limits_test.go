@@ -27,8 +27,8 @@ func (p pod) wantTurnedAway(box *lab.Sandbox, limit, cause string) {
 		p.t.Errorf("the limit %q has turned nothing away", limit)
 	}
 	events := p.API.Call("GET", "/_egress/v1/events?subject="+box.UID, nil).OK().Body
-	if text := string(events); !strings.Contains(text, `"rule":"limit"`) || !strings.Contains(text, cause) {
-		p.t.Errorf("no event of %s mentions %s: %.500s", box.UID, cause, text)
+	if !strings.Contains(events, `"rule":"limit"`) || !strings.Contains(events, cause) {
+		p.t.Errorf("no event of %s mentions %s: %.500s", box.UID, cause, events)
 	}
 }
 
