@@ -313,3 +313,16 @@ func TestDroppedByReload(t *testing.T) {
 		t.Error("the dropped name is kept for ever")
 	}
 }
+
+func TestAnHTTPRuleOpensNothingButKeepsItsName(t *testing.T) {
+	r := newRig(t, allowA)
+	r.lookUp("a.test", time.Minute, web)
+	r.change(`{"egress":[{"action":"allow","target":"a.test","http":[{"methods":["GET"]}]}]}`, Rejudge)
+	r.lookUp("a.test", time.Minute, web2)
+	if len(r.kernel) > 0 || r.book.Remembered(r.rules, web, r.now).Open {
+		t.Errorf("the kernel holds %v, or an open flow would go on unread", r.kernel)
+	}
+	if got := r.book.LeasedNames(r.rules, web2, r.now); !slices.Equal(got, []policy.Name{"a.test"}) {
+		t.Errorf("got %q", got)
+	}
+}

@@ -37,7 +37,7 @@ func (b *Book) Name(addr netip.Addr) (policy.Name, bool) {
 func (b *Book) LeasedNames(rules policy.Evaluator, addr netip.Addr, now time.Time) (names []policy.Name) {
 	t := b.terms(rules, now)
 	for _, m := range b.addresses.get(addr).mappings {
-		if t.live(m) && opens(t.earns(m, addr)) {
+		if t.live(m) && t.leadsTo(m, addr) {
 			names = append(names, m.name)
 		}
 	}
@@ -45,7 +45,14 @@ func (b *Book) LeasedNames(rules policy.Evaluator, addr netip.Addr, now time.Tim
 	return slices.Compact(names)
 }
 
-func opens(lease policy.Lease) bool { return lease.Always || lease.Open || len(lease.Ports) > 0 }
+// leadsTo reports whether the subject may reach addr by the mapping's name. A name with HTTP rules
+// counts although it opens nothing in the kernel, because the proxy completes short names from it.
+func (t terms) leadsTo(m mapping, addr netip.Addr) bool {
+	verdict := t.verdict(m.chain)
+	verdict.HTTPOnly = false
+	lease := t.rules.Earns(verdict, addr)
+	return !m.blocks && (lease.Always || lease.Open || len(lease.Ports) > 0)
+}
 
 // DroppedByReload returns a name whose lease would admit a flow that is now denied, if a reload had not dropped it.
 func (b *Book) DroppedByReload(rules policy.Evaluator, flow policy.Flow, now time.Time) (policy.Name, bool) {

@@ -3,6 +3,7 @@ package leases
 import (
 	"cmp"
 	"maps"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -38,6 +39,11 @@ func (t terms) awaitsRefresh(e *entry, m mapping) bool {
 	return t.refreshable(e, m) && t.due(t.until(m))
 }
 
+// needsLease reports whether a connection to addr by the mapping's name could fail once the mapping has ended.
+func (t terms) needsLease(m mapping, addr netip.Addr) bool {
+	return len(t.rules.LeaseKeys(addr, t.earns(m, addr))) > 0 || t.verdict(m.chain).HTTPOnly
+}
+
 // Question is a lookup for the daemon to make on a subject's behalf.
 type Question struct {
 	Name policy.Name
@@ -57,7 +63,7 @@ func (b *Book) DueForRefresh(rules policy.Evaluator, now time.Time) []Question {
 		// A name has several mappings if its CNAMEs have changed, and the latest counts.
 		ends := map[policy.Name]time.Time{}
 		for _, m := range e.mappings {
-			if t.refreshable(e, m) && len(rules.LeaseKeys(addr, t.earns(m, addr))) > 0 {
+			if t.refreshable(e, m) && t.needsLease(m, addr) {
 				ends[m.name] = later(ends[m.name], t.until(m))
 			}
 		}
