@@ -134,9 +134,15 @@ func (in *installation) inspect(subjects []Subject) (err error) {
 		}
 	}
 	// A subject whose chain is not kept is closed until its turn, so those come first.
-	isKept := func(subject writeSubject) bool { return in.kept[subject.chain] }
-	closed := slices.DeleteFunc(slices.Clone(in.subjects), isKept)
-	in.subjects = append(closed, slices.DeleteFunc(in.subjects, func(subject writeSubject) bool { return !isKept(subject) })...)
+	var closed, kept []writeSubject
+	for _, subject := range in.subjects {
+		if in.kept[subject.chain] {
+			kept = append(kept, subject)
+		} else {
+			closed = append(closed, subject)
+		}
+	}
+	in.subjects = slices.Concat(closed, kept)
 	return err
 }
 
