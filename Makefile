@@ -17,7 +17,7 @@ KERNEL_TOOLS = conntrack curl depmod dig git ip mke2fs nft nsenter openssl ping 
 MEMORY_TOOLS = curl nft nsenter
 NODE_TOOLS = containerd ctr curl etcd host-local ip iptables kube-apiserver kube-controller-manager kube-proxy \
 	kube-scheduler kubectl kubelet nft nsenter openssl runc unshare
-CLIENT_TOOLS = apt-get chromium curl git nft npm psql python3-grpcio python3-pip python3-websockets ssh
+CLIENT_TOOLS = apt-get certutil chromium curl git javac nft node npm psql python3-grpcio python3-pip python3-websockets ssh
 LINT_TOOLS = golangci-lint shellcheck
 
 # The suites that have a make target of their own, so that go test ./... leaves them out.

@@ -24,21 +24,26 @@ done
 package() {
 	case $manager:$1 in
 	dnf:cc) echo gcc ;;
+	dnf:certutil) echo nss-tools ;;
 	dnf:conntrack) echo conntrack-tools ;;
 	dnf:dig) echo bind-utils ;;
 	dnf:dnsmasq) echo dnsmasq ;;
 	dnf:ip) echo iproute ;;
+	dnf:javac) echo java-latest-openjdk-devel ;;
 	dnf:ping) echo iputils ;;
 	dnf:psql) echo postgresql ;;
 	dnf:shellcheck) echo ShellCheck ;;
 	dnf:ssh) echo openssh-clients ;;
 	*:cc) echo gcc libc6-dev ;;
+	*:certutil) echo libnss3-tools ;;
 	*:depmod) echo kmod ;;
 	*:dig) echo bind9-dnsutils ;;
 	*:dnsmasq) echo dnsmasq-base ;;
 	*:ip) echo iproute2 ;;
+	*:javac) echo default-jdk-headless ;;
 	*:mke2fs) echo e2fsprogs ;;
 	*:nft) echo nftables ;;
+	*:node) echo nodejs ;;
 	*:nsenter | *:setpriv | *:unshare) echo util-linux ;;
 	*:ping) echo iputils-ping ;;
 	*:psql) echo postgresql-client ;;
