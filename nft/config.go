@@ -38,6 +38,9 @@ type Config struct {
 	NamesOnly       bool         // redirect DNS, and filter nothing
 	ExemptResolvers []netip.Addr // the workload may query these directly
 
+	ExtraPorts policy.Ports // redirected for an intercepted subject, beside 80 and 443
+	ChainPort  uint16       // of the chained proxy; zero if there is none
+
 	BlockDoH   bool
 	DoHServers policy.List
 
@@ -69,9 +72,10 @@ type Subject struct {
 	Device  string     // the pod's end of its veth
 	MAC     MAC        // of the sandbox's end of the veth; zero if unknown
 
-	Policy     *policy.Policy // nil while the subject is denying
-	Proxied    bool
-	Generation Generation
+	Policy      *policy.Policy // nil while the subject is denying
+	Proxied     bool           // all of its TCP goes to the proxy
+	Intercepted bool           // its TCP on the intercepted ports does, once its chain has admitted the flow
+	Generation  Generation
 
 	// Fingerprint is stored in the table, where it tells the next process which
 	// fence, policy and overlay were in force.

@@ -24,6 +24,7 @@ const (
 	DropPod           DropReason = "pod"
 	DropFlowLimit     DropReason = "flow_limit"
 	DropFragmentLimit DropReason = "fragment_limit"
+	DropChainedProxy  DropReason = "chained_proxy"
 	DropDNSBypass     DropReason = "dns_bypass"
 	DropDoT           DropReason = "dot"
 	DropDoH           DropReason = "doh"
@@ -119,7 +120,7 @@ func (t *Table) fillCountingChain(w chainWriter, c dropCounter) {
 	case t.Has(FeatureCounter):
 		w.add("", clause{&expr.Counter{Packets: t.drops.lastValue(&nftables.CounterObj{Table: c.table, Name: string(c.reason)})}})
 	}
-	if c.table == t.inet && t.Has(FeatureReject) && slices.Contains(denials, c.reason) {
+	if c.table == t.inet && t.Has(FeatureReject) && (slices.Contains(denials, c.reason) || c.reason == DropChainedProxy) {
 		w.add("", jumpTo(chainRefuse))
 	}
 	if w.chain.Name == dropChain(c.reason) {

@@ -69,9 +69,7 @@ func (l *slots) fillCapture(w chainWriter) {
 	for _, transport := range tcpAndUDP {
 		w.add("", isIPv4, transport, packetPort.is(be16(policy.PortDNS)...), redirectTo(l.DNSPort))
 	}
-	for _, toAnotherHost := range l.toAnotherHost() {
-		w.add("", isIPv4, l.proxied.has(), isTCP, toAnotherHost, redirectTo(l.ProxyPort))
-	}
+	l.captureForProxy(w, slices.Concat(isIPv4, l.proxied.has()), slices.Concat(isIPv4, l.intercepted.has()))
 }
 
 func (l *slots) fillInput(w chainWriter) {
@@ -117,6 +115,7 @@ func (l *slots) fillToDNS(w chainWriter) {
 func (l *slots) fillToPod(w chainWriter) {
 	w.add("", isIPv6, dropFor(DropIPv6))
 	l.dropInvalid(w)
+	l.atChainPort(w, nil, dropFor(DropChainedProxy))
 	w.add("", isRelated, isICMP, accept)
 	for _, transport := range tcpAndUDP {
 		w.add("every source may ask; the proxy knows who is active",
@@ -152,6 +151,7 @@ func (l *slots) fillForward(w chainWriter) {
 	if l.Scope == ScopeNode {
 		w.add("", inInterface.isNot(slot...), outInterface.isNot(slot...), accept)
 	}
+	l.atChainPort(w, nil, dropFor(DropChainedProxy))
 	w.add("a flow that the current generation admitted", isOfAFlow, l.admitted.has(), accept)
 	w.add("", isIPv6, dropFor(DropIPv6))
 	l.dropInvalid(w)

@@ -40,6 +40,7 @@ type layout struct {
 	doh          map[*family]*set
 	redirects    map[*family]*set
 	podAddresses rangeSets // nil if the kernel has fib
+	chainedProxy rangeSets // nil if there is none
 	flowCounts   []*set
 	refusals     refusalSets
 	samples      *set // each subject's rate limit for drop samples; nil in a sidecar
@@ -101,6 +102,7 @@ func (l *layout) declareVerdictSets(chainKey field) {
 	}
 	l.declarePodAddresses()
 	l.declareRefusalSets()
+	l.declareChainedProxy()
 	l.admitted = l.declare(newSet(l.inet, "admitted", append(slices.Clone(l.subjectKey), flowGeneration)...), "each active subject's current generation")
 	l.revisions = l.declare(newSet(l.inet, "revisions", flowSource), "what is installed, for the next process to adopt")
 	l.subjects = l.declare(newSet(l.inet, "subjects", chainKey), "")

@@ -74,6 +74,7 @@ func (p *sidecar) fillCaptureNested(w chainWriter) {
 // carry data to that source. So a container may reply to the outside only in a flow whose
 // packets were seen to come from outside, which then has our own generation in its mark.
 func (p *sidecar) fillForward(w chainWriter) {
+	p.atChainPort(w, nil, dropFor(DropChainedProxy))
 	p.acceptAdmitted(w)
 	for _, toThePod := range p.toThePod() {
 		w.add("bridged, but addressed to the pod", p.fromNested(), toThePod, dropFor(DropSpoof))

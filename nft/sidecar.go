@@ -36,8 +36,8 @@ var (
 // That subject has no address, so its sets are keyed without one.
 type sidecar struct {
 	*layout
-	proxied *set
-	trusted map[*family]*set
+	proxied, intercepted *set
+	trusted              map[*family]*set
 
 	nestedDevices             *set
 	nestedNets, nestedSources rangeSets
@@ -51,6 +51,7 @@ func newSidecar(l *layout) *sidecar {
 	l.declareVerdictSets(ipVersion)
 	p := &sidecar{layout: l, trusted: map[*family]*set{}}
 	p.proxied = l.declare(newSet(l.inet, "proxied", ipVersion), "not empty while TCP goes through the proxy")
+	p.intercepted = l.declare(newSet(l.inet, "intercepted", ipVersion), "not empty while the web ports go through the proxy")
 	for _, f := range l.families {
 		p.trusted[f] = l.declare(newSet(l.inet, "own_destinations"+f.suffix, f.destination, flowPort), "our resolvers, webhook and API server")
 	}
@@ -65,6 +66,8 @@ func (p *sidecar) memberships(s Subject, chain string) (elements []element) {
 		elements = append(elements, p.jump(chain, []byte{version}))
 		if s.Proxied {
 			elements = append(elements, member(p.proxied, []byte{version}))
+		} else if s.Intercepted {
+			elements = append(elements, member(p.intercepted, []byte{version}))
 		}
 	}
 	return elements
@@ -76,6 +79,7 @@ func (p *sidecar) place(topology Topology) (elements []element, write func(*batc
 	}
 	return append(elements, deviceElements(p.nestedDevices, topology.Routing.NestedDevices)...), func(b *batch) {
 		p.refillPodAddresses(b, topology.Routing)
+		p.refillChainedProxy(b, topology.Routing)
 		p.refillNestedNets(b, topology.Routing)
 	}
 }
@@ -156,9 +160,7 @@ func (p *sidecar) captureOutbound(w chainWriter) {
 	for _, transport := range tcpAndUDP {
 		w.add("", transport, packetPort.is(be16(policy.PortDNS)...), redirectTo(p.DNSPort))
 	}
-	for _, toAnotherHost := range p.toAnotherHost() {
-		w.add("", p.proxied.has(), isTCP, toAnotherHost, redirectTo(p.ProxyPort))
-	}
+	p.captureForProxy(w, p.proxied.has(), p.intercepted.has())
 }
 
 func (p *sidecar) acceptAdmitted(w chainWriter) {
@@ -172,6 +174,8 @@ func acceptICMPErrors(w chainWriter) {
 }
 
 func (p *sidecar) fillEgress(w chainWriter) {
+	p.atChainPort(w, isOurs, admitAsOwn)
+	p.atChainPort(w, isNotOurs, dropFor(DropChainedProxy))
 	p.acceptAdmitted(w)
 	acceptICMPErrors(w)
 	w.add("to whoever opened a connection to the pod", isReply, accept)
@@ -212,6 +216,7 @@ func (p *sidecar) fillIngress(w chainWriter) {
 		return
 	}
 	p.dropForgedSources(w)
+	p.atChainPort(w, p.fromNested(), dropFor(DropChainedProxy))
 	p.acceptAdmitted(w)
 	acceptICMPErrors(w)
 	w.add("", isTCP, isInvalid, dropFor(DropInvalid))
@@ -223,6 +228,7 @@ func (p *sidecar) fillIngress(w chainWriter) {
 
 func (p *sidecar) beforeOverlay(w chainWriter) {
 	dropDNSBypass(w, isNotOurs)
+	p.closeChainedProxy(w, isNotOurs)
 }
 
 func (p *sidecar) afterOverlay(w chainWriter) {

@@ -14,6 +14,7 @@ type slots struct {
 	*layout
 
 	active, gateways, proxied *set
+	intercepted               *set
 	slotNets, uplinks         *set
 	fragments                 fragmentSets
 	routed                    ownership
@@ -34,6 +35,7 @@ func newSlots(shared *layout) *slots {
 	l.active = l.declare(newSet(l.inet, "active", flowSource), "")
 	l.gateways = l.declare(newSet(l.inet, "gateways", packetSource, packetDestination), "")
 	l.proxied = l.declare(newSet(l.inet, "proxied", packetSource), "subjects whose TCP goes through the proxy")
+	l.intercepted = l.declare(newSet(l.inet, "intercepted", packetSource), "subjects whose web ports go through the proxy")
 	l.slotNets = l.declare(newRangeSet(l.inet, "slot_nets", packetSource), "")
 	l.uplinks = l.declareUplinks(l.inet)
 
@@ -129,6 +131,8 @@ func (l *slots) memberships(s Subject, chain string) []element {
 	}
 	if s.Proxied {
 		elements = append(elements, member(l.proxied, addr))
+	} else if s.Intercepted {
+		elements = append(elements, member(l.intercepted, addr))
 	}
 	return elements
 }
@@ -144,6 +148,7 @@ func (l *slots) place(topology Topology) (elements []element, write func(*batch)
 	return elements, func(b *batch) {
 		rangeSets{ipv4: l.slotNets}.refill(b, topology.Nets)
 		l.refillPodAddresses(b, topology.Routing)
+		l.refillChainedProxy(b, topology.Routing)
 	}
 }
 
@@ -155,6 +160,7 @@ func (l *slots) beforeOverlay(w chainWriter) {
 	w.add("unknown, or not active", l.active.lacks(), dropFor(DropInactive))
 	w.add("", l.slotNets.by(ipv4.destination).has(), dropFor(DropSibling))
 	dropDNSBypass(w, nil)
+	l.closeChainedProxy(w, nil)
 }
 
 func (l *slots) afterOverlay(chainWriter) {}

@@ -80,6 +80,8 @@ type settings struct {
 	MaxRules        int
 	ExemptResolvers []netip.Addr
 
+	interceptionSettings
+
 	LogLevel      zapcore.Level
 	SandboxID     string
 	Attributes    map[string]string
@@ -101,7 +103,7 @@ type setting struct {
 }
 
 func (s *settings) table() []setting {
-	return []setting{
+	return append([]setting{
 		{"PROFILE", "", "fast-sandbox or sidecar (default sidecar if MODE, RULES or POLICY_FILE is set)", "", into(&s.Profile, oneOf(fastSandbox, sidecar))},
 		{"MODE", "", "dns, dns+nft or dns+nft+proxy (default dns+nft; sidecar: dns)", "", into(&s.Mode, parseMode)},
 		{"HTTP_ADDR", "", "the API's listener (default 127.0.0.1:18080; sidecar: :18080)", "", into(&s.HTTPAddr, parseListener)},
@@ -145,7 +147,7 @@ func (s *settings) table() []setting {
 		{"DROP_TELEMETRY", "sample", "dropped packets: off, counter, or sample to see some in events too", "", into(&s.DropTelemetry, oneOf(telemetryOff, telemetryCounter, telemetrySample))},
 		{"DROP_LOG_RATE", "20/second", "dropped packets that are sampled, for each sandbox", "", into(&s.DropLogRate, parseRate)},
 		{"DENY_WEBHOOK", "", "a URL that gets a POST for each denied lookup", "", into(&s.DenyWebhook, events.CheckWebhook)},
-	}
+	}, s.interceptionTable()...)
 }
 
 func (s *settings) kernel() nft.Config {
@@ -154,6 +156,7 @@ func (s *settings) kernel() nft.Config {
 		DNSPort: dnsPort, ProxyPort: proxyPort, PodPorts: s.PodPorts,
 		NamesOnly: s.Mode == modeDNS, ExemptResolvers: s.ExemptResolvers,
 		BlockDoH: s.BlockDoH, DoHServers: s.DoHServers, MaxFlows: uint32(s.MaxFlows),
+		ExtraPorts: s.ExtraPorts, ChainPort: s.Chain.Port,
 	}
 	if s.DropTelemetry == telemetrySample {
 		cfg.SampleRate = s.DropLogRate
@@ -165,6 +168,7 @@ func (s *settings) pod() policy.Pod {
 	pod := policy.Pod{
 		BlockDoH: s.BlockDoH, DoHServers: s.DoHServers,
 		Proxy: s.Mode == modeProxy, Sidecar: s.Profile == sidecar, NamesOnly: s.Mode == modeDNS,
+		Interception: s.interception(),
 	}
 	for _, server := range s.Upstreams {
 		pod.Resolvers = append(pod.Resolvers, server.Addr())

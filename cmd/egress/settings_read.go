@@ -76,6 +76,10 @@ func readSettings(flags *pflag.FlagSet, environ []string) *settings {
 	}
 	s.applyProfile(given)
 	s.checkPodPorts()
+	s.checkInterception(given)
+	if s.Exchange.Unusable != nil {
+		s.warnf("vaults with an exchange credential will be refused: %v", s.Exchange.Unusable)
+	}
 	for _, name := range slices.Sorted(maps.Keys(others)) {
 		s.checkUnknown(name, others[name])
 	}
@@ -152,19 +156,13 @@ func (s *settings) checkPodPorts() {
 // A setting of OpenSandbox's egress is fatal where ignoring it would send traffic
 // where the operator does not expect it.
 func (s *settings) checkUnknown(name, text string) {
-	hasPrefix := func(prefix string) bool { return strings.HasPrefix(name, prefix) }
-	on, notASwitch := policy.ParseSwitch(text)
 	switch {
-	case text == "" || name == "DROP_COUNTER_POLL": // counters are read when they are scraped
-	case name == "UPSTREAM_PROXY" || name == "MITMPROXY_SCRIPT":
-		s.fail(name, errors.New("this egress has no chained proxy and no TLS interception, so traffic would not go where you expect"))
+	case text == "" || slices.Contains(ignoredSettings, name):
+	case name == "MITMPROXY_SCRIPT":
+		s.fail(name, errors.New("this egress runs no mitmproxy addons; to limit methods and paths, use the HTTP rules of a policy (docs/policies.md)"))
 	case name == "ACTIONS_API_VERSION":
 		if text != api.ActionsVersion {
 			s.fail(name, fmt.Errorf("%s: only %s is supported", policy.Quote(text), api.ActionsVersion))
-		}
-	case slices.ContainsFunc([]string{"MITM", "VAULT_", "CREDENTIAL_", "REVISION_", "EXPERIMENTAL_REVISION_", "UPSTREAM_PROXY_"}, hasPrefix):
-		if on || notASwitch != nil {
-			s.warnf("the MITMPROXY_TRANSPARENT, VAULT_DIR and related settings have no effect: this egress has no TLS interception and no credential vault")
 		}
 	default:
 		s.warnf("%s is not a setting; see egress --help", policy.Quote(envPrefix+name))

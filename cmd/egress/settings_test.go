@@ -62,6 +62,13 @@ func TestGoodSettings(t *testing.T) {
 		pool + " DROP_TELEMETRY=counter":           func(s *settings) bool { return s.kernel().SampleRate.Count == 0 },
 		pool + " RULES=nonsense TOKEN=unused":      func(s *settings) bool { return s.Token == "" && len(s.warnings) == 2 },
 		pool + " MITMPROXY_TRANSPARENT=false":      func(s *settings) bool { return len(s.warnings) == 0 },
+		pool + " MITMPROXY_TRANSPARENT=true MITMPROXY_PORT=18081 MITMPROXY_EXTRA_PORTS=8443 VAULT_DIR=/v": func(s *settings) bool {
+			pod := s.pod()
+			return len(s.warnings) == 0 && pod.Interception.Enabled && pod.InterceptedPorts().String() == "80, 443, 8443" && s.Exchange.Timeout == 2*time.Second
+		},
+		pool + " UPSTREAM_PROXY=https://proxy.test UPSTREAM_PROXY_BYPASS=*.corp.test,10.0.0.0/8": func(s *settings) bool {
+			return s.pod().Interception.Chained && s.kernel().ChainPort == 443 && s.ChainBypass.Len() == 2
+		},
 		pool + " METRICS_EXTRA_ATTRS=a=b=c,d= --sandbox-id=x": func(s *settings) bool {
 			return s.attributes()["a"] == "b=c" && s.attributes()["sandbox_id"] == "x" && len(s.attributes()) == 3
 		},
@@ -79,7 +86,12 @@ func TestBadSettingsAreNamed(t *testing.T) {
 		"SCOPE=cluster", "SLOT_INTERFACE=*", "SLOT_INTERFACE=sixteen-letters-", "POD_PORTS=0", "POD_PORTS=18000-19000", "POD_PORTS=15354",
 		"MAX_FLOWS=0", "BLOCK_DOH_443=ture", "DOH_BLOCKLIST=192.0.2.1,dns.test", "MAX_RELAYS=-1", "LOG_LEVEL=loud", "METRICS_EXTRA_ATTRS=a",
 		"DENY_WEBHOOK=hook.test", "DROP_TELEMETRY=on", "DROP_LOG_RATE=20", "DROP_LOG_RATE=0/second",
-		"UPSTREAM_PROXY=http://proxy.test", "MITMPROXY_SCRIPT=/a.py", "ACTIONS_API_VERSION=sandbox.fast.io/actions/v2",
+		"MITMPROXY_EXTRA_PORTS=443", "MITMPROXY_EXTRA_PORTS=81,81", "MITMPROXY_EXTRA_PORTS=1,2,3,4,5,6,7,8,9,10,11,12,13,14", "FSB_INTERCEPTION_MODE=some",
+		"MITMPROXY_PASSTHROUGH_HOSTS=a.test", `MITMPROXY_PASSTHROUGH_HOSTS=["192.0.2.1"]`, "FSB_TLS_CAPACITY=0", "RESOLVER_SIGNING_KID=-a",
+		"CREDENTIAL_VAULT_TRUSTED_PROXY_CIDRS=a.test", "UPSTREAM_PROXY=socks5://proxy.test", "UPSTREAM_PROXY_AUTH=x", "UPSTREAM_PROXY_BYPASS=a.test",
+		"PROFILE=sidecar UPSTREAM_PROXY=http://proxy.test", "UPSTREAM_PROXY=http://proxy.test UPSTREAM_PROXY_BYPASS=a..test",
+		"DISABLE_KERNEL_FEATURES=bridges", "POD_INTERFACES=eth0,*", "MEMORY_LIMIT=lots",
+		"MITMPROXY_SCRIPT=/a.py", "ACTIONS_API_VERSION=sandbox.fast.io/actions/v2",
 		"PROFILE=sidecar RULES={", "PROFILE=sidecar MAX_RULES=many", "PROFILE=sidecar NAMESERVER_EXEMPT=192.0.2.1:53",
 	} {
 		words := strings.Fields(bad)
@@ -87,6 +99,17 @@ func TestBadSettingsAreNamed(t *testing.T) {
 		s := read(t, append([]string{pool}, words...)...)
 		if len(s.errors) != 1 || !strings.HasPrefix(s.errors[0].Error(), envPrefix+name+": ") {
 			t.Errorf("%s: got %v", bad, errors.Join(s.errors...))
+		}
+	}
+}
+
+func TestErrorsQuoteNoSecret(t *testing.T) {
+	for _, bad := range []string{
+		"UPSTREAM_PROXY=http://me:s3cret@proxy.test", "UPSTREAM_PROXY=me:s3cret@proxy.test", "UPSTREAM_PROXY_AUTH=s3cret\x01",
+		"CREDENTIAL_RESOLVER_AUTH=s3cret", "RESOLVER_SIGNING_KEY=s3cret",
+	} {
+		if err := errors.Join(read(t, pool, bad).errors...); err == nil || strings.Contains(err.Error(), "s3cret") {
+			t.Errorf("%q: got %v", bad, err)
 		}
 	}
 }
@@ -110,11 +133,12 @@ func TestATypoLeavesTheRightTableBehind(t *testing.T) {
 
 func TestWarnings(t *testing.T) {
 	for words, want := range map[string]string{
-		pool + " MITMPROXY_TRANSPARENT=true VAULT_DIR=/v MITM_CA_SEED_DIR=/s":         "no credential vault",
+		pool + " CREDENTIAL_RESOLVER_TIMEOUT=0.5":                                     "exchange credential will be refused",
+		pool + " RESOLVER_SIGNING_KEY_DIR=/nowhere":                                   "signing.key",
 		pool + " OTEL_EXPORTER_OTLP_ENDPOINT=a OTEL_EXPORTER_OTLP_METRICS_ENDPOINT=b": "/metrics",
-		pool + " LEASE_GRAC=5s": "LEASE_GRAC",
-		pool + " MODE=dns":      "dns+nft",
-		"MODE=dns+nft":          "NO TOKEN",
+		pool + " LEASE_GRAC=5s":                                                       "LEASE_GRAC",
+		pool + " MODE=dns":                                                            "dns+nft",
+		"MODE=dns+nft":                                                                "NO TOKEN",
 	} {
 		if s := read(t, strings.Fields(words)...); len(s.errors) > 0 || len(s.warnings) != 1 || !strings.Contains(s.warnings[0], want) {
 			t.Errorf("%s: warnings %q, errors %v", words, s.warnings, s.errors)

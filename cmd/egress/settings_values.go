@@ -148,18 +148,29 @@ func parseAddresses(text string) ([]netip.Addr, error) {
 }
 
 func parseDoHServers(text string) (policy.List, error) {
-	targets, err := list(text, func(item string) (policy.Target, error) {
-		target, err := policy.ParseTarget(item)
-		if err == nil && target.IsName() {
-			err = invalidValue(item, "an address or a CIDR; names belong in deny.always")
+	items, _ := parseTexts(text)
+	return targetList("DOH_BLOCKLIST", items, func(target policy.Target) error {
+		if target.IsName() {
+			return errors.New("want an address or a CIDR; names belong in deny.always")
 		}
-		return target, err
+		return nil
 	})
-	var servers policy.ListBuilder
-	for i, target := range targets {
-		servers.Add(target, "DOH_BLOCKLIST", i+1)
+}
+
+// targetList parses targets as a policy has them. Their places are the setting and their positions in it.
+func targetList(setting string, items []string, check func(policy.Target) error) (policy.List, error) {
+	var targets policy.ListBuilder
+	for i, item := range items {
+		target, err := policy.ParseTarget(item)
+		if err != nil {
+			return policy.List{}, err
+		}
+		if err := check(target); err != nil {
+			return policy.List{}, fmt.Errorf("%s: %w", policy.Quote(item), err)
+		}
+		targets.Add(target, setting, i+1)
 	}
-	return servers.List(), err
+	return targets.List(), nil
 }
 
 func parsePolicy(text string) (*policy.Policy, error) { return policy.ParseLenient([]byte(text)) }

@@ -258,8 +258,10 @@ func TestRoutedSlotsAreKnownByTheirPrefix(t *testing.T) {
 	toPod := []probe{tcpTo(box, lab.Gateway, 5758), udpTo(box, lab.PodAddress, 5758)}
 	wantPass(t, toPod...)
 	l.Egress.Start(lab.Settings{"SLOT_INTERFACE": "fh*"})
-	wantClosed(t, box)
-	wantDrop(t, toPod...)
+	if !lab.Lacks("fib") { // or its address is not known as a slot's, and even its queries are dropped
+		wantClosed(t, box)
+	}
+	wantDrop(t, append(toPod, bothTo(box, lab.Web)...)...)
 	box.Activate(lab.DefaultAllow()).Passes(lab.Web, 443)
 }
 

@@ -40,7 +40,7 @@ func TestInvalidSettingsLeaveTheClosedTable(t *testing.T) {
 		"MODE=nft+dsn", "HTTP_ADDR=nonsense", "HTTP_ADDR=127.0.0.1:5758", "METRICS_ADDR=:5758", "POLICY_DIR=" + l.Dir + "/file/state",
 		"DNS_UPSTREAM=dns.test", "DNS_UPSTREAM_TIMEOUT=121", "DOH_BLOCKLIST=192.0.2.0/33", "BLOCK_DOH_443=ture", "LEASE_GRACE=-1s",
 		"POD_PORTS=18081", "SLOT_INTERFACE=a-name-that-is-too-long", "MAX_FLOWS=0", "DROP_LOG_RATE=fast", "LOG_LEVEL=loud",
-		"UPSTREAM_PROXY=http://proxy.test:3128", "MITMPROXY_SCRIPT=/addon.py", "ACTIONS_API_VERSION=sandbox.fast.io/actions/v2",
+		"UPSTREAM_PROXY=proxy.test:3128", "MITMPROXY_SCRIPT=/addon.py", "ACTIONS_API_VERSION=sandbox.fast.io/actions/v2",
 	} {
 		if i > 0 {
 			l.Nft("delete table inet " + lab.Table)
@@ -69,16 +69,14 @@ func TestInvalidSettingsLeaveTheClosedTable(t *testing.T) {
 func TestStartsInOpenSandboxsStockPool(t *testing.T) {
 	t.Parallel()
 	l := started(t, lab.Settings{
-		"MODE": "dns", "MITMPROXY_TRANSPARENT": "true", "VAULT_DIR": "/var/lib/opensandbox-egress/vault", "MITM_CA_SEED_DIR": "/var/egress/mitm-ca-seed",
+		"MODE": "dns", "MITMPROXY_TRANSPARENT": "true", "VAULT_DIR": filepath.Join(t.TempDir(), "vault"), "MITM_CA_SEED_DIR": "/var/egress/mitm-ca-seed",
 		"SANDBOX_ID": "pool-1", "METRICS_EXTRA_ATTRS": "team=a",
 	})
 	box := l.Sandbox("a").Activate(lab.DefaultDeny(lab.Allow(lab.Web)))
 	box.Passes(lab.Web, 443)
 	box.Dropped(lab.Other, 443)
-	for _, about := range []string{"VAULT_DIR", "MODE=dns"} {
-		if lines := l.Egress.LogLines(`"warn"`, about); len(lines) != 1 {
-			t.Errorf("want one warning about %s, got %q", about, lines)
-		}
+	if lines := l.Egress.LogLines(`"warn"`, "MODE=dns"); len(lines) != 1 {
+		t.Errorf("want one warning about the mode, got %q", lines)
 	}
 	for _, line := range l.Egress.LogLines() {
 		var fields map[string]any
