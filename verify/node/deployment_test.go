@@ -232,6 +232,10 @@ func (r *reader) runOnHostNetwork() {
 	if status := curlAPI(); status != timesOut {
 		r.t.Errorf("the sandbox's curl to the API server exited with %d", status)
 	}
+	// The event names what the sandbox dialled, and not what kube-proxy made of it.
+	r.await("a drop event has the Service's address", func() bool {
+		return strings.Contains(r.Pod.MustRun("egress", "events", "--denied"), apiService+":443")
+	})
 	r.Pod.Passes(controlAddress, 8443)
 
 	r.follow("Uninstalling from a node")
