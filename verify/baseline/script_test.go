@@ -43,6 +43,16 @@ func TestScriptChecksTheRulesThatThePodWasGiven(t *testing.T) {
 	}
 }
 
+func TestScriptAcceptsRefusalsThatTheRulesAskFor(t *testing.T) {
+	t.Parallel()
+	l := lab.New(t)
+	rules := l.Baseline()
+	rules["deny.action"], rules["keep.leases"] = "reject\n", "true\n"
+	if result := runScript(t, l, startPod(l, rules)...); result.Status != 0 || !strings.Contains(result.Stdout, "19 of 19 checks hold") {
+		t.Error(result)
+	}
+}
+
 // The stand-in for nft has 16 MiB, in place of what a container has left beside the daemon.
 // To list the feed, or only the chain that uses it, nft would need several times that.
 func TestScriptNeedsLittleMemoryInThePod(t *testing.T) {
