@@ -775,7 +775,7 @@ components:
       properties:
         sequence: {type: integer}
         time: {type: string, format: date-time}
-        kind: {type: string, enum: [lookup, connection, packet]}
+        kind: {type: string, enum: [lookup, connection, request, packet]}
         subject: {type: string, description: Left out for an unknown source.}
         source: {type: string}
         allowed: {type: boolean}
@@ -789,6 +789,10 @@ components:
         searchList: {type: boolean, description: The name lies under one of the pod's search domains.}
         protocol: {type: string}
         destination: {type: string, example: "203.0.113.10:443"}
+        method: {type: string}
+        path: {type: string, description: "As the sandbox sent it, without the query, and cut at 256 bytes."}
+        status: {type: integer, description: Of the reply that the sandbox got.}
+        bindings: {type: array, items: {type: string}, description: The credential bindings that matched.}
         error: {type: string}
     Suggestion:
       type: object

@@ -126,6 +126,15 @@ func TestJSONHasNoRawControlCharacters(t *testing.T) {
 	}
 }
 
+func TestEventsShowRequests(t *testing.T) {
+	fakeDaemon(t, func(w http.ResponseWriter, _ *http.Request) {
+		fmt.Fprint(w, `{"events":[
+			{"kind":"request","subject":"a","allowed":true,"rule":"egress[0]","name":"a.test","method":"GET","path":"/v1","status":200,"bindings":["api"]},
+			{"kind":"request","subject":"a","rule":"egress[0]","name":"a.test","method":"PUT","path":"/\u009b","status":403,"error":"no http entry"}]}`)
+	})
+	egress(t, "events").want(0, "request allowed egress[0] GET a.test/v1 status 200; bindings api", `request denied egress[0] PUT a.test/\u009b status 403; no http entry`)
+}
+
 func TestFollowOutlastsARestart(t *testing.T) {
 	ctx, stop := context.WithTimeout(t.Context(), time.Minute)
 	defer stop()

@@ -33,9 +33,10 @@ func eventsCommand() *cobra.Command {
 	var r eventReader
 	cmd := &cobra.Command{
 		Use:   "events",
-		Short: "Show recent lookups, proxy verdicts and dropped packets",
-		Long: `Show recent lookups, proxy verdicts and samples of dropped packets, each with the
-rule that decided. With --json, each event is one line.`,
+		Short: "Show recent lookups, proxy verdicts, HTTP requests and dropped packets",
+		Long: `Show recent lookups, proxy verdicts, HTTP requests that a rule judged or that got
+a credential, and samples of dropped packets, each with the rule that decided.
+With --json, each event is one line.`,
 		Example: "  egress events --follow --denied --subject web-1",
 		Args:    arguments(0, 0),
 		RunE:    withOutput(r.run),
@@ -121,9 +122,14 @@ func eventRow(e events.Event) []string {
 			details = append(details, text)
 		}
 	}
-	if e.Kind == events.Lookup {
+	switch e.Kind {
+	case events.Lookup:
 		target += " " + e.Type
-	} else {
+	case events.Request:
+		target = e.Method + " " + string(e.Name) + e.Path
+		note(e.Status != 0, fmt.Sprint("status ", e.Status))
+		note(len(e.Bindings) > 0, "bindings "+list(e.Bindings))
+	default:
 		if target = e.Destination.String(); e.Destination.Port() == 0 {
 			target = e.Destination.Addr().String()
 		}
