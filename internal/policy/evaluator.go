@@ -83,6 +83,8 @@ func (e Evaluator) Floor(f Flow) (verdict Verdict, denied bool) {
 		return Verdict{Reason: ReasonDNSPort}, true
 	case e.Pod.Local(f.Addr):
 		return Verdict{Reason: ReasonLocal}, true
+	case slices.Contains(e.Pod.ChainAddrs, embedded(f.Addr)):
+		return Verdict{Reason: ReasonChainedProxy}, true
 	case f.Port == PortDoT:
 		return Verdict{Reason: ReasonDoT}, true
 	case f.TCP && f.Port == PortHTTPS && e.blocksDoH(f.Addr):

@@ -27,6 +27,9 @@ type Pod struct {
 
 	Interception Interception
 
+	// ChainAddrs are the addresses of the chained proxy, which no subject may reach.
+	ChainAddrs []netip.Addr
+
 	// SearchDomains are those of the pod's resolv.conf, which its sandboxes inherit.
 	SearchDomains []Name
 }

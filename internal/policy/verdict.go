@@ -38,25 +38,26 @@ type Reason uint8
 
 // The reasons. Their text is used in logs and as metric labels.
 const (
-	ReasonInactive    Reason = iota // unknown source, or a subject that is not active
-	ReasonLocal                     // a sibling or the pod itself
-	ReasonDNSPort                   // port 53 belongs to the DNS proxy
-	ReasonDoT                       // port 853
-	ReasonDoH                       // DoH blocking
-	ReasonPortCap                   // outside reachable.ports.cap
-	ReasonDenyAlways                // deny.always
-	ReasonAllowAlways               // allow.always
-	ReasonRule                      // one of the subject's rules
-	ReasonLease                     // a lease from a name that the subject's policy allows
-	ReasonAlias                     // the target of an allowed name's CNAME
-	ReasonDefault                   // the subject's default
-	ReasonNoDNS                     // the policy turns DNS off
-	ReasonInternal                  // a name cannot open an internal address
+	ReasonInactive     Reason = iota // unknown source, or a subject that is not active
+	ReasonLocal                      // a sibling or the pod itself
+	ReasonDNSPort                    // port 53 belongs to the DNS proxy
+	ReasonDoT                        // port 853
+	ReasonDoH                        // DoH blocking
+	ReasonPortCap                    // outside reachable.ports.cap
+	ReasonDenyAlways                 // deny.always
+	ReasonAllowAlways                // allow.always
+	ReasonRule                       // one of the subject's rules
+	ReasonLease                      // a lease from a name that the subject's policy allows
+	ReasonAlias                      // the target of an allowed name's CNAME
+	ReasonDefault                    // the subject's default
+	ReasonNoDNS                      // the policy turns DNS off
+	ReasonInternal                   // a name cannot open an internal address
+	ReasonChainedProxy               // the chained proxy's own address
 )
 
 var reasonTexts = [...]string{
 	"inactive", "local", "dns_port", "dot", "doh", "port_cap", "deny_always", "allow_always",
-	"rule", "lease", "alias", "default", "no_dns", "internal",
+	"rule", "lease", "alias", "default", "no_dns", "internal", "chained_proxy",
 }
 
 func (r Reason) String() string { return reasonTexts[r] }

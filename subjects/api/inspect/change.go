@@ -69,6 +69,8 @@ func (q *explainer) advise(addr netip.Addr, verdict policy.Verdict, lease leaseS
 			return fmt.Sprintf("add %d to POD_PORTS; no rule opens the pod itself", q.Port)
 		}
 		return "no rule opens a sibling or the pod itself; POD_PORTS can open ports of the pod"
+	case policy.ReasonChainedProxy:
+		return "nothing: connect to the host itself, and egress takes the connection through the chained proxy"
 	case policy.ReasonDNSPort:
 		return "nothing: lookups work, whichever server they are sent to, but the DNS proxy answers them"
 	case policy.ReasonDoT:

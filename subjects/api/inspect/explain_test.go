@@ -224,6 +224,11 @@ func TestExplainInASidecar(t *testing.T) {
 		[]string{"vault.test:25", "<true MODE=dns>"}, []string{"evil.test", "<false deny.always:1>"})
 }
 
+func TestTheChainedProxyIsClosedEvenToAllowAlways(t *testing.T) {
+	pod := policy.Pod{ChainAddrs: []netip.Addr{netip.MustParseAddr("198.51.100.99")}}
+	explains(t, newCase(t, pod, `{"defaultAction":"allow"}`), []string{"198.51.100.99", "<false chained_proxy>", "connect to the host itself"})
+}
+
 func TestExplainAClosedSubject(t *testing.T) {
 	c := newCase(t, policy.Pod{}, typical)
 	c.Resolve, c.Subject.State = nil, subjects.Quarantined

@@ -69,6 +69,8 @@ func (q *explainer) addressLayer(addr netip.Addr) Layer {
 	switch verdict := q.rules.Flow(policy.Flow{Addr: addr}, policy.Lease{}); verdict.Reason {
 	case policy.ReasonLocal:
 		return q.layer(LayerAddress, verdict, "the pod itself, or one of its sandboxes")
+	case policy.ReasonChainedProxy:
+		return q.layer(LayerAddress, verdict, "the chained proxy's address, through which a sandbox could reach anything")
 	case policy.ReasonDefault:
 		if verdict.Allowed {
 			return undecided(LayerAddress, "no rule for the address; the default is allow")
