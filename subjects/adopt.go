@@ -49,7 +49,7 @@ func (r *Registry) Adopt(overlay *policy.Overlay) error {
 		r.settleCharge(s.UID)
 		r.parts.OnPolicy(s.UID)
 		if v.Pod.Sidecar {
-			r.logWarnings(s.UID, v.Rules(s.Policy).Warnings())
+			r.logWarnings(s.UID, v.RulesOf(s).Warnings())
 			r.logPodPolicy("egress.loaded", s.Policy)
 		}
 	}
@@ -78,6 +78,7 @@ func (r *Registry) loadSlots() (stored enforce.Stored, err error) {
 			r.parts.Log.Info("subject s-"+uid+": not adopted: its device has gone or been replaced", zap.String("subject", uid), zap.Error(err))
 			continue
 		}
+		s.Vault = r.Vaults().load(&s)
 		stored.Subjects = append(stored.Subjects, s)
 	}
 	return stored, nil

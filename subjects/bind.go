@@ -166,6 +166,7 @@ func (r *Registry) bindAnew(ctx context.Context, old *state.Subject, b Binding, 
 	if err := r.readDevice(&next); err != nil {
 		return outcome{}, err
 	}
+	next.Vault = r.Vaults().load(&next)
 	result, err := r.change(ctx, nil, next)
 	if err == nil {
 		r.unreadable.set(b.UID, false)

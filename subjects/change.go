@@ -27,7 +27,7 @@ func (r *Registry) change(ctx context.Context, prev *state.Subject, next state.R
 	}
 
 	if prev == nil || prev.Policy != next.Policy {
-		if err := r.reserveMemory(next.UID, next.Policy); err != nil {
+		if err := r.reserveMemory(&next); err != nil {
 			return result, err
 		}
 		defer r.settleCharge(next.UID)

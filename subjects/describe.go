@@ -43,6 +43,17 @@ func (r *Registry) Degraded() []string {
 	return slices.Compact(uids)
 }
 
+// DegradedVaults lists the subjects whose stored vault is not in force.
+func (r *Registry) DegradedVaults() (uids []string) {
+	for s := range r.view().Subjects() {
+		if s.Vault.Fault != state.NoVaultFault {
+			uids = append(uids, s.UID)
+		}
+	}
+	slices.Sort(uids)
+	return uids
+}
+
 // Description is a subject as the commands show it.
 type Description struct {
 	UID, Name, Namespace string
@@ -63,7 +74,7 @@ type Description struct {
 var noLeases = leases.NewBook(0)
 
 func describe(v *state.View, s *state.Subject) Description {
-	rules := v.Rules(s.Policy)
+	rules := v.RulesOf(s)
 	return Description{
 		UID: s.UID, Name: s.Name, Namespace: s.Namespace, State: stateOf(s),
 		Addr: s.Network.Addr, Gateway: s.Network.Gateway, Port: s.Network.HostVeth,

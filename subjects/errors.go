@@ -10,6 +10,7 @@ var (
 	ErrInvalid      = errors.New("invalid request")
 	ErrNotFound     = errors.New("not found")
 	ErrConflict     = errors.New("conflict")
+	ErrUnavailable  = errors.New("unavailable")
 	ErrPrecondition = errors.New("precondition failed")
 )
 

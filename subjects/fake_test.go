@@ -22,6 +22,7 @@ import (
 	"fastlet-egress/subjects/leases"
 	"fastlet-egress/subjects/state"
 	"fastlet-egress/subjects/store"
+	"fastlet-egress/subjects/vault"
 )
 
 // fakes stands for everything around a registry, and notes the calls that matter in their order.
@@ -70,6 +71,16 @@ func (f files) Remove(name string) error {
 		return err
 	}
 	return f.Memory.Remove(name)
+}
+
+// vaultFiles is the folder "vault" of files.
+type vaultFiles struct{ files }
+
+func (v vaultFiles) Read(name string) ([]byte, error)          { return v.files.Read("vault/" + name) }
+func (v vaultFiles) Remove(name string) error                  { return v.files.Remove("vault/" + name) }
+func (v vaultFiles) List(string) (map[string]time.Time, error) { return v.files.List("vault") }
+func (v vaultFiles) Write(name string, data []byte, durability store.Durability) error {
+	return v.files.Write("vault/"+name, data, durability)
 }
 
 func (f *fakes) View() *state.View    { return f.current.Load() }
@@ -173,6 +184,7 @@ func (r *rig) start() {
 		Enforcer: f, Store: store.New(files{f}), Relays: f, Configs: f,
 		FindDevice: f.findDevice, WatchDevices: func(context.Context, func(devices.Change)) {}, // every event is lost
 		Memory: r.memory, SubjectCost: subjectCost, LeaseQuota: leases.NewQuota(nil),
+		Vaults:   subjects.VaultConfig{Store: vault.NewStore(vaultFiles{files{f}}), Dir: "/vault", CheckCA: func() error { return nil }},
 		OnPolicy: func(string) {}, OnDeparture: func(string) {}, Metrics: prometheus.NewRegistry(), Log: zap.NewNop(),
 	})
 	r.Registry = registry

@@ -55,7 +55,7 @@ func (r *Registry) Remove(uid string, fence state.Fence) error {
 	return r.withSubject(context.Background(), uid, func(s *state.Subject) (err error) {
 		switch {
 		case s == nil:
-			err = errors.Join(r.deleteRecord(uid), r.Status().Require(state.Serving)) // an earlier try may not hold yet
+			err = errors.Join(r.deleteFiles(uid), r.Status().Require(state.Serving)) // an earlier try may not hold yet
 		case s.Fence == fence:
 			err = r.remove(s)
 		default:
@@ -72,7 +72,12 @@ func (r *Registry) Remove(uid string, fence state.Fence) error {
 // remove deletes the record only after the kernel has had its try at closing the subject.
 func (r *Registry) remove(s *state.Subject) error {
 	err := r.unregister(s)
-	return errors.Join(err, r.deleteRecord(s.UID))
+	return errors.Join(err, r.deleteFiles(s.UID))
+}
+
+// deleteFiles deletes all that is stored about a UID, except a quarantine.
+func (r *Registry) deleteFiles(uid string) error {
+	return errors.Join(r.deleteRecord(uid), r.Vaults().forget(uid))
 }
 
 func (r *Registry) deleteRecord(uid string) error {

@@ -13,7 +13,7 @@ import (
 const (
 	maintenancePeriod = time.Second
 
-	// An orphan is a record with no subject. It waits for a late replay, or for
+	// An orphan is a record or vault with no subject. It waits for a late replay, or for
 	// the binding that follows an import, and neither takes a day.
 	orphanLifetime    = 24 * time.Hour
 	orphanCheckPeriod = time.Hour
@@ -38,6 +38,9 @@ func (r *Registry) storeAgain(uid string, s *state.Subject) error {
 	} else if _, missing := r.parts.Store.Load(uid); errors.Is(missing, fs.ErrNotExist) {
 		err = errors.Join(err, r.parts.Store.Delete(uid))
 	}
+	if r.parts.Vaults.Store.AwaitsDeletion(uid) {
+		err = errors.Join(err, r.parts.Vaults.Store.Forget(uid))
+	}
 	r.unstored.set(uid, err != nil)
 	return err
 }
@@ -50,7 +53,7 @@ type orphan struct{ written, firstSeen time.Time }
 func (r *Registry) deleteOrphans(ctx context.Context) {
 	var known map[string]orphan
 	for wait := time.Duration(0); background.Sleep(ctx, wait); wait = orphanCheckPeriod {
-		records, err := r.parts.Store.Records()
+		records, err := r.storedUIDs()
 		found := map[string]orphan{}
 		for uid, written := range records {
 			o := known[uid]
@@ -59,7 +62,7 @@ func (r *Registry) deleteOrphans(ctx context.Context) {
 			}
 			err = errors.Join(err, r.withSubject(ctx, uid, func(s *state.Subject) error {
 				if s == nil && time.Since(o.firstSeen) >= orphanLifetime {
-					return r.deleteRecord(uid)
+					return r.deleteFiles(uid)
 				} else if s == nil {
 					found[uid] = o
 				}
@@ -69,4 +72,16 @@ func (r *Registry) deleteOrphans(ctx context.Context) {
 		known = found
 		r.logFailure("cannot delete old records", err)
 	}
+}
+
+// storedUIDs lists the UIDs that have a record or a vault, and when their latest file was written.
+func (r *Registry) storedUIDs() (map[string]time.Time, error) {
+	records, recordsErr := r.parts.Store.Records()
+	vaults, vaultsErr := r.parts.Vaults.Store.List()
+	for uid, written := range vaults {
+		if written.After(records[uid]) {
+			records[uid] = written
+		}
+	}
+	return records, errors.Join(recordsErr, vaultsErr)
 }

@@ -2,7 +2,7 @@ package subjects
 
 import (
 	"fastlet-egress/internal/budget"
-	"fastlet-egress/internal/policy"
+	"fastlet-egress/subjects/state"
 )
 
 // A policy of a few rules fits the minimum, so a new sandbox and a lockdown can
@@ -16,19 +16,27 @@ func newPolicyQuota(account *budget.Account) *budget.MemoryQuota {
 	return budget.NewMemoryQuota(account, minimumPolicyBytes, guaranteedPolicyBytes, 0)
 }
 
-// reserveMemory charges for a policy that a subject is about to get. Call settleCharge afterwards.
-func (r *Registry) reserveMemory(uid string, p *policy.Policy) error {
-	if err := r.memory.Raise(uid, r.parts.SubjectCost(p)); err != nil {
-		return refuse(ErrConflict, "the subject and its policy do not fit: %v", err)
+func (r *Registry) costOf(s *state.Registration) budget.Cost {
+	cost := r.parts.SubjectCost(s.Policy)
+	if s.Vault.Current != nil {
+		cost.Heap += budget.Bytes(s.Vault.Current.HeapBytes())
+	}
+	return cost
+}
+
+// reserveMemory charges for the policy and vault that a subject is about to have. Call settleCharge afterwards.
+func (r *Registry) reserveMemory(next *state.Registration) error {
+	if err := r.memory.Raise(next.UID, r.costOf(next)); err != nil {
+		return refuse(ErrConflict, "the subject, its policy and its vault do not fit: %v", err)
 	}
 	return nil
 }
 
-// settleCharge makes a subject's charge that of the policy that it has now. It needs the key lock.
+// settleCharge makes a subject's charge that of what it has now. It needs the key lock.
 func (r *Registry) settleCharge(uid string) {
 	var cost budget.Cost
 	if s := r.view().Subject(uid); s != nil {
-		cost = r.parts.SubjectCost(s.Policy)
+		cost = r.costOf(&s.Registration)
 	}
 	r.memory.Set(uid, cost)
 }

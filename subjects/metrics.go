@@ -30,6 +30,8 @@ func registerMetrics(registerer prometheus.Registerer, r *Registry) {
 		addresses, _ := s.Book.Size()
 		return addresses
 	})
+	with.NewGaugeFunc(prometheus.GaugeOpts{Name: "egress_vaults_degraded", Help: "Subjects whose stored vault is not in force."},
+		func() float64 { return float64(len(r.DegradedVaults())) })
 	with.NewGaugeFunc(prometheus.GaugeOpts{Name: "egress_subjects_degraded", Help: "Subjects denied by default because their policy could not be read."},
 		func() float64 { return float64(len(r.Degraded())) })
 }

@@ -1,6 +1,7 @@
 package subjects
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 
@@ -18,7 +19,7 @@ type Revision struct {
 	Ended int
 }
 
-// Target is the subject of a policy request.
+// Target is the subject of a request for a policy or a vault.
 type Target struct {
 	UID string
 
@@ -32,10 +33,15 @@ func (t Target) check(s *state.Subject) error {
 		return refuse(ErrNotFound, "there is no subject %q", t.UID)
 	case t.Incarnation != "" && t.Incarnation != s.Incarnation:
 		return refuse(ErrPrecondition, "the sandbox has another incarnation")
-	case s.Sealed:
-		return refuse(ErrConflict, "the policy is sealed for a snapshot")
 	}
 	return nil
+}
+
+func (t Target) checkPolicy(s *state.Subject) error {
+	if err := t.check(s); err != nil || !s.Sealed {
+		return err
+	}
+	return refuse(ErrConflict, "the policy is sealed for a snapshot")
 }
 
 var errNoPolicy = refuse(ErrNotFound, "the subject has no policy")
@@ -43,7 +49,7 @@ var errNoPolicy = refuse(ErrNotFound, "the subject has no policy")
 // Policy returns a subject's own policy, without the operator's rules.
 func (r *Registry) Policy(t Target) (Revision, error) {
 	s := r.view().Subject(t.UID)
-	if err := t.check(s); err != nil {
+	if err := t.checkPolicy(s); err != nil {
 		return Revision{}, err
 	}
 	if s.Policy == nil {
@@ -69,7 +75,7 @@ type Replacement struct {
 // Replace stores and enforces a policy. A subject that is not active keeps it for when it is.
 func (r *Registry) Replace(ctx context.Context, t Target, with Replacement) (now Revision, created bool, err error) {
 	err = r.withSubject(ctx, t.UID, func(s *state.Subject) error {
-		if err := t.check(s); err != nil {
+		if err := t.checkPolicy(s); err != nil {
 			return err
 		}
 		switch created = s.Policy == nil; {
@@ -83,7 +89,7 @@ func (r *Registry) Replace(ctx context.Context, t Target, with Replacement) (now
 		}
 		p, err := r.resolve(with.Policy)
 		if err == nil {
-			err = p.CheckReplaces(s.Policy)
+			err = cmp.Or(p.CheckReplaces(s.Policy), r.checkBoundHosts(s, p))
 		}
 		if err != nil {
 			return refuse(ErrInvalid, "policy: %v", err)
@@ -109,7 +115,21 @@ func (r *Registry) resolve(p *policy.Policy) (*policy.Policy, error) {
 	if err != nil {
 		return nil, err
 	}
-	return p, r.view().Rules(p).CheckServers()
+	rules := r.view().Rules(p)
+	return p, cmp.Or(rules.CheckServers(), rules.CheckHTTPPorts())
+}
+
+// checkBoundHosts refuses a sidecar's policy that denies a host of its vault, as OpenSandbox's
+// sidecar does. Behind a Fastlet the policy wins, and the binding then has no effect.
+func (r *Registry) checkBoundHosts(s *state.Subject, p *policy.Policy) error {
+	v := r.view()
+	if !v.Pod.Sidecar || s.Vault.Current == nil {
+		return nil
+	}
+	if _, err := s.Vault.Current.CheckPolicy(v.Rules(p)); err != nil {
+		return fmt.Errorf("it conflicts with the credential vault: %w", err)
+	}
+	return nil
 }
 
 // resolveConfig returns the policy of the tenant config that p names, or else p.

@@ -74,6 +74,7 @@ type Configs interface {
 type Parts struct {
 	Enforcer Enforcer
 	Store    *store.Store
+	Vaults   VaultConfig
 	Relays   Relays
 	Configs  Configs
 

@@ -20,7 +20,7 @@ type Transfer struct {
 
 // transfer runs do on a checked path, with a subject that is absent or under the right fence.
 func (r *Registry) transfer(ctx context.Context, t Transfer, do func(*state.Subject, store.Snapshot) error) error {
-	snapshot, err := store.NewSnapshot(t.Path, r.cfg.StateDir)
+	snapshot, err := store.NewSnapshot(t.Path, r.cfg.StateDir, r.parts.Vaults.Dir)
 	if err != nil {
 		return refuse(ErrInvalid, "%v", err)
 	}
@@ -64,11 +64,6 @@ func (r *Registry) recordOf(s *state.Subject, t Transfer) state.Record {
 		return s.Record
 	}
 	return r.waitingRecord(t.UID, t.Fence)
-}
-
-// ExportNothing clears a snapshot's path, which tells the Fastlet that there is nothing to carry.
-func (r *Registry) ExportNothing(ctx context.Context, t Transfer) error {
-	return r.transfer(ctx, t, func(_ *state.Subject, snapshot store.Snapshot) error { return snapshot.Clear() })
 }
 
 // Import takes a subject's policy from a snapshot and unseals it. It may come

@@ -39,15 +39,16 @@ type daemon struct {
 	metrics *prometheus.Registry
 	memory  *budget.Budget
 
-	table    *nft.Table
-	guarded  *guardedTable
-	hadTable bool
-	store    *store.Store
-	configs  *configs.Set
-	fleet    configs.FleetParser
-	events   *events.Stream
-	resolver *resolver.Resolver
-	search   []policy.Name
+	table     *nft.Table
+	guarded   *guardedTable
+	hadTable  bool
+	store     *store.Store
+	configs   *configs.Set
+	fleet     configs.FleetParser
+	events    *events.Stream
+	resolver  *resolver.Resolver
+	search    []policy.Name
+	authority authorityParts
 
 	leaseQuota *leases.Quota
 	enforcer   *enforce.Enforcer
@@ -104,12 +105,13 @@ func (d *daemon) open() error {
 		d.log.Warn(warning)
 	}
 	d.openBudget()
-	for _, step := range []func() error{d.bindHTTP, d.openState, d.openResolver, d.openEnforcer, d.openEvents, d.listenDNS, d.listenProxy} {
+	for _, step := range []func() error{
+		d.bindHTTP, d.openState, d.openInterception, d.openResolver, d.openEnforcer, d.openEvents, d.listenDNS, d.listenProxy, d.openRegistry,
+	} {
 		if err := step(); err != nil {
 			return err
 		}
 	}
-	d.openRegistry()
 	return nil
 }
 
@@ -134,7 +136,7 @@ func (d *daemon) openEnforcer() error {
 	}
 	d.leaseQuota = leases.NewQuota(d.memory.Account(budget.Leases))
 	pod := d.pod()
-	pod.SearchDomains = d.search
+	pod.SearchDomains, pod.Interception.HasCA = d.search, d.authority.ca != nil
 	d.guarded = newGuardedTable(d.table, d.log)
 	d.enforcer = enforce.New(enforce.Config{
 		Pod: pod, Scope: d.Scope, SlotInterface: d.SlotInterface, ProxyPort: proxyPort, LeaseGrace: d.LeaseGrace,
@@ -148,15 +150,20 @@ func (d *daemon) openEnforcer() error {
 	return nil
 }
 
-func (d *daemon) openRegistry() {
+func (d *daemon) openRegistry() error {
+	vaults, err := d.openVaults()
+	if err != nil {
+		return err
+	}
 	d.registry = subjects.New(subjects.Config{
 		PodPolicy: d.PodPolicy, WatchSlotPorts: d.Scope == nft.ScopeNode, StateDir: d.StateDir, StateInMemory: d.StateDir == "",
 		LeaseGrace: d.LeaseGrace, ReplayWindow: subjects.DefaultReplayWindow,
 	}, subjects.Parts{
-		Enforcer: d.enforcer, Store: d.store, Relays: d.proxy, Configs: d.configs, FindDevice: devices.Find, WatchDevices: d.watchDevices,
+		Enforcer: d.enforcer, Store: d.store, Vaults: vaults, Relays: d.proxy, Configs: d.configs, FindDevice: devices.Find, WatchDevices: d.watchDevices,
 		Memory: d.memory.Account(budget.Policies), SubjectCost: nft.SubjectCost, LeaseQuota: d.leaseQuota,
 		OnPolicy: d.refresher.DenyAllNames, OnDeparture: d.events.Forget, Metrics: d.metrics, Log: d.log,
 	})
+	return nil
 }
 
 // redirectedTo returns every address, since the kernel redirects a packet to the
@@ -214,8 +221,12 @@ func (d *daemon) start(ctx context.Context, parts *errgroup.Group) error {
 func (d *daemon) routes() http.Handler {
 	memory := d.memory.Account(budget.Requests)
 	if d.Profile == sidecar {
-		cfg := api.SidecarConfig{Token: d.Token, Mode: string(d.Mode), NamesOnly: d.Mode == modeDNS, MaxRules: d.MaxRules}
-		return api.Sidecar(cfg, d.registry, d.operatorRoutes, memory)
+		return api.Sidecar(api.SidecarConfig{
+			Token: d.Token, Mode: string(d.Mode), NamesOnly: d.Mode == modeDNS, MaxRules: d.MaxRules,
+			Intercepts: d.Intercept, SkipsVerification: d.InsecureOrigins, VaultRequiresTLS: d.VaultRequireTLS, TrustedProxies: d.VaultTrustedProxies,
+		}, d.registry, d.operatorRoutes, memory)
 	}
-	return api.FastSandbox(d.registry, d.configs, d.operatorRoutes, memory, d.log)
+	return api.FastSandbox(api.FastSandboxParts{
+		Registry: d.registry, Configs: d.configs, CAFingerprint: d.authority.fingerprint(), Operator: d.operatorRoutes, Memory: memory, Log: d.log,
+	})
 }

@@ -16,12 +16,16 @@ const dialTimeout = 10 * time.Second
 // server. In a sidecar they and their lookups pass our own rules, whatever the
 // workload's policy and the overlay say.
 func (d *daemon) dial(ctx context.Context, network, address string) (net.Conn, error) {
-	dialer := &net.Dialer{Timeout: dialTimeout}
-	if d.Profile == sidecar {
-		dialer.Control = d.markAndTrust
-		dialer.Resolver = &net.Resolver{PreferGo: true, Dial: d.dialUpstream}
-	}
+	dialer := d.dialer(d.markAndTrust)
 	return dialer.DialContext(ctx, network, address)
+}
+
+// dialer returns a dialer that, in a sidecar, prepares its sockets with control.
+func (d *daemon) dialer(control func(network, address string, socket syscall.RawConn) error) net.Dialer {
+	if d.Profile != sidecar {
+		return net.Dialer{Timeout: dialTimeout}
+	}
+	return net.Dialer{Timeout: dialTimeout, Control: control, Resolver: &net.Resolver{PreferGo: true, Dial: d.dialUpstream}}
 }
 
 // dialUpstream sends our own lookups where the workload's go. With DNS_UPSTREAM
@@ -33,13 +37,18 @@ func (d *daemon) dialUpstream(ctx context.Context, network, address string) (net
 	return (&net.Dialer{Control: d.markAndTrust}).DialContext(ctx, network, address)
 }
 
-func (d *daemon) markAndTrust(_, address string, socket syscall.RawConn) error {
+// markSocket exempts a socket from the workload's policy. The operator's rules still hold for it.
+func (d *daemon) markSocket(_, _ string, socket syscall.RawConn) (err error) {
+	closed := socket.Control(func(fd uintptr) {
+		err = syscall.SetsockoptInt(int(fd), syscall.SOL_SOCKET, syscall.SO_MARK, int(d.mark()))
+	})
+	return errors.Join(closed, err)
+}
+
+func (d *daemon) markAndTrust(network, address string, socket syscall.RawConn) error {
 	to, err := netip.ParseAddrPort(address)
 	if err != nil {
 		return err
 	}
-	controlErr := socket.Control(func(fd uintptr) {
-		err = syscall.SetsockoptInt(int(fd), syscall.SOL_SOCKET, syscall.SO_MARK, int(d.mark()))
-	})
-	return errors.Join(controlErr, err, d.enforcer.Trust(to))
+	return errors.Join(d.markSocket(network, address, socket), d.enforcer.Trust(to))
 }

@@ -13,7 +13,7 @@ import (
 // openState finds what earlier runs have stored.
 func (d *daemon) openState() error {
 	var files store.Files
-	files, err := store.OpenDisk(d.StateDir)
+	files, err := store.OpenDisk(d.StateDir, store.QuarantineFolder)
 	if err != nil && d.stateDirChosen {
 		return fmt.Errorf("%sPOLICY_DIR: %w", envPrefix, err)
 	} else if err != nil {

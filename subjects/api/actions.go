@@ -21,27 +21,43 @@ const maxListedUIDs = 100
 
 // fastSandbox serves the fast-sandbox profile.
 type fastSandbox struct {
-	registry   *subjects.Registry
-	instanceID string
-	log        *zap.Logger
-	refusals   *rate.Limiter // the Fastlet repeats a refused call every second, for ever
+	registry      *subjects.Registry
+	caFingerprint string
+	instanceID    string
+	log           *zap.Logger
+	refusals      *rate.Limiter // the Fastlet repeats a refused call every second, for ever
 }
 
-// FastSandbox returns the routes of the fast-sandbox profile. operator adds those of the commands.
-func FastSandbox(registry *subjects.Registry, tenants *configs.Set, operator func(*http.ServeMux), memory *budget.Account, log *zap.Logger) http.Handler {
-	s := &fastSandbox{registry, "egress-" + strings.ToLower(rand.Text()), log, rate.NewLimiter(1, 20)}
+// FastSandboxParts are what the routes of the fast-sandbox profile work with.
+type FastSandboxParts struct {
+	Registry *subjects.Registry
+	Configs  *configs.Set
+
+	// CAFingerprint is that of the certificate authority, or empty.
+	CAFingerprint string
+
+	// Operator adds the routes of the commands.
+	Operator func(*http.ServeMux)
+
+	Memory *budget.Account
+	Log    *zap.Logger
+}
+
+// FastSandbox returns the routes of the fast-sandbox profile.
+func FastSandbox(parts FastSandboxParts) http.Handler {
+	s := &fastSandbox{parts.Registry, parts.CAFingerprint, "egress-" + strings.ToLower(rand.Text()), parts.Log, rate.NewLimiter(1, 20)}
 	mux := http.NewServeMux()
 	mux.Handle("GET /_fastlet/v1/actions/status", handler(s.status))
 	mux.Handle("POST /_fastlet/v1/actions", handler(s.action))
-	mux.Handle("GET /healthz", probe(registry.Status, state.Enforcing))
+	mux.Handle("GET /healthz", probe(s.registry.Status, state.Enforcing, s.caFingerprint))
 	mux.Handle("GET /policy/{uid}", handler(s.getPolicy))
 	mux.Handle("PUT /policy/{uid}", handler(s.putPolicy))
 	mux.Handle("DELETE /policy/{uid}", handler(s.deletePolicy))
 	mux.Handle("/policy", http.RedirectHandler("/policy/", http.StatusPermanentRedirect))
-	configRoutes(mux, tenants)
-	refuseVault(mux)
-	operator(mux)
-	return checkPolicyPath(checkConfigPath(limitMemory(memory, mux)))
+	configRoutes(mux, parts.Configs)
+	s.vaultRoutes(mux)
+	parts.Operator(mux)
+	return checkSubjectPath(checkConfigPath(limitMemory(parts.Memory, mux)))
 }
 
 type status struct {
@@ -52,13 +68,24 @@ type status struct {
 	PolicyTransfer      bool     `json:"policyTransfer"`
 	TemplateStateExport bool     `json:"templateStateExport"`
 	DegradedPolicies    []string `json:"degradedPolicies,omitempty"`
+
+	VaultTransfer  bool     `json:"vaultTransfer,omitempty"`
+	DegradedVaults []string `json:"degradedVaults,omitempty"`
+	CAFingerprint  string   `json:"mitmCaFingerprint,omitempty"`
+	CADown         bool     `json:"mitmCaDown,omitempty"`
+	CAError        string   `json:"mitmCaError,omitempty"`
 }
 
 func (s *fastSandbox) status(w http.ResponseWriter, _ *http.Request) error {
-	degraded := s.registry.Degraded()
+	first := func(uids []string) []string { return uids[:min(len(uids), maxListedUIDs)] }
+	vaults := s.registry.Vaults()
 	now := status{
 		APIVersion: ActionsVersion, Ready: true, InstanceID: s.instanceID, PolicyTransfer: true, TemplateStateExport: true,
-		DegradedPolicies: degraded[:min(len(degraded), maxListedUIDs)],
+		DegradedPolicies: first(s.registry.Degraded()), DegradedVaults: first(s.registry.DegradedVaults()),
+		VaultTransfer: vaults.Dir != "", CAFingerprint: s.caFingerprint,
+	}
+	if err := vaults.CheckCA(); err != nil {
+		now.CADown, now.CAError = true, oneLine(err.Error())
 	}
 	if err := s.registry.Status().Require(state.Serving); err != nil {
 		now.Ready, now.Message = false, oneLine(err.Error())
@@ -102,13 +129,13 @@ func (s *fastSandbox) perform(ctx context.Context, e *envelope) (warnings []stri
 	case removeBinding:
 		return nil, s.registry.Remove(e.Sandbox.UID, e.fence())
 	case policyExport:
-		return nil, s.registry.Export(ctx, e.transfer(), e.Snapshot.Seal == nil || *e.Snapshot.Seal)
+		return nil, s.registry.Export(ctx, e.transfer(), e.seals())
 	case policyImport:
 		return nil, s.registry.Import(ctx, e.transfer())
 	case vaultExport:
-		return nil, s.registry.ExportNothing(ctx, e.transfer())
+		return nil, s.registry.Vaults().Export(ctx, e.transfer(), e.seals())
 	case vaultImport:
-		return nil, refuse(http.StatusNotImplemented, "this egress has no credential vault")
+		return nil, s.registry.Vaults().Import(ctx, e.transfer())
 	}
 	return nil, Invalid("operation: %s is not an operation of %s", policy.Quote(string(e.Operation)), ActionsVersion)
 }

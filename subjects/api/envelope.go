@@ -163,6 +163,8 @@ func (n network) parse() (slot state.Network, err error) {
 	return slot, slot.Check()
 }
 
+func (e *envelope) seals() bool { return e.Snapshot.Seal == nil || *e.Snapshot.Seal }
+
 func (e *envelope) transfer() subjects.Transfer {
 	return subjects.Transfer{UID: e.Sandbox.UID, Fence: e.fence(), Path: e.Snapshot.Path}
 }

@@ -62,7 +62,7 @@ func statusOf(err error) int {
 		return http.StatusConflict
 	case errors.Is(err, subjects.ErrPrecondition):
 		return http.StatusPreconditionFailed
-	case errors.Is(err, state.ErrStopping), errors.Is(err, context.Canceled), errors.Is(err, context.DeadlineExceeded):
+	case errors.Is(err, subjects.ErrUnavailable), errors.Is(err, state.ErrStopping), errors.Is(err, context.Canceled), errors.Is(err, context.DeadlineExceeded):
 		return http.StatusServiceUnavailable
 	}
 	return http.StatusInternalServerError
@@ -89,15 +89,23 @@ func readBody(w http.ResponseWriter, r *http.Request) ([]byte, error) {
 	return nil, Invalid("a body has at most %d bytes", maxBodySize)
 }
 
-func readJSON[T any](w http.ResponseWriter, r *http.Request, fields policy.Fields) (value T, err error) {
+// parseBody answers any error of parse with 400.
+func parseBody[T any](w http.ResponseWriter, r *http.Request, parse func([]byte) (T, error)) (value T, err error) {
 	body, err := readBody(w, r)
 	if err != nil {
 		return value, err
 	}
-	if err := policy.DecodeJSON(body, &value, fields); err != nil {
+	if value, err = parse(body); err != nil {
 		return value, Invalid("%w", err)
 	}
 	return value, nil
+}
+
+func readJSON[T any](w http.ResponseWriter, r *http.Request, fields policy.Fields) (T, error) {
+	return parseBody(w, r, func(body []byte) (value T, err error) {
+		err = policy.DecodeJSON(body, &value, fields)
+		return value, err
+	})
 }
 
 // reply always returns nil: once the status is out, a failure has nobody to go to.
@@ -129,13 +137,4 @@ func dropEstablished(r *http.Request) (bool, error) {
 		return false, Invalid("dropEstablished: %w", err)
 	}
 	return drop, nil
-}
-
-// refuseVault answers the routes of OpenSandbox's credential vault.
-func refuseVault(mux *http.ServeMux) {
-	for _, path := range []string{"/vault/", "/credential-vault", "/credential-vault/"} {
-		mux.Handle(path, handler(func(http.ResponseWriter, *http.Request) error {
-			return refuse(http.StatusNotImplemented, "this egress has no credential vault")
-		}))
-	}
 }

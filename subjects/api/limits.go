@@ -107,6 +107,8 @@ func heapOf(r *http.Request) budget.Bytes {
 		return heapPerBodyByte * budget.Bytes(min(r.ContentLength, maxBodySize))
 	case strings.HasPrefix(path, "/_egress/") && !strings.HasSuffix(path, "/explain"):
 		return 4 * budget.MiB // a list of subjects, leases or events
+	case strings.HasPrefix(path, "/vault/"), strings.HasPrefix(path, "/credential-vault"):
+		return 3 * budget.MiB
 	case strings.HasPrefix(path, "/policy"), strings.HasPrefix(path, "/sandbox-configs"):
 		return 512 * budget.KiB
 	}

@@ -24,22 +24,23 @@ func Metrics(metrics prometheus.Gatherer, attributes map[string]string, status f
 		ErrorHandling: promhttp.ContinueOnError, MaxRequestsInFlight: maxScrapes,
 		DisableCompression: true, // a gzip writer takes more memory than the page
 	}))
-	mux.Handle("GET /healthz", probe(status, state.Enforcing))
-	mux.Handle("GET /readyz", probe(status, state.Ready))
+	mux.Handle("GET /healthz", probe(status, state.Enforcing, ""))
+	mux.Handle("GET /readyz", probe(status, state.Ready, ""))
 	return mux
 }
 
 // probe answers a health check that asks for a level.
-func probe(status func() state.Status, level state.Level) http.Handler {
+func probe(status func() state.Status, level state.Level, caFingerprint string) http.Handler {
 	type health struct {
-		Status  string `json:"status"`
-		Message string `json:"message,omitempty"`
+		Status        string `json:"status"`
+		Message       string `json:"message,omitempty"`
+		CAFingerprint string `json:"mitmCaFingerprint,omitempty"`
 	}
 	return handler(func(w http.ResponseWriter, _ *http.Request) error {
 		if err := status().Require(level); err != nil {
-			return reply(w, http.StatusServiceUnavailable, health{"policy-unhealthy", oneLine(err.Error())})
+			return reply(w, http.StatusServiceUnavailable, health{Status: "policy-unhealthy", Message: oneLine(err.Error())})
 		}
-		return reply(w, http.StatusOK, health{Status: "ok"})
+		return reply(w, http.StatusOK, health{Status: "ok", CAFingerprint: caFingerprint})
 	})
 }
 

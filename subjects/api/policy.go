@@ -9,21 +9,24 @@ import (
 	"fastlet-egress/subjects"
 )
 
-// checkPolicyPath sees the UID before the mux does, which would answer "." and
+// checkSubjectPath sees the UID before the mux does, which would answer "." and
 // ".." with a redirect. The Fastlet relays whatever path its caller chose, and
 // vouches only for the UID in the header.
-func checkPolicyPath(next http.Handler) http.Handler {
+func checkSubjectPath(next http.Handler) http.Handler {
 	return handler(func(w http.ResponseWriter, r *http.Request) error {
-		uid, isPolicy := strings.CutPrefix(r.URL.Path, "/policy/")
-		if err := checkUID(uid); isPolicy && err != nil {
+		uid, hasUID := strings.CutPrefix(r.URL.Path, "/policy/")
+		if !hasUID {
+			uid, hasUID = strings.CutPrefix(r.URL.Path, "/vault/")
+		}
+		if err := checkUID(uid); hasUID && err != nil {
 			return Invalid("uid: %w", err)
 		}
 		for _, verified := range r.Header.Values("X-Sandbox-Uid") {
-			if isPolicy && verified != uid {
+			if hasUID && verified != uid {
 				return refuse(http.StatusForbidden, "X-Sandbox-Uid names another subject than the path")
 			}
-			if !isPolicy && !openToRelays(r.URL.Path) {
-				return refuse(http.StatusForbidden, "a request that is relayed for a sandbox may only concern its policy")
+			if !hasUID && !openToRelays(r.URL.Path) {
+				return refuse(http.StatusForbidden, "a request that is relayed for a sandbox may only concern its policy or its vault")
 			}
 		}
 		next.ServeHTTP(w, r)
@@ -31,10 +34,10 @@ func checkPolicyPath(next http.Handler) http.Handler {
 	})
 }
 
-// openToRelays keeps a sandbox's owner from the routes of the Fastlet and the
-// operator, such as the one that ends a quarantine.
+// openToRelays keeps a sandbox's owner from the routes of the Fastlet and the operator, such as
+// the one that ends a quarantine. OpenSandbox's server tries the last two, and expects 404 here.
 func openToRelays(path string) bool {
-	return path == "/policy" || path == "/healthz" || strings.HasPrefix(path, "/vault/") || strings.HasPrefix(path, "/credential-vault")
+	return path == "/policy" || path == "/healthz" || strings.HasPrefix(path, "/vault-state/") || strings.HasPrefix(path, "/credential-vault")
 }
 
 func targetOf(r *http.Request) subjects.Target {

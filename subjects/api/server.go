@@ -55,6 +55,9 @@ func listen(address string, connections *connections, log *zap.Logger) (*Server,
 	return &Server{listener: listener, connections: connections, log: log, opened: make(chan struct{})}, nil
 }
 
+// Port is the port that the server is bound to.
+func (s *Server) Port() uint16 { return s.listener.Addr().(*net.TCPAddr).AddrPort().Port() }
+
 // Open gives the server its routes, once. Until then, every request gets 503.
 func (s *Server) Open(routes http.Handler) {
 	s.routes = routes

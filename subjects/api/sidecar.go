@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"errors"
 	"net/http"
+	"net/netip"
 	"sync"
 
 	"fastlet-egress/internal/budget"
@@ -24,6 +25,13 @@ type SidecarConfig struct {
 	Mode      string // as replies show it
 	NamesOnly bool   // nothing but DNS is enforced
 	MaxRules  int    // zero is no limit of its own
+
+	Intercepts        bool // a vault's credentials are put into requests
+	SkipsVerification bool // origins' certificates are not checked
+
+	// VaultRequiresTLS refuses a vault that has crossed a network in plain text. TrustedProxies may vouch that it has not.
+	VaultRequiresTLS bool
+	TrustedProxies   []netip.Prefix
 }
 
 type sidecar struct {
@@ -44,10 +52,13 @@ func Sidecar(cfg SidecarConfig, registry *subjects.Registry, operator func(*http
 	mux.Handle("PUT /policy", s.write(replacePolicy))
 	mux.Handle("PATCH /policy", s.write(prependRules))
 	mux.Handle("DELETE /policy", s.write(removeTargets))
-	refuseVault(mux)
+	s.vaultRoutes(mux)
 	operator(mux)
 	limited := limitMemory(memory, mux)
 	return handler(func(w http.ResponseWriter, r *http.Request) error {
+		if r.URL.Path == activeVaultPath {
+			return refuse(http.StatusForbidden, "forbidden")
+		}
 		if r.URL.Path != "/healthz" && !s.authorised(r) {
 			return refuse(http.StatusUnauthorized, "unauthorized")
 		}

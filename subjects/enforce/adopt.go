@@ -1,6 +1,7 @@
 package enforce
 
 import (
+	"cmp"
 	"fmt"
 	"math/rand/v2"
 	"net/netip"
@@ -49,7 +50,8 @@ func (e *Enforcer) Adopt(overlay *policy.Overlay, stored Stored) (err error) {
 		switch {
 		case d.Pod.Sidecar && left == nil:
 			// Only a first start checks this. A reload may have forbidden a server since, and that must not stop a restart.
-			if err := d.Rules(recorded.Policy).CheckServers(); err != nil {
+			rules := d.Rules(recorded.Policy)
+			if err := cmp.Or(rules.CheckServers(), rules.CheckHTTPPorts()); err != nil {
 				return fmt.Errorf("the policy in OPENSANDBOX_EGRESS_RULES or POLICY_FILE: %w", err)
 			}
 		case d.Pod.Sidecar:

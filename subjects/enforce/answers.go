@@ -17,7 +17,7 @@ import (
 func (e *Enforcer) Leased(asker policy.Subject, answer leases.Answer) bool {
 	v := e.View()
 	s := v.StillActive(asker)
-	return s != nil && v.Rules(s.Policy) == asker.Rules && e.writer.health.status().Level >= state.Enforcing &&
+	return s != nil && v.RulesOf(s) == asker.Rules && e.writer.health.status().Level >= state.Enforcing &&
 		s.Book.Covers(asker.Rules, answer, time.Now())
 }
 
@@ -82,7 +82,7 @@ func (p *planner) admit(v *state.View, group *answerGroup) step {
 	if s == nil {
 		return step{}
 	}
-	rules, now := v.Rules(s.Policy), time.Now()
+	rules, now := v.RulesOf(s), time.Now()
 	var answers []leases.Answer
 	var outcomes []*leases.Outcome
 	for i, answer := range group.answers {

@@ -31,7 +31,8 @@ func kernelSubject(v *state.View, s *state.Subject) nft.Subject {
 		Fingerprint: fingerprintOf(&s.Registration, v.Overlay).String(),
 	}
 	if s.Active() {
-		k.Policy, k.Proxied, k.Generation = s.Policy, v.Rules(s.Policy).Proxied(), nft.Generation(s.Generation)
+		rules := v.RulesOf(s)
+		k.Policy, k.Proxied, k.Intercepted, k.Generation = s.Policy, rules.Proxied(), rules.Intercepted(), nft.Generation(s.Generation)
 	}
 	return k
 }

@@ -30,7 +30,7 @@ func (e *Enforcer) renewLeases(ctx context.Context) {
 				if s == nil {
 					return step{}, nil
 				}
-				return e.planner.leaseStep(s, s.Book.Renew(now.Rules(s.Policy), used, seen, time.Now())), nil
+				return e.planner.leaseStep(s, s.Book.Renew(now.RulesOf(s), used, seen, time.Now())), nil
 			}})
 		}
 		_ = e.writer.queue.do(jobs...) // the writer reports a failure, and the next period tries again

@@ -22,6 +22,7 @@ import (
 	"fastlet-egress/subjects/leases"
 	"fastlet-egress/subjects/state"
 	"fastlet-egress/subjects/store"
+	"fastlet-egress/subjects/vault"
 	"fastlet-egress/verify/isolate"
 	"fastlet-egress/verify/lab"
 )
@@ -83,6 +84,7 @@ func (r *rig) start() {
 	})
 	registry := subjects.New(subjects.Config{LeaseGrace: time.Minute, ReplayWindow: time.Hour}, subjects.Parts{
 		Enforcer: enforcer, Store: store.New(faultyFiles{r.disk, &r.faults}), Relays: outside{}, Configs: outside{},
+		Vaults:      subjects.VaultConfig{Store: vault.NewStore(&store.Memory{})},
 		SubjectCost: nft.SubjectCost, LeaseQuota: quota,
 		FindDevice: devices.Find, WatchDevices: devices.Watch, OnPolicy: func(string) {}, OnDeparture: func(string) {}, Metrics: metrics, Log: zap.NewNop(),
 	})

@@ -93,7 +93,7 @@ func (p *planner) rework(v *state.View, s *state.Subject, rejudge bool, mode lea
 		mode, s.Generation = leases.Rejudge, p.generations.after(s.Generation)
 	}
 	var edit leases.Edit
-	s.Book, edit = s.Book.Rework(v.Rules(s.Policy), mode, time.Now())
+	s.Book, edit = s.Book.Rework(v.RulesOf(s), mode, time.Now())
 	return p.leaseStep(s, edit)
 }
 

@@ -183,7 +183,7 @@ func (s *sweeper) judge(v *state.View, flow nft.Flow, now time.Time) nft.FlowEdi
 		// On a node, other software may use the same bits of the mark.
 		return nft.FlowEdit{End: s.cfg.Scope != nft.ScopeNode || v.InSlotNets(flow.Source)}
 	}
-	current, rules := nft.Generation(subject.Generation), v.Rules(subject.Policy)
+	current, rules := nft.Generation(subject.Generation), v.RulesOf(subject)
 	switch {
 	case flow.Generation == current:
 		return nft.FlowEdit{}

@@ -86,7 +86,7 @@ func (d Drops) eventOf(sample nft.Sample) events.Event {
 	}
 	flow := policy.Flow{Addr: sample.Destination.Addr(), TCP: sample.Protocol == unix.IPPROTO_TCP, Port: sample.Destination.Port()}
 	event.Name, _ = s.Book.Name(flow.Addr)
-	rules := v.Rules(s.Policy)
+	rules := v.RulesOf(s)
 	if name, dropped := s.Book.DroppedByReload(rules, flow, now); dropped {
 		event.Name, event.Error = name, "a reload of the operator's rules dropped its lease; the client has to look the name up again"
 	}

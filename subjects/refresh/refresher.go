@@ -89,7 +89,7 @@ func (r *Refresher) findIdleLeases(ctx context.Context) {
 			if !s.Active() {
 				continue
 			}
-			for _, question := range s.Book.DueForRefresh(v.Rules(s.Policy), time.Now()) {
+			for _, question := range s.Book.DueForRefresh(v.RulesOf(s), time.Now()) {
 				r.queue.add(request{s.UID, keepLease, question})
 			}
 		}
@@ -103,7 +103,7 @@ func (r *Refresher) serve(ctx context.Context, req request) {
 		return
 	}
 	// The rules may have changed while the request waited, and a name that they deny must reach no resolver.
-	switch rules := v.Rules(s.Policy); {
+	switch rules := v.RulesOf(s); {
 	case req.purpose == denyAll:
 		for _, name := range rules.BlockedNames() {
 			r.addName(req.uid, denyUnasked, name)

@@ -1,6 +1,9 @@
 package state
 
-import "fastlet-egress/subjects/leases"
+import (
+	"fastlet-egress/internal/credentials"
+	"fastlet-egress/subjects/leases"
+)
 
 // PodUID is the one subject of a sidecar. Its address is 0.0.0.0, which stands
 // for all of the pod's addresses.
@@ -20,10 +23,32 @@ type Registration struct {
 
 	PeerMAC     MAC // of the sandbox's end of the veth
 	Quarantined bool
+	Vault       Vault
 
 	// AwaitsReplay is set from adoption until the Fastlet confirms the subject.
 	AwaitsReplay bool
 }
+
+// Vault is what is known of a subject's credential vault.
+type Vault struct {
+	Current *credentials.Vault // nil if there is none
+	Sealed  bool               // from the export for a pause until the import that resumes the sandbox
+	Fault   VaultFault
+}
+
+// VaultFault says why a stored vault is not in force.
+type VaultFault uint8
+
+// The faults.
+const (
+	NoVaultFault VaultFault = iota
+
+	// VaultDegraded means that the record was corrupt or was refused. The next write replaces it.
+	VaultDegraded
+
+	// VaultUnreadable means that the disk failed or the format is a later one. The record is left as it is.
+	VaultUnreadable
+)
 
 // Active reports whether the subject's policy is to be in force.
 func (r *Registration) Active() bool { return r.Ready && r.Policy != nil && !r.Quarantined }

@@ -10,6 +10,7 @@ import (
 	"slices"
 	"time"
 
+	"fastlet-egress/internal/credentials"
 	"fastlet-egress/internal/policy"
 )
 
@@ -77,9 +78,18 @@ func (v *View) Rules(p *policy.Policy) policy.Evaluator {
 	return policy.Evaluator{Pod: v.Pod, Overlay: v.Overlay, Policy: p}
 }
 
+// RulesOf returns the evaluator for a subject, which also knows the hosts that its vault binds.
+func (v *View) RulesOf(s *Subject) policy.Evaluator {
+	rules := v.Rules(s.Policy)
+	if v.Pod.Interception.Enabled && s.Vault.Current.HasBindings() {
+		rules.Vault = s.Vault.Current
+	}
+	return rules
+}
+
 // Public returns an active subject as DNS and the proxy see it.
 func (v *View) Public(s *Subject) policy.Subject {
-	return policy.Subject{UID: s.UID, Addr: s.Network.Addr, Activation: s.Activation, Rules: v.Rules(s.Policy)}
+	return policy.Subject{UID: s.UID, Addr: s.Network.Addr, Activation: s.Activation, Rules: v.RulesOf(s)}
 }
 
 // StillActive finds a subject again, or returns nil if it has been closed since.
@@ -130,6 +140,15 @@ func (current Views) Lease(of policy.Subject, addr netip.Addr) policy.Lease {
 func (current Views) LeasedNames(of policy.Subject, addr netip.Addr) []policy.Name {
 	if s := current().StillActive(of); s != nil {
 		return s.Book.LeasedNames(of.Rules, addr, time.Now())
+	}
+	return nil
+}
+
+// Vault returns a subject's vault as it is now, or nil if it has none or interception is off.
+func (current Views) Vault(of policy.Subject) *credentials.Vault {
+	v := current()
+	if s := v.StillActive(of); s != nil && v.Pod.Interception.Enabled {
+		return s.Vault.Current
 	}
 	return nil
 }

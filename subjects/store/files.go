@@ -48,9 +48,9 @@ type Disk struct{ dir string }
 
 const scratchFolder = "tmp"
 
-// OpenDisk makes the folder if need be, and fails unless it can be written to.
+// OpenDisk makes dir and the folders in it if need be, and fails unless it can be written to.
 // A disk that is merely full is no failure: what is stored must still be adopted.
-func OpenDisk(dir string) (*Disk, error) {
+func OpenDisk(dir string, folders ...string) (*Disk, error) {
 	const writable = 2 // W_OK
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return nil, err
@@ -60,7 +60,7 @@ func OpenDisk(dir string) (*Disk, error) {
 	}
 	d := &Disk{dir}
 	// A folder takes a block, so these could not be made once the disk is full.
-	for _, folder := range []string{scratchFolder, quarantineFolder} {
+	for _, folder := range append(folders, scratchFolder) {
 		_ = os.Mkdir(filepath.Join(dir, folder), 0o700) // Write tries again
 	}
 	leftovers, err := d.List(scratchFolder)

@@ -21,15 +21,16 @@ var ErrBadPath = errors.New("snapshot.path")
 type Snapshot struct{ path string }
 
 // NewSnapshot checks a path that a caller chose. It must be absolute, outside
-// stateDir, and either missing or a regular file.
-func NewSnapshot(path, stateDir string) (Snapshot, error) {
+// the state folders, and either missing or a regular file.
+func NewSnapshot(path string, stateDirs ...string) (Snapshot, error) {
 	refuse := func(why string) (Snapshot, error) { return Snapshot{}, fmt.Errorf("%w: %s", ErrBadPath, why) }
+	holdsPath := func(dir string) bool { return dir != "" && strings.HasPrefix(resolve(path)+"/", resolve(dir)+"/") }
 	switch {
 	case !filepath.IsAbs(path) || strings.ContainsRune(path, 0):
 		return refuse("want an absolute path")
 	case slices.Contains(strings.Split(path, "/"), ".."):
 		return refuse(`must not contain ".."`)
-	case stateDir != "" && strings.HasPrefix(resolve(path)+"/", resolve(stateDir)+"/"):
+	case slices.ContainsFunc(stateDirs, holdsPath):
 		return refuse("must lie outside the state folder")
 	}
 	path = filepath.Clean(path) // a final slash would hide from Lstat what is there
@@ -57,6 +58,11 @@ func (s Snapshot) Write(record state.Portable) error {
 	if err != nil {
 		return err
 	}
+	return s.WriteBytes(data)
+}
+
+// WriteBytes replaces the file. Only its owner can read it.
+func (s Snapshot) WriteBytes(data []byte) error {
 	folder := filepath.Dir(s.path)
 	if err := os.MkdirAll(folder, 0o750); err != nil {
 		return err
@@ -69,12 +75,19 @@ func (s Snapshot) Clear() error { return ignoreMissing(os.Remove(s.path)) }
 
 // Read returns the record, fs.ErrNotExist, ErrUnreadable, or a failure of the disk.
 func (s Snapshot) Read() (state.Portable, error) {
-	data, err := readRegular(s.path, maxSnapshotSize)
-	if errors.Is(err, errTooLarge) || errors.Is(err, errNotRegular) {
-		return state.Portable{}, fmt.Errorf("%w: %w", ErrUnreadable, err)
-	} else if err != nil {
+	data, err := s.ReadBytes(maxSnapshotSize)
+	if err != nil {
 		return state.Portable{}, err
 	}
 	record, err := decodeRecord(data)
 	return record.Portable, err
+}
+
+// ReadBytes returns the file, or an error as Read does.
+func (s Snapshot) ReadBytes(limit int64) ([]byte, error) {
+	data, err := readRegular(s.path, limit)
+	if errors.Is(err, errTooLarge) || errors.Is(err, errNotRegular) {
+		return nil, fmt.Errorf("%w: %w", ErrUnreadable, err)
+	}
+	return data, err
 }

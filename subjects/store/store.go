@@ -19,12 +19,14 @@ import (
 
 const (
 	booksFolder      = "leases"
-	quarantineFolder = "quarantine"
 	unreadableFolder = "unreadable"
 	extension        = ".json"
 
 	quarantineMarker = `{"v":1}`
 )
+
+// QuarantineFolder holds the marker files. Have OpenDisk make it, so that a quarantine needs no free block.
+const QuarantineFolder = "quarantine"
 
 // Store is safe for concurrent use, but calls for one UID must not overlap.
 // A UID must be a valid file name.
@@ -123,13 +125,13 @@ func (s *Store) DeleteBook(uid string) error { return s.files.Remove(file(booksF
 // counts, so no damage to a record can lift a quarantine.
 func (s *Store) SetQuarantined(uid string, quarantined bool) error {
 	if !quarantined {
-		return s.files.Remove(file(quarantineFolder, uid))
+		return s.files.Remove(file(QuarantineFolder, uid))
 	}
-	if s.files.Write(file(quarantineFolder, uid), []byte(quarantineMarker), ProcessCrash) == nil {
+	if s.files.Write(file(QuarantineFolder, uid), []byte(quarantineMarker), ProcessCrash) == nil {
 		return nil
 	}
-	return s.files.Write(file(quarantineFolder, uid), nil, ProcessCrash) // an empty file fits on a full disk
+	return s.files.Write(file(QuarantineFolder, uid), nil, ProcessCrash) // an empty file fits on a full disk
 }
 
 // Quarantined lists the UIDs that have a marker file, and since when.
-func (s *Store) Quarantined() (map[string]time.Time, error) { return s.list(quarantineFolder) }
+func (s *Store) Quarantined() (map[string]time.Time, error) { return s.list(QuarantineFolder) }

@@ -105,7 +105,7 @@ func TestPolicyRouteGuards(t *testing.T) {
 	for path, allowed := range map[string]string{"/policy/a": "PUT", lab.ActionsPath: "POST", lab.StatusPath: "GET"} {
 		wantText(t, l.API.Call(http.MethodPatch, path, "[]").Want(http.StatusMethodNotAllowed).Header.Get("Allow"), allowed)
 	}
-	l.API.Get("/vault/a").Want(http.StatusNotImplemented)
+	l.API.Get("/vault/a").Want(http.StatusNotFound)
 	l.API.Get("/_fastlet/v2/actions/status").Want(http.StatusNotFound)
 }
 

@@ -202,7 +202,10 @@ func TestRestartAfterStateOrTableIsLost(t *testing.T) {
 	flows := openFlows(l, box, lab.Web)
 
 	l.Egress.Kill()
-	l.Nft("delete table inet " + lab.Table + "; delete table bridge " + lab.Table)
+	l.Nft("delete table inet " + lab.Table)
+	if !lab.Lacks("bridge") {
+		l.Nft("delete table bridge " + lab.Table)
+	}
 	sneaked := openFlows(l, box, lab.Other)
 	l.Egress.Start()
 	box.Activate(policy)

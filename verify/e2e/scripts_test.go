@@ -20,6 +20,7 @@ func TestLogTextsThatScriptsWaitFor(t *testing.T) {
 	wantText(t, l.Nft("list", "set", "inet", lab.Table, "subj_s_3b9d_71_deny_v4"), "10.0.0.0/8", "172.30.0.0/24", "169.254.169.254")
 	box.RemoveBinding().OK()
 
+	l.Egress.WaitLog("REMOVE_BINDING complete")
 	dir := regexp.QuoteMeta(l.ConfigMap.Dir)
 	for _, text := range []string{
 		`always-deny rule\(s\) from ` + dir + `/deny\.always`,

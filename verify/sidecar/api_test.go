@@ -101,7 +101,7 @@ func TestRefusalsChangeNothing(t *testing.T) {
 	if got := s.call("OPTIONS", nil).Header.Get("Allow"); !strings.Contains(got, "PATCH") {
 		t.Errorf("Allow: %s", got)
 	}
-	s.API.Call(http.MethodPost, "/credential-vault", "{}").Want(http.StatusNotImplemented)
+	s.API.Call(http.MethodPost, "/credential-vault", "{}").Want(http.StatusPreconditionFailed)
 	s.API.Get(lab.StatusPath).Want(http.StatusNotFound)
 	s.hasPolicy(onlyGood)
 	s.Pod.Passes(lab.Web, 443)
@@ -185,7 +185,7 @@ func TestOpenSandboxSDK(t *testing.T) {
 	_, err = client.PatchPolicy(t.Context(), []opensandbox.NetworkRule{{Action: "permit", Target: "a.test"}})
 	fails(http.StatusBadRequest, err)
 	_, err = client.GetCredentialVault(t.Context())
-	fails(http.StatusNotImplemented, err)
+	fails(http.StatusNotFound, err)
 	_, err = opensandbox.NewEgressClient(url, "wrong", fromOutside).GetPolicy(t.Context())
 	fails(http.StatusUnauthorized, err)
 }

@@ -1,0 +1,75 @@
+package main
+
+import (
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/prometheus/client_golang/prometheus"
+	"go.uber.org/zap"
+
+	"fastlet-egress/internal/budget"
+	"fastlet-egress/internal/credentials"
+	"fastlet-egress/internal/policy"
+	"fastlet-egress/subjects"
+	"fastlet-egress/subjects/store"
+	"fastlet-egress/subjects/vault"
+)
+
+// openInterception loads the CA, if interception is on.
+func (d *daemon) openInterception() error {
+	if !d.Intercept {
+		return nil
+	}
+	d.authority = d.openAuthority(authoritySettings{d.CASeedDir, d.OriginTrustDir, d.OriginExtraCA})
+	expiry := prometheus.NewGauge(prometheus.GaugeOpts{Name: "egress_ca_expiry_timestamp_seconds", Help: "When the CA expires, or 0 if there is no usable one."})
+	if d.authority.ca != nil {
+		expiry.Set(float64(d.authority.ca.NotAfter().Unix()))
+	}
+	return d.metrics.Register(expiry)
+}
+
+func (a authorityParts) check() error {
+	if a.ca == nil {
+		return a.down
+	}
+	return a.ca.Check(time.Now())
+}
+
+func (a authorityParts) fingerprint() string {
+	if a.ca == nil {
+		return ""
+	}
+	return a.ca.Fingerprint()
+}
+
+func (d *daemon) openVaults() (subjects.VaultConfig, error) {
+	var files store.Files = &store.Memory{}
+	if d.VaultDir != "" {
+		var err error
+		if files, err = store.OpenDisk(d.VaultDir); err != nil {
+			return subjects.VaultConfig{}, fmt.Errorf("%sVAULT_DIR: %w", envPrefix, err)
+		}
+		if err := os.Chmod(d.VaultDir, 0o700); err != nil { // the kubelet opens an emptyDir to everybody
+			d.log.Warn("others can list the vaults' folder, though they cannot read its files", zap.Error(err))
+		}
+	}
+	exchanger, err := d.openExchanger()
+	return subjects.VaultConfig{
+		Store: vault.NewStore(files), Dir: d.VaultDir, CheckCA: d.authority.check,
+		Options: credentials.Options{RequireScopedMatch: d.RequireScopedMatch, SubjectName: d.SandboxID, Exchanger: exchanger},
+	}, err
+}
+
+func (d *daemon) openExchanger() (*credentials.Exchanger, error) {
+	cfg := d.Exchange
+	cfg.Pod = func() *policy.Pod { return d.views().Pod }
+	cfg.OwnPorts = []uint16{dnsPort, proxyPort, d.api.Port()}
+	if d.probes != nil {
+		cfg.OwnPorts = append(cfg.OwnPorts, d.probes.Port())
+	}
+	// A vault's author names the endpoint, so unlike the webhook it gets no way round the operator's rules.
+	cfg.Dialer = d.dialer(d.markSocket)
+	cfg.Memory = d.memory.Account(budget.Relays)
+	return credentials.NewExchanger(cfg, d.metrics, d.log)
+}
