@@ -19,12 +19,7 @@ import (
 	"fastlet-egress/internal/credentials"
 )
 
-const (
-	// attemptTimeout is how long an address of the proxy gets to accept, unless it is the last one.
-	attemptTimeout = 3 * time.Second
-
-	maxReplyBytes = 16 << 10
-)
+const maxReplyBytes = 16 << 10
 
 // Config describes the chained proxy.
 type Config struct {
@@ -35,9 +30,6 @@ type Config struct {
 	// Addrs returns the proxy's addresses, in the order to try them. *Addresses has such a method.
 	Addrs func() []netip.Addr
 }
-
-// DialFunc makes a TCP connection, with whatever mark and buffer sizes the caller needs.
-type DialFunc func(ctx context.Context, to netip.AddrPort) (*net.TCPConn, error)
 
 // Client opens tunnels. It is safe for concurrent use, and has no goroutines.
 type Client struct {
@@ -57,8 +49,13 @@ func NewClient(cfg Config) *Client {
 	return c
 }
 
-// UsesTLS reports whether Open returns a *tls.Conn.
-func (c *Client) UsesTLS() bool { return c.tls != nil }
+// Addrs returns where to connect, in the order to try.
+func (c *Client) Addrs() (addrs []netip.AddrPort) {
+	for _, addr := range c.cfg.Addrs() {
+		addrs = append(addrs, netip.AddrPortFrom(addr, c.cfg.Endpoint.Port))
+	}
+	return addrs
+}
 
 // RefusedError is a reply to CONNECT other than 2xx. It keeps none of the proxy's own words.
 type RefusedError struct{ Status int }
@@ -67,45 +64,23 @@ func (e RefusedError) Error() string {
 	return fmt.Sprintf("CONNECT was answered with %d %s", e.Status, http.StatusText(e.Status))
 }
 
-// Open returns a tunnel to target, which is a host and a port, with no byte of it read
-// yet. The tunnel is the *net.TCPConn that dial made or, for an https proxy, a *tls.Conn
-// on it. ctx bounds only the opening. After an error, every connection is closed.
-func (c *Client) Open(ctx context.Context, dial DialFunc, target string) (net.Conn, error) {
-	tcp, err := c.connect(ctx, dial)
-	if err != nil {
-		return nil, fmt.Errorf("chained proxy %s: %w", c.cfg.Endpoint, err)
-	}
-	var tunnel net.Conn = tcp
+// Tunnel asks for a tunnel to target, which is a host and a port, on a new connection to one
+// of Addrs. It returns conn itself or, for an https proxy, TLS over conn, with no byte of
+// the tunnel read yet. ctx bounds only this call. After an error, the caller must close conn.
+func (c *Client) Tunnel(ctx context.Context, conn net.Conn, target string) (net.Conn, error) {
+	tunnel := conn
 	if c.tls != nil {
-		tunnel = tls.Client(tcp, c.tls)
+		tunnel = tls.Client(conn, c.tls)
 	}
-	keepOpen := context.AfterFunc(ctx, func() { tcp.Close() })
-	err = c.request(tunnel, target)
-	if !keepOpen() {
+	stop := context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now()) }) // fails only if conn is closed already
+	err := c.request(tunnel, target)
+	if !stop() {
 		err = ctx.Err()
 	}
 	if err != nil {
-		tcp.Close()
-		return nil, fmt.Errorf("chained proxy %s: %w", c.cfg.Endpoint, err)
+		return nil, err
 	}
 	return tunnel, nil
-}
-
-func (c *Client) connect(ctx context.Context, dial DialFunc) (*net.TCPConn, error) {
-	addrs := c.cfg.Addrs()
-	if len(addrs) == 0 {
-		return nil, errors.New("it has no address")
-	}
-	last := len(addrs) - 1
-	for _, addr := range addrs[:last] {
-		attempt, cancel := context.WithTimeout(ctx, attemptTimeout)
-		conn, err := dial(attempt, netip.AddrPortFrom(addr, c.cfg.Endpoint.Port))
-		cancel()
-		if err == nil || ctx.Err() != nil {
-			return conn, err
-		}
-	}
-	return dial(ctx, netip.AddrPortFrom(addrs[last], c.cfg.Endpoint.Port))
 }
 
 func (c *Client) request(conn net.Conn, target string) error {
@@ -133,7 +108,7 @@ func (c *Client) request(conn net.Conn, target string) error {
 	}
 }
 
-var errNoReply = errors.New("it did not answer CONNECT with a complete HTTP reply")
+var errNoReply = errors.New("CONNECT was not answered with a complete HTTP reply")
 
 // readStatus reads one reply's head and not a byte more, since the origin's first bytes may follow at once.
 func readStatus(from io.Reader) (int, error) {

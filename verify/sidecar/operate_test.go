@@ -60,6 +60,7 @@ func TestTheWebhookPassesRulesThatDenyIt(t *testing.T) {
 
 func TestCommands(t *testing.T) {
 	t.Parallel()
+	lab.Needs(t, "log")
 	s := start(t, lab.DefaultDeny(lab.Allow("good.test"), lab.Allow(lab.Other6)), lab.Settings{"TOKEN": "secret"})
 	egress := func(status int, command string, mentions ...string) {
 		t.Helper()
