@@ -51,9 +51,10 @@ func (r *bookRig) change(rules string, mode leases.Mode, generation nft.Generati
 	r.apply(put(subject(r.box, rules, generation)), edit)
 }
 
-func (r *bookRig) lookUp(name policy.Name, ttl time.Duration, address string) {
+// lookUp answers a lookup of a.test.
+func (r *bookRig) lookUp(ttl time.Duration, address string) {
 	r.t.Helper()
-	answer := policy.Resolution{Name: name, Addrs: []policy.TimedAddr{{Addr: addr(address), Expires: time.Now().Add(ttl)}}}
+	answer := policy.Resolution{Name: "a.test", Addrs: []policy.TimedAddr{{Addr: addr(address), Expires: time.Now().Add(ttl)}}}
 	edit, _ := r.book.Admit(r.rules, []leases.Answer{{Resolution: answer}}, time.Now())
 	r.apply(nft.Change{}, edit)
 }
@@ -67,7 +68,7 @@ func TestGraceKeepsOnlyTheFlowsThatTheNewPolicyAllows(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := newBookRig(t, wide)
-			r.lookUp("a.test", time.Minute, lab.Web)
+			r.lookUp(time.Minute, lab.Web)
 			allowed, forbidden := r.box.Open("tcp", lab.Web, 443), r.box.Open("tcp", lab.Web, 8080)
 			r.change(wide, leases.DropAll, 1) // as a reload does
 			forbidden.Continues()
@@ -114,7 +115,7 @@ func (r *rig) expectPorts(want lab.Outcome, box *lab.Sandbox, address string, po
 
 func TestALeaseForAPortRange(t *testing.T) {
 	r := newBookRig(t, allowPorts("a.test", "1000-20001"))
-	r.lookUp("a.test", time.Minute, lab.Web)
+	r.lookUp(time.Minute, lab.Web)
 	// Both ends, and the first and the last port in blocks of each size.
 	r.expectPorts(lab.Passes, r.box, lab.Web, 1000, 1007, 1008, 1023, 1024, 4095, 4096, 16383, 16384, 19999, 20001)
 	r.expectPorts(lab.Dropped, r.box, lab.Web, 992, 999, 20002, 20479, 65535)
@@ -132,8 +133,8 @@ func TestALeaseForAPortRange(t *testing.T) {
 
 func TestUnderAllowOutOnlyTCPOutlastsTheTTL(t *testing.T) {
 	r := newBookRig(t, `{"allow_out":["a.test"]}`)
-	r.lookUp("a.test", time.Hour, lab.Web)
-	r.lookUp("a.test", 0, lab.Web2)
+	r.lookUp(time.Hour, lab.Web)
+	r.lookUp(0, lab.Web2)
 	r.passes(r.box, lab.Web)
 	r.dropped(r.box, lab.Web2)
 	r.box.Passes(lab.Web2, 443)

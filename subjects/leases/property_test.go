@@ -100,7 +100,7 @@ func (r *rig) checkCharge() {
 		cost = cost.Plus(e.cost())
 		for _, m := range e.mappings {
 			if !chains[m.chain] {
-				chains[m.chain], cost = true, cost.Plus(m.chain.cost())
+				chains[m.chain], cost = true, cost.Plus(m.cost())
 			}
 		}
 	}
