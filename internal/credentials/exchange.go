@@ -26,6 +26,7 @@ const (
 	maxQuestionHeaders    = 64
 	maxReplyHeaders       = 16
 	maxRedactions         = 64
+	maxResolvedFormsBytes = 256 << 10
 )
 
 // resolution is what a resolver gave for one request.
@@ -58,6 +59,14 @@ func (in *Injection) Resolve(ctx context.Context, uid string, r Request, current
 		in.resolved = append(in.resolved, resolved)
 	}
 	return nil
+}
+
+// HeapBytes is the memory that Resolve has added, which lasts until the reply has ended.
+func (in *Injection) HeapBytes() (size int) {
+	for _, resolved := range in.resolved {
+		size += resolved.secrets.heapBytes()
+	}
+	return size
 }
 
 // stillHas reports whether the bindings of an injection, and their credentials, are in this vault unchanged.
@@ -213,6 +222,9 @@ func parseResolution(body []byte) (resolution, error) {
 			return resolution{}, fmt.Errorf("the reply has a value that is blank or has more than %d bytes", maxExchangeValueBytes)
 		}
 		forms = append(forms, formsOf(value)...)
+	}
+	if totalLength(forms) > maxResolvedFormsBytes {
+		return resolution{}, fmt.Errorf("the reply's values and their encodings have more than %d bytes", maxResolvedFormsBytes)
 	}
 	resolved.secrets = newMatcher(forms)
 	return resolved, nil

@@ -38,6 +38,7 @@ const (
 type ExchangerConfig struct {
 	Timeout        time.Duration // of one call, its wait for a turn included
 	MaxConcurrency int           // calls of all subjects
+	SoleSubject    bool          // there is one subject, so it may make all those calls
 
 	// Unusable, unless nil, is a fault in the settings. Vaults with an exchange credential are refused with it.
 	Unusable error
@@ -93,9 +94,11 @@ func NewExchanger(cfg ExchangerConfig, reg prometheus.Registerer, log *zap.Logge
 		}
 		x.tokens[e.origin] = token
 	}
-	x.quota = budget.NewQuota(budget.Limits{
-		Total: cmp.Or(cfg.MaxConcurrency, DefaultExchangeConcurrency), Guaranteed: 2, Minimum: 1, Account: cfg.Memory, UnitCost: callCost,
-	})
+	limits := budget.Limits{Total: cmp.Or(cfg.MaxConcurrency, DefaultExchangeConcurrency), Guaranteed: 2, Minimum: 1, Account: cfg.Memory, UnitCost: callCost}
+	if cfg.SoleSubject {
+		limits.Minimum = limits.Total
+	}
+	x.quota = budget.NewQuota(limits)
 	x.outcomes = promauto.With(reg).NewCounterVec(prometheus.CounterOpts{
 		Name: "egress_credential_resolutions_total", Help: "Calls to the resolvers of exchange credentials, by how they ended.",
 	}, []string{"outcome"})

@@ -2,9 +2,11 @@ package credentials
 
 import (
 	"encoding/json"
+	"fmt"
 	"io"
 	"net/http"
 	"regexp"
+	"slices"
 	"strings"
 )
 
@@ -14,6 +16,9 @@ type Redactor struct {
 	removed []string // the headers that a resolver gave
 }
 
+// Format keeps the secrets out of any message that the redactor is printed into.
+func (Redactor) Format(out fmt.State, _ rune) { fmt.Fprint(out, "redactor") }
+
 // Redactor hides every bound value of the vault. The vault may be nil.
 func (v *Vault) Redactor() Redactor {
 	if v == nil {
@@ -22,34 +27,45 @@ func (v *Vault) Redactor() Redactor {
 	return Redactor{secrets: []*matcher{v.secrets}}
 }
 
-func boundSecrets(bindings []*binding) *matcher {
-	type prefixed struct {
-		prefix string
-		value  Secret
-	}
+// maxFormsBytes bounds the forms of a vault's values. Those of one value can be twenty times its size.
+const maxFormsBytes = 4 << 20
+
+func boundSecrets(bindings []*binding) (*matcher, error) {
 	// Many bindings may use one value, whose forms must not be made again for each.
-	values := map[prefixed]bool{}
+	values := map[injectedHeader]bool{}
 	var texts []string
 	for _, b := range bindings {
 		for _, header := range b.headers {
-			values[prefixed{header.prefix, header.value}] = true
-			values[prefixed{value: header.value}] = true
+			values[injectedHeader{prefix: header.prefix, value: header.value}] = true
+			values[injectedHeader{value: header.value}] = true
 		}
 		for _, substituter := range b.substitutions {
 			for placeholder, value := range substituter.values {
-				values[prefixed{value: value}] = true
+				values[injectedHeader{value: value}] = true
 				texts = append(texts, placeholder)
 			}
 		}
 	}
+	size := 0
 	for each := range values {
+		forms := []string{each.prefix + each.value.Reveal()}
 		if each.prefix == "" {
-			texts = append(texts, formsOf(each.value.Reveal())...)
-		} else {
-			texts = append(texts, each.prefix+each.value.Reveal())
+			forms = formsOf(each.value.Reveal())
 		}
+		size += totalLength(forms)
+		if size > maxFormsBytes {
+			return nil, fmt.Errorf("credentials: the bound values and their encodings have more than %d bytes", maxFormsBytes)
+		}
+		texts = append(texts, forms...)
 	}
-	return newMatcher(texts)
+	return newMatcher(texts), nil
+}
+
+func totalLength(texts []string) (length int) {
+	for _, text := range texts {
+		length += len(text)
+	}
+	return length
 }
 
 var (
@@ -62,12 +78,14 @@ func formsOf(value string) []string {
 	inURL, inForm, inJSON := encodeURL(value), encodeForm(value), encodeJSON(value)
 	quoted, _ := json.Marshal(value) // a string always marshals
 	upperHex := func(escape string) string { return escape[:2] + strings.ToUpper(escape[2:]) }
-	return []string{
+	forms := []string{
 		value, strings.TrimSpace(value), // HTTP trims a header's value
 		inURL, percentEscape.ReplaceAllStringFunc(inURL, strings.ToLower),
 		inForm, percentEscape.ReplaceAllStringFunc(inForm, strings.ToLower),
 		inJSON, jsonEscape.ReplaceAllStringFunc(inJSON, upperHex), string(quoted[1 : len(quoted)-1]),
 	}
+	slices.Sort(forms)
+	return slices.Compact(forms)
 }
 
 // Header redacts the headers or trailers of a reply in place.

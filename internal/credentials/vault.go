@@ -86,11 +86,28 @@ func Compile(doc Document, revision int64, options Options) (*Vault, error) {
 	if err != nil || len(stored) > MaxDocumentBytes {
 		return nil, fmt.Errorf("document: with its defaults filled in, it has more than %d bytes", MaxDocumentBytes)
 	}
-	v.secrets = boundSecrets(v.bindings)
-	// A short item of a list takes several times its text. Each surface that a binding substitutes on has a matcher.
-	const textFactor, perCredential, perBinding = 4, 256, 2048
-	v.heapBytes = textFactor*len(stored) + perCredential*len(v.credentials) + perBinding*len(v.bindings) + v.secrets.heapBytes()
+	if v.secrets, err = boundSecrets(v.bindings); err != nil {
+		return nil, err
+	}
+	v.heapBytes = v.estimateHeap(len(stored))
 	return v, nil
+}
+
+// estimateHeap is given the length of the document's JSON.
+func (v *Vault) estimateHeap(textBytes int) int {
+	const (
+		textFactor    = 2 // the document, and the room that allocations are rounded up to
+		perCredential = 256
+		perBinding    = 768
+		perItem       = 96 // of a binding's lists
+		perSurface    = 768
+	)
+	size := textFactor*textBytes + perCredential*len(v.credentials) + v.secrets.heapBytes()
+	for _, b := range v.bindings {
+		items := len(b.hosts) + len(b.Match.Methods) + len(b.Match.Paths) + 2*len(b.headers) + len(b.Auth.Substitutions)*(1+len(b.substitutions))
+		size += perBinding + perItem*items + perSurface*len(b.substitutions)
+	}
+	return size
 }
 
 func checkName(text string) (string, error) {
