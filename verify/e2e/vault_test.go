@@ -43,7 +43,7 @@ func TestVaultRoutes(t *testing.T) {
 		call(method, "").Want(http.StatusNotFound)
 	}
 	call(http.MethodPut, expecting(`"expectedRevision":0`)).Want(http.StatusPreconditionFailed)
-	call(http.MethodPost, lab.BearerVault(secret, "b.test")).Want(http.StatusBadRequest, "bindings[0]")
+	call(http.MethodPost, lab.BearerVault(secret, "b.test")).Want(http.StatusBadRequest, `binding "api": match.hosts`)
 	wantNoText(t, call(http.MethodPost, document).Want(http.StatusCreated, `"revision":1`, `"sourceType":"inline"`).Body, secret)
 	call(http.MethodPost, document).Want(http.StatusConflict)
 	call(http.MethodPatch, "{}").Want(http.StatusMethodNotAllowed)
