@@ -57,6 +57,7 @@ type daemon struct {
 	lookups    subjects.Lookups
 	registry   *subjects.Registry
 
+	chain       chainParts
 	dns         *dns.Server
 	proxy       *proxy.Server
 	api, probes *api.Server // probes may be nil
@@ -106,7 +107,7 @@ func (d *daemon) open() error {
 	}
 	d.openBudget()
 	for _, step := range []func() error{
-		d.bindHTTP, d.openState, d.openInterception, d.openResolver, d.openEnforcer, d.openEvents, d.listenDNS, d.listenProxy, d.openRegistry,
+		d.bindHTTP, d.openState, d.openInterception, d.openResolver, d.openEnforcer, d.openChain, d.openEvents, d.listenDNS, d.listenProxy, d.openRegistry,
 	} {
 		if err := step(); err != nil {
 			return err
@@ -208,7 +209,7 @@ func (d *daemon) start(ctx context.Context, parts *errgroup.Group) error {
 	}
 	reload := func(ctx context.Context) { reloader.Run(ctx, d.reload) }
 	parts.Go(func() error {
-		background.Run(ctx, d.enforcer.Run, d.registry.Run, d.refresher.Run, reload, d.events.Run, d.dials().Run, d.sampleDrops)
+		background.Run(ctx, d.enforcer.Run, d.registry.Run, d.refresher.Run, reload, d.events.Run, d.dials().Run, d.sampleDrops, d.followChain)
 		return nil
 	})
 	parts.Go(func() error { return d.resolver.Run(ctx) })

@@ -104,6 +104,9 @@ func (d *daemon) readTopology(slotInterface string) (devices.Topology, error) {
 	if !d.table.Has(nft.FeatureFIB) {
 		found.Routing.Addrs = slices.SortedFunc(slices.Values(found.Addrs), netip.Addr.Compare)
 	}
+	if d.chain.addrs != nil {
+		found.Routing.ChainAddrs = d.chain.addrs.Closed()
+	}
 	return found, err
 }
 

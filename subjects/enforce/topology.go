@@ -95,10 +95,10 @@ func (t *topology) readInto(d state.Draft) error {
 		return err
 	}
 	pod := t.cfg.Pod
-	pod.SlotNets = nets.Prefixes()
+	pod.SlotNets, pod.ChainAddrs = nets.Prefixes(), found.Routing.ChainAddrs
 	pod.Addrs = slices.DeleteFunc(found.Addrs, func(addr netip.Addr) bool { return addr.Is6() && addr.IsLinkLocalUnicast() })
 	// Evaluators are compared by pointer, so an unchanged pod keeps its pointer.
-	if !slices.Equal(pod.SlotNets, d.Pod.SlotNets) || !slices.Equal(pod.Addrs, d.Pod.Addrs) {
+	if !slices.Equal(pod.SlotNets, d.Pod.SlotNets) || !slices.Equal(pod.Addrs, d.Pod.Addrs) || !slices.Equal(pod.ChainAddrs, d.Pod.ChainAddrs) {
 		d.Pod = &pod
 	}
 	d.Trusted, d.HasSlotInterface = slices.Concat(t.trusted, t.cfg.Resolvers), found.HasSlotInterface
