@@ -60,6 +60,8 @@ func (c constant) Addresses(context.Context, policy.Name, bool) (policy.Resoluti
 
 func (c constant) CachedAddresses(policy.Name, bool) (policy.Resolution, bool) { return c.answer, true }
 
+func (constant) IsNXDomain(context.Context, policy.Name) bool { return false }
+
 func (constant) Record(events.Event) {}
 
 func (c constant) Dial(ctx context.Context, _ netip.AddrPort) (*net.TCPConn, error) {

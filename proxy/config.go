@@ -9,7 +9,9 @@ import (
 	"time"
 
 	"fastlet-egress/internal/budget"
+	"fastlet-egress/internal/credentials"
 	"fastlet-egress/internal/policy"
+	"fastlet-egress/proxy/intercept"
 )
 
 // Port is where the kernel rules redirect TCP to.
@@ -38,6 +40,15 @@ type Config struct {
 
 	// Memory pays for relays and their buffers. Nil means no limit.
 	Memory *budget.Account
+
+	// Intercept is for the connections whose requests are read.
+	Intercept intercept.Config
+
+	// MaxDecrypted and MaxDecryptedPerSubject, unless zero, cap the decrypted connections.
+	MaxDecrypted, MaxDecryptedPerSubject int
+
+	// Chain is nil without a chained proxy.
+	Chain Chain
 }
 
 func (c Config) withDefaults() (Config, error) {
@@ -48,6 +59,8 @@ func (c Config) withDefaults() (Config, error) {
 		return c, fmt.Errorf("relay limits cannot be negative: %d in all, %d a subject", c.MaxRelays, c.MaxRelaysPerSubject)
 	}
 	c.MaxRelays = cmp.Or(c.MaxRelays, DefaultMaxRelays)
+	// Few streams fit if each may have a large window, so the window follows the memory.
+	c.Intercept.DownloadWindow = min(max(c.Memory.Most()/256, 256*budget.KiB), largestFar)
 	return c, nil
 }
 
@@ -65,6 +78,9 @@ type Subjects interface {
 
 	// LeasedNames lists the names through which the subject has a lease for addr.
 	LeasedNames(subject policy.Subject, addr netip.Addr) []policy.Name
+
+	// Vault returns the subject's vault as it is now, or nil.
+	Vault(subject policy.Subject) *credentials.Vault
 }
 
 // Resolver looks up the names that rules allow.
@@ -74,6 +90,9 @@ type Resolver interface {
 
 	// CachedAddresses is Addresses for an answer that needs no waiting.
 	CachedAddresses(name policy.Name, ipv6 bool) (policy.Resolution, bool)
+
+	// IsNXDomain reports whether the name does not exist at all.
+	IsNXDomain(ctx context.Context, name policy.Name) bool
 }
 
 // timeouts is a value so that tests need not wait for the real ones.

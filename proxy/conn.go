@@ -3,19 +3,27 @@ package proxy
 import (
 	"context"
 	"errors"
+	"io"
 	"net/netip"
 	"sync"
 	"sync/atomic"
+	"time"
 
+	"fastlet-egress/internal/background"
 	"fastlet-egress/internal/policy"
 )
 
 // conn is one client connection, from accept to close. It runs serve on one
 // goroutine and each direction of the relay on another. Ending the connection
 // stops all three, and Server.Serve waits for them.
+//
+// If the connection's requests are read, serve's goroutine runs the interceptor in place of a
+// relay. Each connection to an origin is then a conn too, which has a parent in place of a client.
 type conn struct {
 	server     *Server
 	client     *socket
+	parent     *conn
+	afterEnd   func()
 	source     netip.Addr
 	uid        string
 	activation uint64
@@ -29,16 +37,20 @@ type conn struct {
 	destination netip.AddrPort // where the client sent the connection, or the fallback for that
 	download    *direction
 	fallback    *fallback // nil unless destination has been replaced
+	tunnelNamed bool      // the chained proxy has been asked for the name, and not for an address
 	earlyError  error     // why dialEarly failed
 	reported    bool      // an event has recorded the connection as allowed
 
 	halvesClosed atomic.Int32 // directions that have passed on their FIN
 	socketsEnded atomic.Int32 // sockets that the kernel has finished with
 
-	// mu guards the fields below, and is taken before the locks of the registry and the quotas. Only serve's
+	// mu guards the fields below, and is taken before the locks of origins, tuners, the registry and the quotas.
+	// Only serve's
 	// goroutine writes upstream, relay and verdict, so it may read them without the lock.
 	mu       sync.Mutex
 	ended    bool
+	origins  map[*conn]struct{}
+	tuners   []*tuner
 	upstream *socket
 	relay    policy.Relay   // what admit last allowed
 	verdict  policy.Verdict // why admit allowed it; a denial until then
@@ -47,19 +59,30 @@ type conn struct {
 func newConn(s *Server, client *socket, source netip.Addr, subject policy.Subject) *conn {
 	c := &conn{server: s, client: client, source: source, uid: subject.UID, activation: subject.Activation, subjectAddr: subject.Addr}
 	c.ctx, c.cancel = context.WithCancel(context.Background())
+	c.afterEnd = func() {
+		s.conns.remove(c)
+		s.relays.Release(c.uid, 1)
+	}
 	return c
 }
 
 func (c *conn) serve() {
-	relay, read, err := c.open()
-	if err == nil {
+	var first preamble
+	relay, read, err := c.open(&first)
+	c.releasePreamble(&first)
+	switch {
+	case err == nil && relay.Unread:
 		// Judging and dialling have grown this goroutine's stack. A new goroutine idles in less memory.
 		c.startUpload()
 		return
+	case err == nil:
+		data := first.data
+		first.data = nil
+		err = c.intercept(relay, read, data)
 	}
 	if r, ok := errors.AsType[*refusal](err); ok && c.ctx.Err() == nil {
 		c.reportRefusal(relay.Name, r)
-		if r.denial != nil && read.protocol == protocolHTTP1 {
+		if r.denial != nil && read.protocol == policy.HTTP1 {
 			c.reject(*r.denial)
 		}
 	}
@@ -67,11 +90,12 @@ func (c *conn) serve() {
 }
 
 // open reads the name, judges it, dials and forwards the preamble. It returns what it judged last.
+// It stops after judging if the requests are to be read, and the relay is then not Unread.
 //
 // Most connections take these steps once. But a greeting, and bytes that may or may not grow into
 // an HTTP request, are forwarded as nameless, so that the server can answer them. The steps then
 // repeat for the bytes that follow, until the preamble shows a name or never can.
-func (c *conn) open() (relay policy.Relay, read reading, err error) {
+func (c *conn) open(first *preamble) (relay policy.Relay, read reading, err error) {
 	if c.destination, err = c.server.destination(c.client); err != nil {
 		return relay, read, &refusal{rule: policy.ReasonLocal.String(), cause: err}
 	}
@@ -79,10 +103,8 @@ func (c *conn) open() (relay policy.Relay, read reading, err error) {
 		return relay, read, err
 	}
 	c.dialEarly()
-	var first preamble
-	defer c.releasePreamble(&first)
 	for {
-		if read, err = c.readName(&first); err != nil {
+		if read, err = c.readName(first); err != nil {
 			return relay, read, err
 		}
 		relay = c.relayFor(read)
@@ -90,14 +112,39 @@ func (c *conn) open() (relay policy.Relay, read reading, err error) {
 		if !route.Allowed {
 			return relay, read, denied(route.Verdict)
 		}
+		if route.Read && c.dropUpstream() {
+			return relay, read, nil
+		}
+		relay.Unread = true // if it had to be read and bytes have passed already, admit refuses it
 		if err := c.connect(relay, route); err != nil {
 			return relay, read, err
 		}
 		c.reportAllowed()
-		if err := c.forward(&first); err != nil || read.stage == settled {
+		if err := c.forward(first); err != nil || read.stage == settled {
 			return relay, read, err
 		}
 	}
+}
+
+// dropUpstream ends an upstream that was dialled before the client spoke. It returns false if bytes have passed on it.
+func (c *conn) dropUpstream() bool {
+	if c.upstream != nil && !c.download.abandon() {
+		return false
+	}
+	c.setUpstream(nil)
+	return true
+}
+
+// finish closes the client's socket in good order, when no pump is reading it. Closing with
+// unread bytes would send a reset, and closing with unsent bytes would leave them uncharged.
+func (c *conn) finish() {
+	c.client.closeWrite()
+	_ = c.client.SetReadDeadline(time.Now().Add(c.server.timeouts.flush))
+	_, _ = io.Copy(io.Discard, c.client.TCPConn)
+	for pause := time.Millisecond; !c.client.sendQueueEmpty() && !c.client.dead(); pause = min(2*pause, time.Second) {
+		background.Sleep(c.ctx, pause)
+	}
+	c.close()
 }
 
 // setUpstream resets the previous upstream, if there is one.
@@ -131,7 +178,14 @@ func (c *conn) endLocked(closeSocket func(*socket)) {
 	if c.upstream != nil {
 		closeSocket(c.upstream)
 	}
-	closeSocket(c.client)
-	c.server.conns.remove(c)
-	c.server.relays.Release(c.uid, 1)
+	if c.client != nil {
+		closeSocket(c.client)
+	}
+	for origin := range c.origins {
+		origin.reset()
+	}
+	for _, t := range c.tuners {
+		t.stop()
+	}
+	c.afterEnd()
 }

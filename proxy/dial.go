@@ -18,16 +18,22 @@ const maxAttempts = 32
 var errNoAddress = errors.New("the name has no address")
 
 // dialEarly connects to the client's address before the client has spoken, if that
-// is allowed without a name, because the server may speak first. On the web ports
+// is allowed without a name, because the server may speak first. On the ports for HTTP
 // it never does. If the dial fails, a name may still lead to another address.
 func (c *conn) dialEarly() {
-	if policy.WebPort(c.destination.Port()) {
+	if c.onPortForHTTP() {
 		return
 	}
-	relay := policy.Relay{Destination: c.destination}
+	relay := policy.Relay{Destination: c.destination, Unread: true}
 	if route := c.route(relay); route.Allowed {
 		c.earlyError = c.connect(relay, route)
 	}
+}
+
+func (c *conn) onPortForHTTP() bool {
+	subject, ok := c.subject()
+	readsRequests := ok && (subject.Rules.Intercepted() || subject.Rules.Policy.HasHTTPRules())
+	return policy.WebPort(c.destination.Port()) || readsRequests && subject.Rules.Pod.Intercepts(c.destination.Port())
 }
 
 // connect makes sure that the connection has an upstream that the current rules allow for the relay.
@@ -47,9 +53,8 @@ func (c *conn) connect(relay policy.Relay, route policy.Route) error {
 }
 
 func (c *conn) connectByName(relay policy.Relay, verdict policy.Verdict) error {
-	if c.upstream != nil && policy.WebPort(c.destination.Port()) && c.download.abandon() {
-		// The name came late, but nothing has passed yet, so the name can still choose the address.
-		c.setUpstream(nil)
+	if c.upstream != nil && c.onPortForHTTP() {
+		c.dropUpstream() // the name came late, but if nothing has passed it can still choose the address
 	}
 	deadline := time.Now().Add(c.server.timeouts.connect)
 	resolution, err := c.resolve(relay.Name, deadline)
@@ -109,9 +114,12 @@ func (c *conn) dialAny(addrs []netip.Addr, deadline time.Time, relayTo func(neti
 	if len(allowed) == 0 {
 		return c.dial(relayTo(addrs[0]), deadline)
 	}
+	if tunnel, _ := c.tunnelFor(relayTo(allowed[0])); tunnel.Named {
+		allowed = allowed[:1] // the chained proxy chooses the address
+	}
 	last := len(allowed) - 1
 	for _, addr := range allowed[:last] {
-		err := c.dial(relayTo(addr), time.Now().Add(min(c.server.timeouts.attempt, time.Until(deadline))))
+		err := c.dial(relayTo(addr), c.attemptDeadline(deadline))
 		if err == nil || c.ctx.Err() != nil || time.Until(deadline) <= 0 {
 			return err
 		}
@@ -119,13 +127,24 @@ func (c *conn) dialAny(addrs []netip.Addr, deadline time.Time, relayTo func(neti
 	return c.dial(relayTo(allowed[last]), deadline)
 }
 
-// dial is the only caller of the Dialer. So admit, which refuses loopback, the pod
+func (c *conn) attemptDeadline(deadline time.Time) time.Time {
+	return time.Now().Add(min(c.server.timeouts.attempt, time.Until(deadline)))
+}
+
+// dial is the only way to an upstream. So admit, which refuses loopback, the pod
 // and the slots whatever the rules say, sees every address that is dialled.
 func (c *conn) dial(relay policy.Relay, deadline time.Time) error {
 	if err := c.admit(relay); err != nil {
 		return err
 	}
-	upstream, err := c.dialWithPort(peerOf(relay), deadline)
+	var upstream *socket
+	var err error
+	tunnel, chained := c.tunnelFor(relay)
+	if chained {
+		upstream, err = c.dialChained(tunnel, deadline)
+	} else {
+		upstream, err = c.dialWithPort(c.server.dialer, peerOf(relay), deadline)
+	}
 	if err != nil {
 		return err
 	}
@@ -134,19 +153,22 @@ func (c *conn) dial(relay policy.Relay, deadline time.Time) error {
 		c.setUpstream(nil)
 		return err
 	}
-	c.startDownload()
+	c.tunnelNamed = tunnel.Named
+	if c.client != nil {
+		c.startDownload()
+	}
 	return nil
 }
 
 // dialWithPort counts the connection's source port against the subject until the kernel has freed it.
-func (c *conn) dialWithPort(to netip.AddrPort, deadline time.Time) (*socket, error) {
+func (c *conn) dialWithPort(dialer Dialer, to netip.AddrPort, deadline time.Time) (*socket, error) {
 	ports, uid := c.server.ports, c.uid
 	if err := ports.take(uid, to); err != nil {
 		return nil, c.server.turnAway(uid, c.server.limits.sourcePorts, ports.all.Held(uid))
 	}
 	ctx, cancel := context.WithDeadline(c.ctx, deadline)
 	defer cancel()
-	dialled, err := c.server.dialer.Dial(ctx, to)
+	dialled, err := dialer.Dial(ctx, to)
 	if err != nil {
 		ports.release(uid, to, false)
 		return nil, failed(c.verdict, err)

@@ -19,6 +19,9 @@ type Dialer interface {
 // directDialer connects straight to the address.
 type directDialer struct {
 	mark uint32 // Config.Mark
+
+	// trusted is for the addresses that the operator has set, which may be the pod's own.
+	trusted bool
 }
 
 var errOwnAddress = errors.New("the address belongs to the pod")
@@ -30,7 +33,7 @@ func (d directDialer) Dial(ctx context.Context, to netip.AddrPort) (*net.TCPConn
 	if err != nil {
 		return nil, err
 	}
-	if addrPortOf(upstream.LocalAddr()).Addr() == to.Addr() {
+	if !d.trusted && addrPortOf(upstream.LocalAddr()).Addr() == to.Addr() {
 		newSocket(upstream).reset()
 		return nil, &net.OpError{Op: "dial", Net: "tcp", Addr: net.TCPAddrFromAddrPort(to), Err: errOwnAddress}
 	}

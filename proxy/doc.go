@@ -10,6 +10,10 @@
 //	dial           dial.go      choose an address and connect to it through a Dialer (fallback.go)
 //	relay          relay.go     copy bytes both ways (pump.go) and pass on how each side ended
 //
+// If an HTTP rule or a credential binding needs the connection's requests, package intercept
+// takes the place of the last two steps, and dials through gate.go. With a chained proxy,
+// dialling goes through chained.go.
+//
 // A connection that is refused gets a TCP reset, or a 403 (reject.go).
 //
 // Subjects share the relays (quotas.go), the socket buffers (tuner.go) and the source ports

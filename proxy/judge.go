@@ -17,7 +17,7 @@ func (c *conn) subject() (policy.Subject, bool) {
 // lease also counts expired leases once the connection has been admitted, so that
 // a connection can outlive the lease that admitted it.
 func (c *conn) lease(subject policy.Subject, destination netip.AddrPort) policy.Lease {
-	if c.verdict.Allowed {
+	if c.parent != nil || c.verdict.Allowed {
 		return c.server.subjects.Remembered(subject, destination.Addr())
 	}
 	return c.server.subjects.Lease(subject, destination.Addr())
@@ -33,7 +33,7 @@ func (c *conn) leasedNames() []policy.Name {
 
 // relayFor describes the connection to the evaluator, with a short name made full.
 func (c *conn) relayFor(read reading) policy.Relay {
-	relay := policy.Relay{Destination: c.destination, Name: read.host.name, Preamble: read.preamble}
+	relay := policy.Relay{Destination: c.destination, Name: read.host.name, Preamble: read.preamble, Protocol: read.protocol}
 	if read.preamble == policy.ProxyRequest {
 		relay.TargetAddr, relay.TargetPort = canonical(read.host.addr), read.port
 	}
@@ -52,6 +52,12 @@ func (c *conn) route(relay policy.Relay) policy.Route {
 	return subject.Rules.Route(relay, c.lease(subject, relay.Destination))
 }
 
+// judgedByAddress reports whether the connection is only here for a vault or the chained proxy.
+func (c *conn) judgedByAddress() bool {
+	subject, ok := c.subject()
+	return ok && subject.Rules.JudgesByAddress()
+}
+
 func (c *conn) allowsNameless(preamble policy.Preamble) bool {
 	return c.route(policy.Relay{Destination: c.destination, Preamble: preamble}).Allowed
 }
@@ -61,6 +67,9 @@ func (c *conn) judge(relay policy.Relay) policy.Verdict {
 	subject, ok := c.subject()
 	if !ok {
 		return policy.Verdict{}
+	}
+	if !relay.Peer.IsValid() { // its requests are read, and each origin connection is judged by itself
+		return subject.Rules.Route(relay, c.lease(subject, relay.Destination)).Verdict
 	}
 	return subject.Rules.Relay(relay, c.lease(subject, relay.Destination))
 }
@@ -85,7 +94,16 @@ func (c *conn) admit(relay policy.Relay) error {
 	return nil
 }
 
-// rejudge resets the connection if the current rules forbid it.
+// admitRead is admit for a connection whose requests will be read.
+func (c *conn) admitRead(relay policy.Relay) error {
+	err := c.admit(relay)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.origins = map[*conn]struct{}{}
+	return err
+}
+
+// rejudge resets the connection if the current rules forbid it, or one of its origin connections.
 func (c *conn) rejudge() (ended bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -98,15 +116,40 @@ func (c *conn) rejudge() (ended bool) {
 	} else {
 		_, verdict.Allowed = c.subject() // admit has yet to apply the rules
 	}
-	if verdict.Allowed {
+	if !verdict.Allowed {
+		c.cutLocked(verdict)
+		return true
+	}
+	for origin := range c.origins {
+		if origin.rejudge() {
+			c.endLocked((*socket).reset)
+			return true
+		}
+	}
+	return false
+}
+
+// resetIfUnread resets a relay that has passed unread, if an HTTP rule now needs its requests read.
+func (c *conn) resetIfUnread() (ended bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	subject, active := c.subject()
+	if c.ended || !active || !c.relay.Unread || !subject.Rules.MustRead(c.relay) {
 		return false
 	}
-	c.server.metrics.cut.Inc()
-	c.server.record(c.event(c.relay.Name, peerOf(c.relay), verdict.Rule()))
-	c.endLocked((*socket).reset)
+	c.cutLocked(c.judge(c.relay))
 	return true
 }
 
+func (c *conn) cutLocked(verdict policy.Verdict) {
+	c.server.metrics.cut.Inc()
+	c.server.record(c.event(c.relay.Name, peerOf(c.relay), verdict.Rule()))
+	c.endLocked((*socket).reset)
+}
+
 func peerOf(relay policy.Relay) netip.AddrPort {
+	if !relay.Peer.IsValid() {
+		return relay.Destination
+	}
 	return netip.AddrPortFrom(relay.Peer, relay.Destination.Port())
 }

@@ -38,9 +38,19 @@ type preamble struct {
 	heldSince time.Time // when the oldest byte that is still held arrived
 }
 
-// readName reads until the held bytes are to be judged. The reading is settled if no
-// later byte can show a name.
+// readName is readPreamble, except that a connection which is only here for a vault or
+// the chained proxy is never refused for its preamble. The kernel would have let it pass.
 func (c *conn) readName(first *preamble) (reading, error) {
+	read, err := c.readPreamble(first)
+	if r, refused := errors.AsType[*refusal](err); refused && r.rule != ruleLimit && c.judgedByAddress() {
+		return reading{stage: settled}, nil
+	}
+	return read, err
+}
+
+// readPreamble reads until the held bytes are to be judged. The reading is settled if no
+// later byte can show a name.
+func (c *conn) readPreamble(first *preamble) (reading, error) {
 	var deadline time.Time
 	if first.reads == 0 {
 		deadline = time.Now().Add(c.server.timeouts.silence)
@@ -62,7 +72,7 @@ func (c *conn) readName(first *preamble) (reading, error) {
 			continue
 		}
 		read, err := sniff(first.data)
-		endlessLine := read.stage == possible && read.protocol == protocolOther && len(first.data) >= maxFirstLine
+		endlessLine := read.stage == possible && read.protocol == policy.OtherProtocol && len(first.data) >= maxFirstLine
 		switch {
 		case err != nil:
 			return reading{}, &refusal{rule: ruleMalformed, cause: err}
@@ -102,7 +112,7 @@ func (c *conn) holdTime(read reading) time.Duration {
 	if read.stage == begun {
 		return c.server.timeouts.preamble
 	}
-	if read.stage == possible && read.preamble == policy.Greeting && read.protocol != protocolHTTP2 {
+	if read.stage == possible && read.preamble == policy.Greeting && read.protocol != policy.HTTP2 {
 		return 0 // SSH never shows a name
 	}
 	needsName := c.earlyError != nil || !c.allowsNameless(read.preamble)
@@ -183,7 +193,7 @@ func (c *conn) forward(first *preamble) error {
 	first.forwarded = len(first.data)
 	c.download.use()
 	c.upstream.writing.Store(true)
-	if _, err := c.upstream.send(held); err != nil {
+	if _, err := c.upstream.Write(held); err != nil {
 		return err
 	}
 	c.upstream.writing.Store(false)

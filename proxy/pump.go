@@ -31,8 +31,21 @@ type pump struct {
 
 // read waits for a chunk. After a nil error, call write or release.
 func (p *pump) read() error {
+	if p.from.tunnel != nil {
+		return p.readTunnel()
+	}
 	waitErr := p.from.raw.Read(p.tryRead)
 	return cmp.Or(waitErr, p.err)
+}
+
+// readTunnel holds its buffer while it waits, because TLS may have bytes that the socket no longer has.
+func (p *pump) readTunnel() (err error) {
+	p.buf = p.pools.getBuffer()
+	if p.size, err = p.from.Read(p.buf[:]); p.size > 0 {
+		return nil // TLS reports an error again at the next read
+	}
+	p.release()
+	return err
 }
 
 // tryRead returns false, with nothing borrowed, if no bytes have arrived.
@@ -72,7 +85,7 @@ func (p *pump) write() error {
 	if p.pipe != nil {
 		waitErr = p.to.raw.Write(p.tryEmptyPipe)
 	} else {
-		p.written, p.err = p.to.send(p.buf[:p.size])
+		p.written, p.err = p.to.Write(p.buf[:p.size])
 	}
 	p.bytes.Add(float64(p.written))
 	if err := cmp.Or(waitErr, p.err); err != nil {

@@ -22,7 +22,7 @@ const (
 
 // relayCost is the most that a relay can hold until its buffers grow: its goroutines,
 // its two sockets, and both directions stalled.
-var relayCost = budget.Cost{Heap: 12*budget.KiB + 2*chunkSize, Kernel: 8*budget.KiB + 2*bufferCost(smallBuffer)}
+var relayCost = budget.Cost{Heap: 12*budget.KiB + 2*chunkSize, Kernel: 8*budget.KiB + 4*smallBuffer}
 
 // newRelayQuota keeps the reserve large enough for 32 subjects that come late.
 func newRelayQuota(cfg Config) *budget.Quota {
@@ -42,6 +42,11 @@ func newPreambleQuota(cfg Config) *budget.Quota {
 	return cfg.newQuota(budget.Limits{Guaranteed: 16, Max: 128, Account: cfg.Memory, UnitCost: budget.Cost{Heap: maxPreamble}})
 }
 
+// newSessionQuota counts, in bytes, what the interceptor holds for connections and requests.
+func newSessionQuota(cfg Config) *budget.Quota {
+	return cfg.newQuota(budget.Limits{Minimum: int(512 * budget.KiB), Guaranteed: int(8 * budget.MiB), Account: cfg.Memory, UnitCost: budget.Cost{Heap: 1}})
+}
+
 // newQuota keeps no reserve in a sidecar, whose one subject has no neighbours.
 func (c Config) newQuota(limits budget.Limits) *budget.Quota {
 	if c.Sidecar {
@@ -59,7 +64,7 @@ type limit struct {
 }
 
 // limits are the proxy's limits, by their label in egress_proxy_turned_away_total.
-type limits struct{ subject, total, memory, sourcePorts *limit }
+type limits struct{ subject, total, memory, sourcePorts, decrypted *limit }
 
 func newLimits(turnedAway *prometheus.CounterVec) limits {
 	newLimit := func(label, reached, remedy string) *limit {
@@ -69,6 +74,7 @@ func newLimits(turnedAway *prometheus.CounterVec) limits {
 		subject:     newLimit("subject", "the sandbox is at its limit of relays", "OPENSANDBOX_EGRESS_MAX_RELAYS_PER_SUBJECT"),
 		total:       newLimit("total", "the pod has no more relays for this sandbox", "OPENSANDBOX_EGRESS_MAX_RELAYS"),
 		memory:      newLimit("memory", "the proxy has no more memory for this sandbox", "the container's memory limit"),
+		decrypted:   newLimit("decrypted", "the sandbox or the pod is at its limit of decrypted connections", "the settings that end in TLS_CAPACITY"),
 		sourcePorts: newLimit("source_ports", "the sandbox has used its source ports, which stay in TIME_WAIT for a minute", "net.ipv4.ip_local_port_range"),
 	}
 }

@@ -1,14 +1,13 @@
 package proxy
 
 import (
-	"fmt"
-	"io"
-	"time"
+	"net/http"
 
 	lru "github.com/hashicorp/golang-lru/v2"
 	"golang.org/x/time/rate"
 
 	"fastlet-egress/internal/policy"
+	"fastlet-egress/proxy/intercept"
 )
 
 // Past this rate, a subject's denied requests get a reset in place of a 403.
@@ -45,25 +44,10 @@ func (c *conn) reject(verdict policy.Verdict) {
 	if !active || !subject.Rules.Overlay.Reject || !c.server.rejections.allow(c.uid) {
 		return
 	}
-	if c.upstream != nil && !c.download.abandon() {
-		return // bytes have passed already, and a 403 would land among them
+	if !c.dropUpstream() {
+		return // a 403 would land among the bytes that have passed
 	}
-	c.setUpstream(nil)
-	_ = c.client.SetDeadline(time.Now().Add(c.server.timeouts.flush))
-	if _, err := c.client.send(forbidden(verdict)); err != nil {
-		return
+	if _, err := c.client.send(intercept.HTTP1Reply(http.StatusForbidden, intercept.DenialText(verdict), true, true)); err == nil {
+		c.finish()
 	}
-	c.client.closeWrite()
-	// Closing with unread bytes sends a reset, which would fail a client that is still
-	// writing its body before it reads the reply.
-	_, _ = io.Copy(io.Discard, c.client)
-	if c.client.unsent() == 0 {
-		c.close()
-	}
-}
-
-func forbidden(verdict policy.Verdict) []byte {
-	body := "The sandbox's egress policy denies this request (rule: " + verdict.PublicRule() + ").\n"
-	return fmt.Appendf(nil, "HTTP/1.1 403 Forbidden\r\nContent-Type: text/plain; charset=utf-8\r\nContent-Length: %d\r\n"+
-		"Cache-Control: no-store\r\nConnection: close\r\n\r\n%s", len(body), body)
 }

@@ -3,7 +3,6 @@ package proxy
 import (
 	"errors"
 	"io"
-	"os"
 	"sync/atomic"
 	"time"
 
@@ -15,7 +14,7 @@ import (
 // direction is one half of a relay: the upload from the client, or the download to it.
 type direction struct {
 	pump
-	tuner tuner
+	tuner *tuner
 	conn  *conn
 	state atomic.Int32
 }
@@ -38,10 +37,7 @@ func (c *conn) startDirection(from, to *socket, bytes prometheus.Counter) *direc
 	d := &direction{
 		conn:  c,
 		pump:  pump{from: from, to: to, pools: &c.server.pools, bytes: bytes},
-		tuner: tuner{conn: c, from: from, to: to, size: smallBuffer},
-	}
-	if from.largeFirstWindow {
-		d.tuner.grow()
+		tuner: c.newTuner(from, to),
 	}
 	c.server.workers.Go(d.run)
 	return d
@@ -57,21 +53,9 @@ func (d *direction) use() bool {
 func (d *direction) abandon() bool { return d.state.CompareAndSwap(unused, abandoned) }
 
 func (d *direction) run() {
-	d.copy()
-	if d.tuner.size > smallBuffer {
-		<-d.conn.ctx.Done() // until then the send queue may hold bytes
-		d.tuner.releaseDownTo(smallBuffer)
-	}
-}
-
-func (d *direction) copy() {
 	for {
-		d.maySplice = d.tuner.size >= splicingFrom
+		d.maySplice = d.to.largeWrites.Load() && d.to.tunnel == nil
 		err := d.read()
-		if errors.Is(err, os.ErrDeadlineExceeded) {
-			d.tuner.review()
-			continue
-		}
 		if !d.use() {
 			d.release()
 			return

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"net"
 	"net/netip"
 	"sync"
@@ -17,6 +18,7 @@ import (
 	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/events"
 	"fastlet-egress/internal/policy"
+	"fastlet-egress/proxy/intercept"
 )
 
 // Server is the proxy. Serve starts all its goroutines and waits for them.
@@ -30,20 +32,22 @@ type Server struct {
 	metrics  metrics
 
 	// The network, which tests replace.
-	listeners   []listener
-	destination func(*socket) (netip.AddrPort, error)
-	dialer      Dialer
+	listeners           []listener
+	destination         func(*socket) (netip.AddrPort, error)
+	dialer, chainDialer Dialer
+
+	interceptor *intercept.Interceptor
 
 	conns   registry
 	pools   pools
 	workers sync.WaitGroup // the goroutines of all connections
 
 	// What subjects share.
-	relays, preambles *budget.Quota
-	buffers           *bufferQuota
-	ports             *sourcePorts
-	limits            limits
-	rejections        rejectionRates
+	relays, preambles, sessions, decrypted *budget.Quota
+	buffers                                *bufferQuota
+	ports                                  *sourcePorts
+	limits                                 limits
+	rejections                             rejectionRates
 
 	warnAccept rate.Sometimes
 }
@@ -60,6 +64,10 @@ func Listen(cfg Config, subjects Subjects, resolver Resolver, recorder events.Re
 		destination: originalDestination,
 		dialer:      directDialer{mark: cfg.Mark},
 		relays:      newRelayQuota(cfg),
+		chainDialer: directDialer{mark: cfg.Mark, trusted: true},
+		interceptor: intercept.New(cfg.Intercept),
+		sessions:    newSessionQuota(cfg),
+		decrypted:   budget.NewQuota(budget.Limits{Total: cfg.MaxDecrypted, Minimum: math.MaxInt, Max: cfg.MaxDecryptedPerSubject}),
 		preambles:   newPreambleQuota(cfg),
 		buffers:     newBufferQuota(cfg),
 		ports:       newSourcePorts(cfg, countEphemeralPorts()),
@@ -126,6 +134,17 @@ func (s *Server) Serve(ctx context.Context) error {
 func (s *Server) Rejudge(subject netip.Addr) (ended int) {
 	for _, c := range s.conns.of(canonical(subject)) {
 		if c.rejudge() {
+			ended++
+		}
+	}
+	return ended
+}
+
+// ResetUnread resets the subject's relays that an HTTP rule would have to read, and that have passed
+// unread because they are older than the rule. Call it after every change of a subject's rules.
+func (s *Server) ResetUnread(subject netip.Addr) (ended int) {
+	for _, c := range s.conns.of(canonical(subject)) {
+		if c.resetIfUnread() {
 			ended++
 		}
 	}

@@ -28,19 +28,10 @@ const (
 	begun                 // a ClientHello or a request, not yet complete
 )
 
-type protocol uint8
-
-const (
-	protocolOther protocol = iota
-	protocolTLS
-	protocolHTTP1
-	protocolHTTP2
-)
-
 // reading is what a preamble shows so far.
 type reading struct {
 	stage    stage
-	protocol protocol
+	protocol policy.Protocol
 	preamble policy.Preamble
 	host     host
 	port     uint16 // that a proxy request asks for; zero if it gives none
@@ -51,7 +42,7 @@ type reading struct {
 func sniff(data []byte) (reading, error) {
 	read, err := sniffWeb(data)
 	isSSH := bytes.HasPrefix(data, []byte("SSH-2.0-")) || bytes.HasPrefix(data, []byte("SSH-1.99-"))
-	if !isSSH || err != nil || read.protocol != protocolOther {
+	if !isSSH || err != nil || read.protocol != policy.OtherProtocol {
 		return read, err
 	}
 	_, rest, whole := bytes.Cut(data, []byte("\n"))
@@ -60,7 +51,7 @@ func sniff(data []byte) (reading, error) {
 	}
 	// A lenient web server might skip the banner, so a request behind it is judged as that request.
 	read, err = sniffWeb(rest)
-	if read.protocol == protocolOther && read.stage != begun {
+	if read.protocol == policy.OtherProtocol && read.stage != begun {
 		read.preamble = policy.Greeting
 	}
 	return read, err

@@ -52,12 +52,12 @@ func sniffHTTP(data []byte) (reading, error) {
 	}
 	headers, whole = cutHead(headers)
 	if !whole {
-		return reading{stage: begun, protocol: protocolHTTP1}, nil
+		return reading{stage: begun, protocol: policy.HTTP1}, nil
 	}
 	var hosts hostClaims
 	hosts.addTarget(method, bytes.TrimRight(rest[:lastSpace], spaces))
 	hosts.addHeaders(headers)
-	return hosts.reading(protocolHTTP1)
+	return hosts.reading(policy.HTTP1)
 }
 
 // stageOfLine rates a first line that has no end yet.
@@ -115,7 +115,7 @@ type hostClaims struct {
 	proxyRequest bool
 }
 
-func (h *hostClaims) reading(p protocol) (reading, error) {
+func (h *hostClaims) reading(p policy.Protocol) (reading, error) {
 	if h.err != nil {
 		return reading{}, h.err
 	}

@@ -57,7 +57,7 @@ func readFrame(data *cryptobyte.String) (f frame, whole bool) {
 // The preface and the control frames ahead of that request are a greeting, because
 // gRPC clients send no request until the server has answered them.
 func sniffHTTP2(data []byte) (reading, error) {
-	incomplete := reading{stage: begun, protocol: protocolHTTP2}
+	incomplete := reading{stage: begun, protocol: policy.HTTP2}
 	rest, whole := bytes.CutPrefix(data, []byte(http2Preface))
 	if !whole {
 		return incomplete, nil
@@ -81,7 +81,7 @@ func sniffHTTP2(data []byte) (reading, error) {
 			return readHeaderBlock(block)
 		}
 	}
-	return reading{stage: possible, protocol: protocolHTTP2, preamble: policy.Greeting}, nil
+	return reading{stage: possible, protocol: policy.HTTP2, preamble: policy.Greeting}, nil
 }
 
 // joinHeaderBlock joins a HEADERS frame with the CONTINUATION frames that follow it.
@@ -126,5 +126,5 @@ func readHeaderBlock(block []byte) (reading, error) {
 		return reading{}, fmt.Errorf("%w: %w", errBadFrames, err)
 	}
 	hosts.proxyRequest = connect
-	return hosts.reading(protocolHTTP2)
+	return hosts.reading(policy.HTTP2)
 }

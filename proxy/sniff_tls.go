@@ -59,7 +59,7 @@ func sniffTLS(data []byte) (reading, error) {
 		}
 		if len(message) >= size {
 			name, err := serverName(message[messageHeaderSize:size])
-			return reading{stage: settled, protocol: protocolTLS, host: host{name: name}}, err
+			return reading{stage: settled, protocol: policy.TLS, host: host{name: name}}, err
 		}
 	}
 	return reading{stage: begun}, nil

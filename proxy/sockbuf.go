@@ -64,6 +64,7 @@ func (s *socket) setReceiveBuffer(size budget.Bytes) error {
 
 // setSendBuffer leaves room for one chunk, as the kernel accepts a write while any of the buffer is free.
 func (s *socket) setSendBuffer(size budget.Bytes) error {
+	s.largeWrites.Store(size >= splicingFrom)
 	return control(s.raw, func(fd int) error { return setBuffer(fd, unix.SO_SNDBUF, unix.SO_SNDBUFFORCE, size-chunkSize) })
 }
 

@@ -23,9 +23,11 @@ type socket struct {
 	raw syscall.RawConn
 
 	// These fields are set before the socket is shared.
-	afterClose       func() // may be nil
-	largeFirstWindow bool   // the handshake offered more than a small buffer holds
+	afterClose       func()   // may be nil
+	tunnel           net.Conn // TLS to a chained proxy, through which all bytes go; or nil
+	largeFirstWindow bool     // the handshake offered more than a small buffer holds
 
+	largeWrites atomic.Bool // the send buffer is charged for more than a chunk beyond its size
 	closedFirst atomic.Bool // our FIN went before the peer's, which leaves the port in TIME_WAIT
 	writing     atomic.Bool // a write is under way, or has failed
 	drained     atomic.Bool // reading has reached the end of the stream
@@ -46,16 +48,37 @@ func (s *socket) close() {
 // closeWrite sends a FIN. If the socket has failed, its reader finds out.
 func (s *socket) closeWrite() {
 	s.closedFirst.Store(!s.drained.Load())
+	if tunnel, ok := s.tunnel.(interface{ CloseWrite() error }); ok {
+		_ = tunnel.CloseWrite()
+	}
 	_ = s.CloseWrite()
+}
+
+func (s *socket) Read(p []byte) (int, error) {
+	if s.tunnel != nil {
+		return s.tunnel.Read(p)
+	}
+	return s.TCPConn.Read(p)
+}
+
+func (s *socket) Write(p []byte) (int, error) {
+	if s.tunnel != nil {
+		return s.tunnel.Write(p)
+	}
+	return s.send(p)
 }
 
 // send writes data a chunk at a time. MSG_EOR keeps the kernel from adding to the last queued
 // segment, which it would do up to 64 KiB however full the send buffer is.
 func (s *socket) send(data []byte) (sent int, err error) {
+	step := chunkSize
+	if s.largeWrites.Load() {
+		step = int(spliceOvershoot)
+	}
 	waitErr := s.raw.Write(func(fd uintptr) (done bool) {
 		for err = nil; sent < len(data) && err == nil; {
 			var n int
-			n, err = unix.SendmsgN(int(fd), data[sent:min(sent+chunkSize, len(data))], nil, nil, unix.MSG_EOR|unix.MSG_NOSIGNAL)
+			n, err = unix.SendmsgN(int(fd), data[sent:min(sent+step, len(data))], nil, nil, unix.MSG_EOR|unix.MSG_NOSIGNAL)
 			sent += n
 		}
 		return !wouldBlock(err)
@@ -89,7 +112,6 @@ func (s *socket) unsent() int {
 // awaitEnd blocks until a drained socket is dead or closed. It reports whether the
 // connection ended with a reset or a timeout.
 func (s *socket) awaitEnd() (failed bool) {
-	_ = s.SetReadDeadline(time.Time{})
 	_ = s.raw.Read(disconnected)
 	return s.query(func(fd int) (int, error) { return unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_ERROR) }) != 0
 }

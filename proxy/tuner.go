@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"sync"
 	"time"
 
 	"fastlet-egress/internal/budget"
@@ -15,18 +16,9 @@ const (
 	largestFar   = 4 * budget.MiB
 	growthFactor = 4
 
-	// spliceOvershoot is how far one splice can take a send queue past its limit.
+	// spliceOvershoot is how far one splice or large write can take a send queue past its limit.
 	spliceOvershoot = 64 * budget.KiB
 )
-
-// bufferCost is the most that the kernel holds for a direction whose buffers have this size.
-func bufferCost(size budget.Bytes) budget.Bytes {
-	cost := size + min(size, largestNear)
-	if size >= splicingFrom {
-		cost += pipeSize + spliceOvershoot
-	}
-	return cost
-}
 
 // bufferQuota counts, in bytes, the socket buffers that subjects have beyond the small
 // ones. It is safe for concurrent use.
@@ -61,11 +53,15 @@ func (q *bufferQuota) isShort(uid string) bool {
 
 // tuner sizes the socket buffers of one direction, in place of the kernel's auto-tuning. It grows
 // them while they limit the throughput, and charges the quota first. A stalled direction keeps its
-// buffers and stays charged for them. Only the direction's goroutine uses its tuner.
+// buffers and stays charged for them. While they are large, a timer runs review. The conn stops it.
 type tuner struct {
 	conn     *conn
-	from, to *socket
-	size     budget.Bytes
+	from, to *socket // one is nil if the interceptor is in between
+
+	mu      sync.Mutex // guards the fields below
+	size    budget.Bytes
+	stopped bool
+	timer   *time.Timer
 
 	burst      budget.Bytes // moved since burstStart
 	burstStart time.Time
@@ -74,10 +70,48 @@ type tuner struct {
 	idleReviews int
 }
 
+func (c *conn) newTuner(from, to *socket) *tuner {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	t := &tuner{conn: c, from: from, to: to, size: smallBuffer, stopped: c.ended}
+	c.tuners = append(c.tuners, t)
+	if from != nil && from.largeFirstWindow {
+		t.mu.Lock()
+		defer t.mu.Unlock()
+		t.grow()
+	}
+	return t
+}
+
+// sizeFor is the size of a socket's buffer at one step. It is zero for no socket.
+func (t *tuner) sizeFor(s *socket, size budget.Bytes) budget.Bytes {
+	switch s {
+	case nil:
+		return 0
+	case t.conn.client:
+		return min(size, largestNear)
+	}
+	return size
+}
+
+// cost is the most that the kernel holds for the direction at one step.
+func (t *tuner) cost(size budget.Bytes) budget.Bytes {
+	cost := t.sizeFor(t.from, size) + t.sizeFor(t.to, size)
+	if size >= splicingFrom && t.to != nil {
+		cost += spliceOvershoot
+	}
+	if size >= splicingFrom && t.to != nil && t.from != nil {
+		cost += pipeSize
+	}
+	return cost
+}
+
 // moved grows the buffers if half of their size has passed within a few round trips.
 // That is the pace of a sender that is held back by the window.
 func (t *tuner) moved(n budget.Bytes) {
 	const roundTrips, schedulingDelay = 4, 2 * time.Millisecond
+	t.mu.Lock()
+	defer t.mu.Unlock()
 	t.sinceReview += n
 	if t.size == largestFar {
 		return
@@ -90,36 +124,46 @@ func (t *tuner) moved(n budget.Bytes) {
 		return
 	}
 	t.burst = 0
-	if time.Since(t.burstStart) <= schedulingDelay+roundTrips*(t.from.roundTrip()+t.to.roundTrip()) {
+	allowed := schedulingDelay
+	for _, s := range []*socket{t.from, t.to} {
+		if s != nil {
+			allowed += roundTrips * s.roundTrip()
+		}
+	}
+	if time.Since(t.burstStart) <= allowed {
 		t.grow()
 	}
 }
 
 func (t *tuner) grow() {
 	larger := t.size * growthFactor
-	if t.conn.server.buffers.take(t.conn.uid, bufferCost(larger)-bufferCost(t.size)) {
-		t.size, t.idleReviews = larger, 0
-		t.apply(larger)
-		t.scheduleReview()
+	if t.stopped || !t.conn.server.buffers.take(t.conn.uid, t.cost(larger)-t.cost(t.size)) {
+		return
 	}
+	t.size, t.idleReviews = larger, 0
+	t.apply(larger)
+	t.scheduleReview()
 }
 
-// scheduleReview makes the pump's read fail with a timeout, upon which the direction calls review.
 func (t *tuner) scheduleReview() {
-	var deadline time.Time
-	if t.size > smallBuffer {
-		deadline = time.Now().Add(t.conn.server.timeouts.review)
-	}
 	t.sinceReview = 0
-	_ = t.from.SetReadDeadline(deadline)
+	switch {
+	case t.size == smallBuffer:
+	case t.timer == nil:
+		t.timer = time.AfterFunc(t.conn.server.timeouts.review, t.review)
+	default:
+		t.timer.Reset(t.conn.server.timeouts.review)
+	}
 }
 
 // review shrinks buffers that are hardly used by one step. It waits long unless memory is short, because
 // a window cannot be taken back: the peer's next burst may overflow the buffer, and has to be sent again.
 func (t *tuner) review() {
 	const patience = 300 // reviews
+	t.mu.Lock()
+	defer t.mu.Unlock()
 	defer t.scheduleReview()
-	if t.sinceReview >= t.size/2 {
+	if t.size == smallBuffer || t.sinceReview >= t.size/2 {
 		t.idleReviews = 0
 		return
 	}
@@ -136,20 +180,32 @@ func (t *tuner) review() {
 	t.releaseDownTo(smaller)
 }
 
-func (t *tuner) queuesEmpty() bool { return t.from.receiveQueueEmpty() && t.to.sendQueueEmpty() }
+func (t *tuner) queuesEmpty() bool {
+	return (t.from == nil || t.from.receiveQueueEmpty()) && (t.to == nil || t.to.sendQueueEmpty())
+}
 
 // apply ignores errors, which mean that the socket is closed.
 func (t *tuner) apply(size budget.Bytes) {
-	receive, send := size, min(size, largestNear)
-	if t.from == t.conn.client {
-		receive, send = send, receive
+	if t.from != nil {
+		_ = t.from.setReceiveBuffer(t.sizeFor(t.from, size))
 	}
-	_ = t.from.setReceiveBuffer(receive)
-	_ = t.to.setSendBuffer(send)
+	if t.to != nil {
+		_ = t.to.setSendBuffer(t.sizeFor(t.to, size))
+	}
 }
 
-// releaseDownTo gives back part of the charge. The buffers must have that size already, or the sockets be closed.
 func (t *tuner) releaseDownTo(size budget.Bytes) {
-	t.conn.server.buffers.quota.Release(t.conn.uid, int(bufferCost(t.size)-bufferCost(size)))
+	t.conn.server.buffers.quota.Release(t.conn.uid, int(t.cost(t.size)-t.cost(size)))
 	t.size, t.burst = size, 0
+}
+
+// stop gives the charge back, once the sockets are closed.
+func (t *tuner) stop() {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.stopped = true
+	if t.timer != nil {
+		t.timer.Stop()
+		t.releaseDownTo(smallBuffer)
+	}
 }

@@ -11,8 +11,8 @@ import (
 	"fastlet-egress/internal/budget"
 )
 
-// stream sends from one peer until the test ends.
-func stream(t *testing.T, from peer) {
+// sendForever sends from one peer until the test ends.
+func sendForever(t *testing.T, from peer) {
 	var sender sync.WaitGroup
 	sender.Go(func() {
 		var err error
@@ -57,7 +57,7 @@ func (w *world) growBuffers(from, to peer) {
 		wait := from.sendInBackground(data)
 		to.expect(data)
 		wait()
-		return w.server.buffers.quota.InUse()-before >= int(bufferCost(splicingFrom)-bufferCost(smallBuffer))
+		return w.server.buffers.quota.InUse()-before >= int(2*splicingFrom)
 	})
 }
 
@@ -76,10 +76,10 @@ func TestStalledRelaysHoldNoMoreThanTheyAreCharged(t *testing.T) {
 				w.growBuffers(client, origin)
 				w.growBuffers(origin, client)
 			}
-			stream(t, client)
-			stream(t, origin)
+			sendForever(t, client)
+			sendForever(t, origin)
 			w.awaitStall()
-			charged := 2*bufferCost(smallBuffer) + budget.Bytes(w.server.buffers.quota.InUse())
+			charged := 4*smallBuffer + budget.Bytes(w.server.buffers.quota.InUse())
 			if queued := w.queued(); queued > charged || memory.Held() < charged {
 				t.Errorf("the kernel holds %s, the quota %s and the account %s", queued, charged, memory.Held())
 			}

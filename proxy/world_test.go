@@ -21,6 +21,7 @@ import (
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
 
+	"fastlet-egress/internal/credentials"
 	"fastlet-egress/internal/events"
 	"fastlet-egress/internal/policy"
 )
@@ -91,6 +92,7 @@ func newWorld(t testing.TB, adjust ...func(*Server)) *world {
 			t.Errorf("%d pipes were never returned", lent)
 		}
 		s := w.server
+		eventually(t, "the interceptor has given its memory back", func() bool { return s.sessions.InUse() == 0 })
 		if relays, preambles, buffers := s.relays.InUse(), s.preambles.InUse(), s.buffers.quota.InUse(); relays != 0 || preambles != 0 || buffers != 0 {
 			t.Errorf("%d relays, %d preambles and %d bytes of buffers are still charged", relays, preambles, buffers)
 		}
@@ -109,6 +111,7 @@ func configured(cfg Config) func(*Server) {
 	return func(s *Server) {
 		cfg.MaxRelays = cmp.Or(cfg.MaxRelays, DefaultMaxRelays)
 		s.cfg, s.relays, s.preambles, s.buffers = cfg, newRelayQuota(cfg), newPreambleQuota(cfg), newBufferQuota(cfg)
+		s.sessions = newSessionQuota(cfg)
 		s.ports = newSourcePorts(cfg, defaultPortCount)
 	}
 }
@@ -137,6 +140,16 @@ func (w *world) Remembered(_ policy.Subject, addr netip.Addr) (lease policy.Leas
 func (w *world) LeasedNames(_ policy.Subject, addr netip.Addr) (names []policy.Name) {
 	w.with(func() { names = w.leasedNames[addr] })
 	return names
+}
+
+func (w *world) Vault(subject policy.Subject) *credentials.Vault {
+	vault, _ := subject.Rules.Vault.(*credentials.Vault)
+	return vault
+}
+
+func (w *world) IsNXDomain(_ context.Context, name policy.Name) (missing bool) {
+	w.with(func() { missing = w.zone[name].Name == "" })
+	return missing
 }
 
 func (w *world) Addresses(_ context.Context, name policy.Name, ipv6 bool) (answer policy.Resolution, err error) {

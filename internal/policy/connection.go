@@ -27,11 +27,28 @@ const (
 	Greeting
 )
 
+// Protocol is what a connection's first bytes speak.
+type Protocol uint8
+
+// The protocols that name a host.
+const (
+	OtherProtocol Protocol = iota
+	TLS
+	HTTP1
+	HTTP2 // in plain text
+)
+
 // Relay is a TCP connection through the proxy.
 type Relay struct {
 	Destination netip.AddrPort // where the client sent it
 	Name        Name           // its SNI, Host or :authority; or empty
 	Preamble    Preamble
+
+	// Protocol may be left out beside a Name, and is then the usual one for the port.
+	Protocol Protocol
+
+	// Unread says that the proxy passes the connection's bytes on without reading its requests.
+	Unread bool
 
 	// What a ProxyRequest asks for. TargetAddr is set if the host is an IP address in
 	// place of a name. A TargetPort of zero stands for Destination's port.
@@ -47,6 +64,16 @@ type Relay struct {
 	ByAddress bool // it is Destination's address
 }
 
+func (r Relay) protocol() Protocol {
+	switch {
+	case r.Protocol != OtherProtocol || r.Name == "":
+		return r.Protocol
+	case r.Destination.Port() == PortHTTP || r.Preamble == ProxyRequest:
+		return HTTP1
+	}
+	return TLS
+}
+
 // Route is the decision on a connection whose far end has not been chosen yet.
 type Route struct {
 	Verdict
@@ -54,6 +81,9 @@ type Route struct {
 	// ByName means that the connection goes to one of its name's addresses that
 	// Answer allows. Otherwise it goes where the client sent it.
 	ByName bool
+
+	// Read means that the proxy reads each request, for an HTTP rule or a credential binding.
+	Read bool
 }
 
 // Connection is Route for an Ordinary preamble.
@@ -68,6 +98,20 @@ func (e Evaluator) Route(r Relay, lease Lease) Route {
 	if gate := e.Flow(tcpFlow(r.Destination), Lease{Always: lease.Always}); gate.deniesByRule() {
 		return Route{Verdict: gate}
 	}
+	mustRead := e.MustRead(r)
+	read := (mustRead || e.isBound(r)) && e.canRead(r) && !r.Unread
+	switch {
+	case mustRead && !read:
+		return Route{Verdict: e.refuseUnread(r)}
+	case !read && e.JudgesByAddress():
+		return Route{Verdict: e.Flow(tcpFlow(r.Destination), lease)}
+	}
+	route := e.routeByPreamble(r, lease)
+	route.Read = read && route.Allowed
+	return route
+}
+
+func (e Evaluator) routeByPreamble(r Relay, lease Lease) Route {
 	switch {
 	case r.Preamble == ProxyRequest && r.namesAHost():
 		return Route{Verdict: e.proxyRequest(r, lease)}
@@ -164,7 +208,9 @@ func (e Evaluator) Answer(name Name, via []Name, answer netip.AddrPort) Verdict 
 		return verdict
 	}
 	flow := tcpFlow(answer)
-	switch address := e.Flow(flow, e.Earns(verdict, flow.Addr)); {
+	opens := verdict
+	opens.HTTPOnly = false // such a name earns no lease, but the proxy may dial it
+	switch address := e.Flow(flow, e.Earns(opens, flow.Addr)); {
 	case address.Reason == ReasonDefault && !e.leasable(flow.Addr):
 		return Verdict{Reason: ReasonInternal}
 	case !address.Allowed:

@@ -1,0 +1,131 @@
+package intercept
+
+import (
+	"bufio"
+	"errors"
+	"io"
+	"net/http/httputil"
+	"sync"
+)
+
+// bufferSize is the payload of one TLS record.
+const bufferSize = 16 << 10
+
+// A call borrows its buffers, so an idle connection holds none.
+var (
+	buffers = sync.Pool{New: func() any { return new([bufferSize]byte) }}
+	writers = sync.Pool{New: func() any { return bufio.NewWriterSize(nil, bufferSize) }}
+)
+
+func borrowWriter(to io.Writer) *bufio.Writer {
+	out := writers.Get().(*bufio.Writer)
+	out.Reset(to)
+	return out
+}
+
+func returnWriter(out *bufio.Writer) {
+	out.Reset(nil)
+	writers.Put(out)
+}
+
+// bodyReader reads the body of an HTTP/1 message. With a known length it returns io.EOF together with the last bytes.
+func bodyReader(in *bufio.Reader, length int64) io.Reader {
+	switch length {
+	case chunked:
+		return httputil.NewChunkedReader(in)
+	case untilClose:
+		return in
+	}
+	return &lengthReader{in, length}
+}
+
+type lengthReader struct {
+	in   io.Reader
+	left int64
+}
+
+func (r *lengthReader) Read(p []byte) (int, error) {
+	if r.left == 0 {
+		return 0, io.EOF
+	}
+	n, err := r.in.Read(p[:min(int64(len(p)), r.left)])
+	r.left -= int64(n)
+	switch {
+	case r.left == 0:
+		return n, io.EOF
+	case errors.Is(err, io.EOF):
+		return n, io.ErrUnexpectedEOF
+	}
+	return n, err
+}
+
+// endNotifier calls atEnd when its reader ends, before the last bytes are passed on.
+type endNotifier struct {
+	io.Reader
+	atEnd func()
+}
+
+func (r endNotifier) Read(p []byte) (int, error) {
+	n, err := r.Reader.Read(p)
+	if errors.Is(err, io.EOF) {
+		r.atEnd()
+	}
+	return n, err
+}
+
+// writeError is an error of a stream's destination, as opposed to its source.
+type writeError struct{ error }
+
+func (e writeError) Unwrap() error { return e.error }
+
+// stream copies until the source ends. It flushes after every read, so that nothing waits for later bytes.
+func stream(to io.Writer, from io.Reader, flush func() error) error {
+	buf := buffers.Get().(*[bufferSize]byte)
+	defer buffers.Put(buf)
+	for {
+		n, readErr := from.Read(buf[:])
+		if n > 0 {
+			_, err := to.Write(buf[:n])
+			if err == nil {
+				err = flush()
+			}
+			if err != nil {
+				return writeError{err}
+			}
+		}
+		if errors.Is(readErr, io.EOF) {
+			return nil
+		}
+		if readErr != nil {
+			return readErr
+		}
+	}
+}
+
+// writeBody streams an HTTP/1 body. Chunks are framed anew, so the receiver sees the end where we saw it.
+func writeBody(out *bufio.Writer, body io.Reader, length int64, trailers func() (head, error)) error {
+	if length != chunked {
+		if err := stream(out, body, out.Flush); err != nil {
+			return err
+		}
+		return flush(out)
+	}
+	chunks := httputil.NewChunkedWriter(out)
+	if err := stream(chunks, body, out.Flush); err != nil {
+		return err
+	}
+	fields, err := trailers()
+	if err != nil {
+		return err
+	}
+	_ = chunks.Close() // an error shows in the flush
+	fields.write(out)
+	return flush(out)
+}
+
+func flush(out *bufio.Writer) error {
+	if err := out.Flush(); err != nil {
+		return writeError{err}
+	}
+	return nil
+}
