@@ -53,12 +53,20 @@ func (r *Registry) change(ctx context.Context, prev *state.Subject, next state.R
 
 	if next.Active() && (opens || prev.Portable != next.Portable) {
 		r.parts.OnPolicy(next.UID)
+		result.ended = r.resetUnread(&next)
 	}
 	if rejudge {
-		result.ended = r.parts.Relays.Rejudge(next.Network.Addr)
+		result.ended += r.parts.Relays.Rejudge(next.Network.Addr)
 		result.ended += r.parts.Enforcer.Sweep(ctx)
 	}
 	return result, nil
+}
+
+func (r *Registry) resetUnread(s *state.Registration) (ended int) {
+	if !s.Active() || !s.Policy.HasHTTPRules() {
+		return 0
+	}
+	return r.parts.Relays.ResetUnread(s.Network.Addr)
 }
 
 // restoreRecord keeps a policy that the kernel refused from coming into force at the next start.
@@ -103,8 +111,14 @@ func (r *Registry) endConnections(s *state.Subject) {
 // Reload puts a new overlay in force. If it fails, the old one stays. Calls must not overlap.
 func (r *Registry) Reload(ctx context.Context, overlay *policy.Overlay) error {
 	rejudge, err := r.parts.Enforcer.Reload(ctx, overlay)
-	if err != nil || len(rejudge) == 0 {
+	if err != nil {
 		return err
+	}
+	for s := range r.view().Subjects() {
+		r.resetUnread(&s.Registration) // a name that has left allow.always may fall to an HTTP rule
+	}
+	if len(rejudge) == 0 {
+		return nil
 	}
 	for _, source := range rejudge {
 		r.parts.Relays.Rejudge(source)

@@ -140,6 +140,11 @@ func (f *fakes) Sweep(context.Context) int {
 	return 2
 }
 
+func (f *fakes) ResetUnread(source netip.Addr) int {
+	_ = f.call("unread", source)
+	return 0
+}
+
 func (f *fakes) Rejudge(source netip.Addr) int {
 	_ = f.call("relays", source)
 	return 1

@@ -26,6 +26,8 @@ func TestOpeningIsStoredFirstAndClosingIsEnforcedFirst(t *testing.T) {
 			r.expect(now.Ended == 3, "the reply counts the relays and the flows that ended")
 			return err
 		}, "write a.json", "put a", "relays 172.30.0.2", "sweep conntrack"))
+		const withHTTPRule = `{"egress":[{"action":"allow","target":"a.test","http":[{"methods":["GET"]}]}]}`
+		r.must(r.expectCalls(func() error { return r.bind("a", withHTTPRule) }, "write a.json", "put a", "unread 172.30.0.2"))
 		r.must(r.expectCalls(func() error { return r.bind("heir", wide) },
 			"remove a", "relays 172.30.0.2", "purge 172.30.0.2", "unlink a.json", "write heir.json", "put heir"))
 	})

@@ -63,6 +63,9 @@ type Enforcer interface {
 type Relays interface {
 	// Rejudge returns once the subject's relays that the current view forbids have ended.
 	Rejudge(subject netip.Addr) (ended int)
+
+	// ResetUnread ends the subject's relays to hosts that have gained an HTTP rule, because nobody reads their requests.
+	ResetUnread(subject netip.Addr) (ended int)
 }
 
 // Configs holds the named tenant configs.

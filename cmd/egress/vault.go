@@ -70,6 +70,7 @@ func (d *daemon) openExchanger() (*credentials.Exchanger, error) {
 	}
 	// A vault's author names the endpoint, so unlike the webhook it gets no way round the operator's rules.
 	cfg.Dialer = d.dialer(d.markSocket)
+	cfg.SoleSubject = d.Profile == sidecar
 	cfg.Memory = d.memory.Account(budget.Relays)
 	return credentials.NewExchanger(cfg, d.metrics, d.log)
 }

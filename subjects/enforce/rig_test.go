@@ -116,6 +116,7 @@ func (r *rig) restart() {
 type outside struct{}
 
 func (outside) Rejudge(netip.Addr) int               { return 0 }
+func (outside) ResetUnread(netip.Addr) int           { return 0 }
 func (outside) Policy(string) (*policy.Policy, bool) { return nil, false }
 
 func (r *rig) must(err error) {
