@@ -1,11 +1,11 @@
 package credentials
 
 import (
+	"bytes"
 	"encoding/json"
 	"fmt"
 	"io"
 	"net/http"
-	"regexp"
 	"slices"
 	"strings"
 )
@@ -68,24 +68,32 @@ func totalLength(texts []string) (length int) {
 	return length
 }
 
-var (
-	percentEscape = regexp.MustCompile(`%[0-9A-F]{2}`)
-	jsonEscape    = regexp.MustCompile(`\\(u[0-9a-f]{4}|.)`)
-)
-
 // formsOf lists the ways in which an origin commonly writes a value back.
 func formsOf(value string) []string {
 	inURL, inForm, inJSON := encodeURL(value), encodeForm(value), encodeJSON(value)
 	quoted, _ := json.Marshal(value) // a string always marshals
-	upperHex := func(escape string) string { return escape[:2] + strings.ToUpper(escape[2:]) }
 	forms := []string{
 		value, strings.TrimSpace(value), // HTTP trims a header's value
-		inURL, percentEscape.ReplaceAllStringFunc(inURL, strings.ToLower),
-		inForm, percentEscape.ReplaceAllStringFunc(inForm, strings.ToLower),
-		inJSON, jsonEscape.ReplaceAllStringFunc(inJSON, upperHex), string(quoted[1 : len(quoted)-1]),
+		inURL, recaseHex(inURL, "%", 2, bytes.ToLower),
+		inForm, recaseHex(inForm, "%", 2, bytes.ToLower),
+		inJSON, recaseHex(inJSON, `\u`, 4, bytes.ToUpper), string(quoted[1 : len(quoted)-1]),
 	}
 	slices.Sort(forms)
 	return slices.Compact(forms)
+}
+
+// recaseHex changes the case of the digits in each escape of an encoded text.
+func recaseHex(encoded, escape string, digits int, recase func([]byte) []byte) string {
+	out := []byte(encoded)
+	for at := 0; at < len(out); at++ {
+		if strings.HasPrefix(encoded[at:], escape) {
+			hex := out[at+len(escape):][:digits]
+			copy(hex, recase(hex))
+		} else if out[at] == '\\' {
+			at++ // the escaped character starts no escape
+		}
+	}
+	return string(out)
 }
 
 // Header redacts the headers or trailers of a reply in place.
@@ -162,7 +170,7 @@ func (r *redactingReader) Read(buf []byte) (int, error) {
 		var n int
 		n, r.err = r.body.Read(buf)
 		var rest string
-		r.ready, rest = r.redact(make([]byte, 0, n), r.held+string(buf[:n]), r.err == io.EOF)
+		r.ready, rest = r.redact(make([]byte, 0, n), r.held+string(buf[:n]), r.err == io.EOF) //nolint:errorlint // a wrapped EOF is a failure
 		r.held = strings.Clone(rest)
 	}
 	n := copy(buf, r.ready)

@@ -51,11 +51,11 @@ type Request struct {
 // Injection is what a vault does to one request. Its steps are Resolve, RewriteHead,
 // perhaps RewriteBody, and then Redactor for the reply. One goroutine uses it at a time.
 type Injection struct {
-	vault        *Vault
-	bindings     []*binding
-	substituters map[Surface]*substituter
-	headers      []injectedHeader
-	resolved     []resolution
+	vault     *Vault
+	bindings  []*binding
+	bySurface map[Surface]*substituter
+	headers   []injectedHeader
+	resolved  []resolution
 }
 
 // Format keeps the secrets out of any message that the injection is printed into.
@@ -98,16 +98,16 @@ func (v *Vault) Match(r Request) (*Injection, error) {
 
 // gather refuses two bindings that set one header or substitute on one surface.
 func (in *Injection) gather() error {
-	in.substituters = map[Surface]*substituter{}
+	in.bySurface = map[Surface]*substituter{}
 	for _, b := range in.bindings {
 		if err := in.addHeaders(b.headers); err != nil {
 			return err
 		}
 		for surface, substituter := range b.substitutions {
-			if in.substituters[surface] != nil {
+			if in.bySurface[surface] != nil {
 				return ErrAmbiguousBinding
 			}
-			in.substituters[surface] = substituter
+			in.bySurface[surface] = substituter
 		}
 	}
 	return nil
@@ -137,7 +137,7 @@ func (in *Injection) Bindings() []string {
 func (in *Injection) RewriteHead(r *Request) error {
 	room, fits := maxHeadGrowth, true
 	replace := func(surface Surface, text string, encode func(string) string) string {
-		replaced, ok := in.substituters[surface].replace(text, encode, room)
+		replaced, ok := in.bySurface[surface].replace(text, encode, room)
 		room -= len(replaced) - len(text)
 		fits = fits && ok
 		return replaced
@@ -174,7 +174,7 @@ func (in *Injection) WantsBody(header http.Header, length int64) bool {
 	encoded := slices.ContainsFunc(header["Content-Encoding"], func(coding string) bool {
 		return !strings.EqualFold(strings.TrimSpace(coding), "identity")
 	})
-	return in.substituters[InBody] != nil && length != 0 && length <= MaxBodyBytes && !encoded && !strings.HasPrefix(mediaType(header), "multipart/")
+	return in.bySurface[InBody] != nil && length != 0 && length <= MaxBodyBytes && !encoded && !strings.HasPrefix(mediaType(header), "multipart/")
 }
 
 // RewriteBody replaces the placeholders in a whole body that WantsBody asked for. The caller sets the new length.
@@ -189,7 +189,7 @@ func (in *Injection) RewriteBody(header http.Header, body string) (string, error
 	case media == "application/x-www-form-urlencoded":
 		encode = encodeForm
 	}
-	replaced, fits := in.substituters[InBody].replace(body, encode, MaxBodyGrowth)
+	replaced, fits := in.bySurface[InBody].replace(body, encode, MaxBodyGrowth)
 	if !fits {
 		return "", ErrTooManyPlaceholders
 	}

@@ -199,6 +199,7 @@ func FuzzRedaction(f *testing.F) {
 
 // FuzzSubstitution compares with strings.Replacer, and decodes each encoding again.
 func FuzzSubstitution(f *testing.F) {
+	f.Add("K", "KK", `\u%\`, "K")
 	f.Add("K", "KK", "KKK é\"\n\U0001F600+", "aKKKb")
 	f.Fuzz(func(t *testing.T, short, long, value, text string) {
 		if short == "" || len(long) <= len(short) || !utf8.ValidString(value) {
@@ -213,6 +214,9 @@ func FuzzSubstitution(f *testing.F) {
 		fromPath, err := url.PathUnescape(encodeURL(value))
 		must(t, err)
 		same(t, []string{fromJSON, fromPath}, []string{value, value})
+		if forms := formsOf(value); !slices.Contains(forms, encodeJSON(value)) || !slices.Contains(forms, encodeForm(value)) {
+			t.Errorf("an encoding of %q would not be redacted", value)
+		}
 		if strings.ContainsAny(encodeURL(value), "/?#&=+; \r\n") {
 			t.Errorf("%q has a delimiter", encodeURL(value))
 		}

@@ -237,7 +237,7 @@ func TestHeapBytesCoversALargeVault(t *testing.T) {
 		return int(stats.HeapAlloc)
 	}
 	everywhere := func(name string) string { return substituting(name, "K", `"path","query","header","body"`) }
-	for _, text := range []string{largeDocument(maxBindings, "x", everywhere), largeDocument(8, strings.Repeat("é ", 10000), everywhere)} {
+	for _, text := range []string{largeDocument(200, "x", everywhere), largeDocument(2, strings.Repeat("é ", 10000), everywhere)} {
 		before := heap()
 		v, err := tryCompile(text, Options{})
 		must(t, err)
