@@ -82,6 +82,26 @@ spec:
           annotations:
             summary: "A sandbox in {{ $labels.pod }} sends from addresses that are not its own."
             description: The packets were dropped.
+        - alert: EgressCAUnusable
+          expr: egress_ca_expiry_timestamp_seconds <= time()
+          for: 5m
+          labels: {severity: critical}
+          annotations:
+            summary: "egress in {{ $labels.pod }} has no usable CA, so HTTPS gets no credentials."
+            description: The status has the cause in mitmCaError. Mend the Secret and replace the pod.
+        - alert: EgressCAExpiring
+          expr: egress_ca_expiry_timestamp_seconds - time() > 0 < 30 * 24 * 3600
+          labels: {severity: warning}
+          annotations:
+            summary: "The CA of egress in {{ $labels.pod }} expires in {{ $value | humanizeDuration }}."
+            description: Put a new CA into the Secret, rebuild the templates and replace the pods.
+        - alert: EgressVaultsDegraded
+          expr: egress_vaults_degraded > 0
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "A sandbox in {{ $labels.pod }} has a stored vault that is not in force."
+            description: The status names it in degradedVaults. Write its vault again.
         - alert: EgressMemoryHigh
           expr: egress_memory_usage_bytes / egress_memory_limit_bytes > 0.9
           for: 10m

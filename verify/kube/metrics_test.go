@@ -26,7 +26,7 @@ func scrape(t *testing.T) string {
 	writeFile(t, l.Dir, "ca.crt", readFile(t, l.World.CA.File))
 	l.Egress.Restart(lab.Settings{
 		"RULES_CONFIGMAP": namespace + "/" + rulesName, "KUBE_TOKEN_DIR": l.Dir,
-		"MODE": "dns+nft+proxy", "DENY_WEBHOOK": "http://" + lab.Web + "/",
+		"MODE": "dns+nft+proxy", "MITMPROXY_TRANSPARENT": "true", "DENY_WEBHOOK": "http://" + lab.Web + "/",
 	})
 	box := l.Sandbox("a").Activate(lab.DefaultDeny())
 	l.Eventually("a drop is sampled", func() bool {

@@ -1,4 +1,4 @@
-# For promtool. Each alert has to fire for the pod "bad", and none for "good".
+# For promtool. Each alert has to fire for a pod named "bad" or "bad2", and none for "good".
 rule_files: [rules.yaml]
 tests:
   - interval: 1m
@@ -23,6 +23,11 @@ tests:
       - {series: 'egress_dns_upstream_up{upstream="a", pod="bad"}', values: 0x30}
       - {series: 'egress_blocked_packets_total{reason="spoof", pod="good"}', values: 0+1x30}
       - {series: 'egress_blocked_packets_total{reason="spoof", pod="bad"}', values: 0+60x30}
+      - {series: 'egress_ca_expiry_timestamp_seconds{pod="good"}', values: 31536000x30}
+      - {series: 'egress_ca_expiry_timestamp_seconds{pod="bad"}', values: 0x30}
+      - {series: 'egress_ca_expiry_timestamp_seconds{pod="bad2"}', values: 86400x30}
+      - {series: 'egress_vaults_degraded{pod="good"}', values: 0x30}
+      - {series: 'egress_vaults_degraded{pod="bad"}', values: 1x30}
       - {series: 'egress_memory_usage_bytes{pod="good"}', values: 250000000x30}
       - {series: 'egress_memory_limit_bytes{pod="good"}', values: 536870912x30}
       - {series: 'egress_memory_usage_bytes{pod="bad"}', values: 250000000x30}
@@ -49,4 +54,7 @@ tests:
           - {labels: '{alertname="EgressSubjectsClosed", pod="bad"}', value: 1}
           - {labels: '{alertname="EgressResolversDown", pod="bad"}', value: 1}
           - {labels: '{alertname="EgressSpoofing", pod="bad"}', value: 1}
+          - {labels: '{alertname="EgressCAUnusable", pod="bad"}', value: 1}
+          - {labels: '{alertname="EgressCAExpiring", pod="bad2"}', value: 1}
+          - {labels: '{alertname="EgressVaultsDegraded", pod="bad"}', value: 1}
           - {labels: '{alertname="EgressMemoryHigh", pod="bad"}', value: 1}
