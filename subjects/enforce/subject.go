@@ -65,7 +65,8 @@ func (p *planner) put(v *state.View, next state.Registration) (result step, reju
 	default:
 		s.Activation, s.Generation, s.Book = prev.Activation, prev.Generation, prev.Book
 		if prev.Portable != next.Portable {
-			rejudge = next.DropEstablished || alwaysRejudges(v, s) || prev.Policy.AlwaysDropsEstablished()
+			// A flow in the kernel would carry unread requests to a host that has gained an HTTP rule.
+			rejudge = next.DropEstablished || next.Policy.HasHTTPRules() || alwaysRejudges(v, s) || prev.Policy.AlwaysDropsEstablished()
 			result = p.rework(v, s, rejudge, leases.Keep)
 		}
 	}

@@ -118,3 +118,15 @@ func TestPoliciesAreServedWithoutACA(t *testing.T) {
 	box.PutVault(document).Want(http.StatusServiceUnavailable, "tls.crt")
 	box.PutVault(strings.Replace(document, `"hosts"`, `"schemes":["http"],"hosts"`, 1)).Want(http.StatusCreated)
 }
+
+func TestHostThatGainsAnHTTPRuleLosesItsFlowsInTheKernel(t *testing.T) {
+	t.Parallel()
+	l := startedWithVaults(t)
+	box := l.Sandbox("a").Activate(lab.DefaultDeny(lab.Allow("a.test"), lab.Allow(lab.Other)))
+	box.Resolves("a.test", lab.Web)
+	unread, other := openFlows(l, box, lab.Web), openFlows(l, box, lab.Other)
+	box.PutPolicy(`{"egress":[{"action":"allow","target":"a.test","http":[{"methods":["GET"]}]},{"action":"allow","target":"` + lab.Other + `"}]}`).OK()
+	wantEnded(t, l, unread)
+	wantOpen(t, l, other)
+	box.Get("https://a.test/").OK()
+}
