@@ -9,7 +9,7 @@ SCRIPTS = .ci/run $(shell find verify -name '*.sh')
 # verify/need-tools.sh puts here what the distribution does not have.
 export TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/fastlet-egress
 export PATH := $(if $(KUBEBUILDER_ASSETS),$(KUBEBUILDER_ASSETS):)$(PATH):$(TOOLS)/bin
-BENCH_TOOLS = dnsmasq dnsperf haproxy ip iperf3 nft
+BENCH_TOOLS = dnsmasq dnsperf h2load haproxy ip iperf3 nft
 TEST_TOOLS = $(sort cc conntrack curl dig git nsenter openssl ping $(BENCH_TOOLS))
 KUBE_TOOLS = cc curl etcd ip kube-apiserver kubectl nft nsenter promtool
 IMAGE_TOOLS = buildah curl nft nsenter setpriv
@@ -102,7 +102,7 @@ soak: ## Run the model, endurance and noisy-neighbour tests at full length
 	SOAK=1 CGO_ENABLED=0 go test -count=1 -timeout 60m -tags memory -run TestNoisyNeighbours $(TESTFLAGS) ./verify/memory
 
 bench: ## Measure the daemon beside references (BENCHFLAGS=-h lists options)
-	@verify/need-tools.sh $(BENCH_TOOLS)
+	@verify/need-tools.sh $(BENCH_TOOLS) mitmdump
 	@go run ./verify/bench $(BENCHFLAGS)
 
 lint: ## Run go vet, golangci-lint and shellcheck

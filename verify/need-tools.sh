@@ -28,6 +28,7 @@ package() {
 	dnf:conntrack) echo conntrack-tools ;;
 	dnf:dig) echo bind-utils ;;
 	dnf:dnsmasq) echo dnsmasq ;;
+	dnf:h2load) echo nghttp2 ;;
 	dnf:ip) echo iproute ;;
 	dnf:javac) echo java-latest-openjdk-devel ;;
 	dnf:ping) echo iputils ;;
@@ -39,6 +40,7 @@ package() {
 	*:depmod) echo kmod ;;
 	*:dig) echo bind9-dnsutils ;;
 	*:dnsmasq) echo dnsmasq-base ;;
+	*:h2load) echo nghttp2-client ;;
 	*:ip) echo iproute2 ;;
 	*:javac) echo default-jdk-headless ;;
 	*:mke2fs) echo e2fsprogs ;;
@@ -91,6 +93,7 @@ from_elsewhere() {
 	mkdir -p "$tools/bin"
 	case $1 in
 	etcd) from_conda etcd etcd ;;
+	mitmdump) from_conda mitmdump mitmproxy ;;
 	kubectl) from_conda kubectl kubernetes-client ;;
 	kube*) from_conda "$1" kubernetes-server ;;
 	containerd | ctr) unpack containerd usr/bin/containerd usr/bin/ctr usr/bin/containerd-shim-runc-v2 ;;
@@ -108,7 +111,7 @@ packages=
 others=
 for tool; do
 	have "$tool" || case $tool in
-	containerd | ctr | etcd | host-local | kube* | promtool | golangci-lint) others="$others $tool" ;;
+	containerd | ctr | etcd | host-local | kube* | mitmdump | promtool | golangci-lint) others="$others $tool" ;;
 	*) packages="$packages $(package "$tool")" ;;
 	esac
 done

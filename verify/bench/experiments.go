@@ -2,6 +2,8 @@ package main
 
 import (
 	"fmt"
+	"slices"
+	"strings"
 
 	"fastlet-egress/verify/lab"
 )
@@ -20,6 +22,7 @@ var (
 	tail        = &quantity{unit: "ms"}
 	lost        = &quantity{unit: "lookups"}
 	memory      = &quantity{unit: "MiB"}
+	memoryEach  = &quantity{unit: "KiB"}
 )
 
 // by binds a way to measure to a name and a plan.
@@ -39,7 +42,7 @@ func experiments(p plan) []experiment {
 		}}
 	}
 	atSubjects := fmt.Sprintf(", at %d subjects", p.subjects)
-	return []experiment{
+	all := []experiment{
 		lookups("lookups-cached", cachedNames, row{"Allowed lookups, cached and leased", rate, times(1.1)}, row{"… CPU for each", cpuEach, times(1)}),
 		lookups("lookups-new", newNames, row{"Allowed lookups, every name and address new", rate, times(2)}),
 		lookups("lookups-denied", deniedNames, row{"Denied lookups", rate, times(1)}),
@@ -63,6 +66,32 @@ func experiments(p plan) []experiment {
 		{"start", p.ours(restart), contender{}, []row{{"Start to ready" + atSubjects, elapsed, atMost(500)}}},
 		{"memory-idle", p.ours(idleMemory), contender{}, []row{{"Memory, idle", memory, atMost(40)}}},
 		{"memory-loaded", p.ours(loadedMemory), contender{}, []row{{fmt.Sprintf("Memory with %d leases%s", p.leases, atSubjects), memory, atMost(80)}}},
+	}
+	return slices.Concat(all,
+		injection(p, "HAProxy", haproxyDecrypts, injectionGoals{times(0.9), times(0.7), times(1.3), times(1)}),
+		injection(p, "mitmproxy", mitmproxyDecrypts, injectionGoals{times(20), times(20), noGoal, noGoal}),
+	)
+}
+
+type injectionGoals struct{ http1, http2, connections, download goal }
+
+// injection compares the work of adding a credential to HTTPS requests.
+func injection(p plan, name string, reference decryptor, goals injectionGoals) []experiment {
+	ours, prefix := decryptor(egressDecrypts), "inject-"+strings.ToLower(name)
+	cpu := row{"… CPU for each", cpuEach, noGoal}
+	return []experiment{
+		{prefix + "-http1", p.ours(ours.requests("--h1")), p.by(name, reference.requests("--h1")), []row{
+			{"Injected requests, kept alive, HTTP/1.1", rate, goals.http1}, cpu,
+		}},
+		{prefix + "-http2", p.ours(ours.requests()), p.by(name, reference.requests()), []row{
+			{"Injected requests, kept alive, HTTP/2", rate, goals.http2}, cpu,
+		}},
+		{prefix + "-connections", p.ours(ours.connections), p.by(name, reference.connections), []row{
+			{"New decrypted connections", rate, goals.connections}, {"A decrypted download", throughput, goals.download},
+		}},
+		{prefix + "-memory", p.ours(ours.idleConnections), p.by(name, reference.idleConnections), []row{
+			{"Memory for each idle decrypted connection", memoryEach, atMost(64)},
+		}},
 	}
 }
 

@@ -45,13 +45,17 @@ func (l *pod) newLoad(box *lab.Sandbox) *load {
 			_, err = conn.Write(chunk)
 		}
 	})
-	// Both contenders go through every port several times a run.
+	l.reusePorts(box)
+	return ld
+}
+
+// reusePorts is needed because both contenders go through every port several times a run.
+func (l *pod) reusePorts(box *lab.Sandbox) {
 	for _, host := range []*lab.Host{box.Host, l.Pod} {
 		host.Sysctl("net/ipv4/ip_local_port_range", "16000 65000")
 		host.Sysctl("net/ipv4/tcp_tw_reuse", "1")
 	}
 	l.World.Sysctl("net/ipv4/tcp_max_tw_buckets", "0")
-	return ld
 }
 
 // open must be called inside the sandbox. That ties the goroutine to its thread,

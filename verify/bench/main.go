@@ -23,6 +23,7 @@ type plan struct {
 
 	subjects, leases int
 	ruleLines        int // half ranges, half names
+	idleConnections  int
 
 	// oneSlot puts all subjects behind one routed veth. A bridge has at most 1,023
 	// ports, and a machine's neighbour table about as many entries.
@@ -32,7 +33,7 @@ type plan struct {
 }
 
 func main() {
-	p := plan{changes: 100}
+	p := plan{changes: 100, idleConnections: 400}
 	only := regexp.MustCompile("")
 	flag.IntVar(&p.samples, "samples", 7, "samples of each row, after one to warm up")
 	flag.DurationVar(&p.duration, "duration", time.Second, "length of one sample of a rate")

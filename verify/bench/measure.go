@@ -47,6 +47,9 @@ func times(factor float64) goal {
 	return goal{fmt.Sprintf("%g×", factor), func(_, advantage float64) bool { return advantage >= factor }}
 }
 
+// noGoal is for a figure that is only reported.
+var noGoal = goal{}
+
 func atMost(limit float64) goal {
 	return goal{fmt.Sprintf("≤ %g", limit), func(ours, _ float64) bool { return ours <= limit }}
 }
@@ -98,7 +101,10 @@ func (e experiment) report(ours, reference results) string {
 		if r.quantity == lost {
 			judged = slices.Max(mine) // one loss in any sample is a loss
 		}
-		verdict := map[bool]string{true: "met", false: "**missed**"}[r.goal.met(judged, advantage)]
+		var verdict string
+		if r.goal.met != nil {
+			verdict = map[bool]string{true: "met", false: "**missed**"}[r.goal.met(judged, advantage)]
+		}
 		fmt.Fprintf(&table, "| %s | %s | %s | %s | %s | %s |\n", r.work, spread(mine, r.quantity), other, ratio, r.goal.text, verdict)
 	}
 	return table.String()
@@ -110,7 +116,7 @@ func spread(sorted []float64, q *quantity) string {
 
 func median(sorted []float64) float64 { return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2 }
 
-// percentile sorts the values, and returns the lowest that that fraction of them do not exceed.
+// percentile sorts the values, and returns the lowest that the given fraction of them do not exceed.
 func percentile(values []float64, fraction float64) float64 {
 	slices.Sort(values)
 	return values[max(0, int(float64(len(values))*fraction+0.999)-1)]

@@ -38,18 +38,22 @@ func newPod(t lab.T, p plan) *pod {
 	return &pod{Lab: l, t: t, plan: p}
 }
 
-// startPod starts the daemon as the pool does: with the shipped rules, and NET_ADMIN alone.
 func startPod(t lab.T, p plan, settings ...lab.Settings) *pod {
 	l := newPod(t, p)
-	l.ConfigMap.Publish(l.rules())
-	l.Egress.Capabilities, l.Egress.Cgroups = lab.NetAdminOnly, p.cgroups
-	l.Egress.Start(append(settings, lab.Settings{"DNS_UPSTREAM": upstream})...)
+	l.start(settings...)
 	return l
+}
+
+// start runs the daemon as the pool does: with the shipped rules, and NET_ADMIN alone.
+func (l *pod) start(settings ...lab.Settings) {
+	l.ConfigMap.Publish(l.rules())
+	l.Egress.Capabilities, l.Egress.Cgroups = lab.NetAdminOnly, l.cgroups
+	l.Egress.Start(append(settings, lab.Settings{"DNS_UPSTREAM": upstream})...)
 }
 
 func (l *pod) rules() lab.Rules {
 	rules := l.Baseline()
-	rules[lab.PortCap] += fmt.Sprintf("\n%d\n%d\n%d\n", iperfPort, shortPort, streamPort)
+	rules[lab.PortCap] += fmt.Sprintf("\n%d\n%d\n%d\n%d\n", iperfPort, shortPort, streamPort, securePort)
 	return rules
 }
 
@@ -125,10 +129,10 @@ func (l *pod) cpuTime(pid int) time.Duration {
 }
 
 // mebibytes reads a size, such as VmRSS, from the daemon's status.
-func (l *pod) mebibytes(field string) float64 {
-	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", l.Egress.PID()))
-	l.must(err)
-	return l.numberAfter(string(status), field+":") / 1024
+func (l *pod) mebibytes(field string) float64 { return l.mebibytesOf(l.Egress.PID(), field) }
+
+func (l *pod) mebibytesOf(pid int, field string) float64 {
+	return l.numberAfter(l.read(fmt.Sprintf("/proc/%d/status", pid)), field+":") / 1024
 }
 
 func (l *pod) numberAfter(text, label string) (number float64) {

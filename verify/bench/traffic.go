@@ -89,13 +89,10 @@ listen egress
 	server original 0.0.0.0
 `
 
-// relayedByHAProxy puts it in the daemon's place, behind the table that the daemon leaves.
 func relayedByHAProxy(t lab.T, p plan) sampler {
 	l := startPod(t, p, lab.Settings{"MODE": "dns+nft+proxy"})
 	box := l.crowd(1)[0]
-	l.Egress.Stop()
-	l.background(l.Pod, "haproxy", "-db", "-f", l.write("haproxy.cfg", fmt.Sprintf(haproxyConfig, allowedZone)))
-	l.Eventually("HAProxy listens", func() bool { return l.Pod.MustRun("ss", "-Hltn", "sport", "15354") != "" })
+	l.replaceProxy("haproxy", "-db", "-f", l.write("haproxy.cfg", fmt.Sprintf(haproxyConfig, allowedZone)))
 	return l.relayed(box)
 }
 

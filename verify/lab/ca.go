@@ -42,10 +42,10 @@ func newCA(l *Lab, name, file string) *CA {
 }
 
 // ServerConfig is for a TLS server of the test's own, which gets a certificate for whatever name it is asked for.
-func (ca *CA) ServerConfig() *tls.Config { return &tls.Config{GetCertificate: ca.certificate} }
+func (ca *CA) ServerConfig() *tls.Config { return &tls.Config{GetCertificate: ca.Certificate} }
 
-// certificate is for the name in the hello, or else for the address dialled.
-func (ca *CA) certificate(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
+// Certificate is a leaf for the name in the hello, or else for the address dialled.
+func (ca *CA) Certificate(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
 	name, template := hello.ServerName, certificateFor("egress lab origin")
 	if name == "" {
 		ip := hello.Conn.LocalAddr().(*net.TCPAddr).IP

@@ -34,7 +34,7 @@ func echo(to io.Writer, from io.Reader) {
 func (w *World) ServeOrigin(ports ...int) {
 	w.lab.t.Helper()
 	server := &http.Server{Handler: http.HandlerFunc(w.serveHTTP), ErrorLog: log.New(io.Discard, "", 0), ReadHeaderTimeout: Patience}
-	secure := &tls.Config{GetCertificate: w.CA.certificate, NextProtos: []string{"h2", "http/1.1"}}
+	secure := &tls.Config{GetCertificate: w.CA.Certificate, NextProtos: []string{"h2", "http/1.1"}}
 	web := &connListener{conns: make(chan net.Conn), closed: make(chan struct{})}
 	var wg sync.WaitGroup
 	wg.Go(func() { _ = server.Serve(web) }) // returns when closed

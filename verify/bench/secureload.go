@@ -1,0 +1,160 @@
+package main
+
+import (
+	"bufio"
+	"context"
+	"crypto/tls"
+	"fmt"
+	"io"
+	"log"
+	"net"
+	"net/http"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"fastlet-egress/verify/lab"
+)
+
+const endlessPath = "/endless"
+
+// serveSecureOrigin refuses a request without the secret. It speaks only
+// HTTP/1.1, so that it costs the same behind every contender.
+func (l *pod) serveSecureOrigin() {
+	reply, chunk := []byte(strings.Repeat("x", 64)), make([]byte, chunkSize)
+	server := &http.Server{ErrorLog: log.New(io.Discard, "", 0), ReadHeaderTimeout: lab.Patience}
+	server.Handler = http.HandlerFunc(func(out http.ResponseWriter, r *http.Request) {
+		switch {
+		case r.Header.Get("Authorization") != "Bearer "+secret:
+			out.WriteHeader(http.StatusUnauthorized)
+		case r.URL.Path == endlessPath:
+			out.Header().Set("Content-Length", strconv.Itoa(1<<40))
+			for err := error(nil); err == nil; { // until the client closes
+				_, err = out.Write(chunk)
+			}
+		default:
+			_, _ = out.Write(reply) // the client notices a failure
+		}
+	})
+	listener := tls.NewListener(l.World.Listen(fmt.Sprint(":", securePort)), &tls.Config{
+		GetCertificate: l.World.CA.Certificate, CurvePreferences: []tls.CurveID{tls.X25519},
+	})
+	go func() { _ = server.Serve(listener) }() // returns when closed
+	l.t.Cleanup(func() { server.Close() })
+}
+
+// secureLoad is HTTPS from a sandbox, through the decryptor with this process ID.
+type secureLoad struct {
+	*pod
+	box    *lab.Sandbox
+	pid    int
+	client *tls.Config
+
+	requestsARun int // of h2load; it grows until a run lasts long enough
+}
+
+// keptAliveRequests has one request in flight on each connection.
+func (ld *secureLoad) keptAliveRequests(options []string) sample {
+	for ld.requestsARun = max(ld.requestsARun, connectionsAtOnce); ; ld.requestsARun *= 2 {
+		count, before := float64(ld.requestsARun), ld.cpuTime(ld.pid)
+		report := ld.box.MustRun("h2load", append(options,
+			"--requests", strconv.Itoa(ld.requestsARun), "--clients", strconv.Itoa(connectionsAtOnce),
+			"--connect-to", lab.HostPort(origin, securePort), "https://"+lab.HostPort(originName, securePort))...)
+		used := ld.cpuTime(ld.pid) - before
+		if ld.numberAfter(report, "status codes:") != count {
+			ld.t.Fatalf("not every request got a 200:\n%s", report)
+		}
+		_, summary, _ := strings.Cut(report, "finished in ") // as in "1.02s, 9800.00 req/s"
+		if perSecond := ld.numberAfter(summary, ","); count/perSecond >= ld.duration.Seconds() {
+			return sample{rate: perSecond, cpuEach: float64(used.Microseconds()) / count}
+		}
+	}
+}
+
+// get makes one request on a new connection, which the caller closes.
+func (ld *secureLoad) get(path string) (net.Conn, *http.Response, error) {
+	socket, err := ld.box.DialContext(context.Background(), "tcp", lab.HostPort(origin, securePort))
+	if err != nil {
+		return nil, nil, err
+	}
+	conn := tls.Client(socket, ld.client)
+	_ = conn.SetDeadline(time.Now().Add(lab.Patience + ld.duration)) // fails only once closed
+	var response *http.Response
+	if _, err = fmt.Fprintf(conn, "GET %s HTTP/1.1\r\nHost: %s\r\n\r\n", path, lab.HostPort(originName, securePort)); err == nil {
+		response, err = http.ReadResponse(bufio.NewReader(conn), nil)
+	}
+	if err == nil && response.StatusCode != http.StatusOK {
+		err = fmt.Errorf("a request got %s", response.Status)
+	}
+	if err != nil {
+		conn.Close()
+		return nil, nil, err
+	}
+	return conn, response, nil
+}
+
+// open returns a connection that has carried one whole request and its reply.
+func (ld *secureLoad) open() (net.Conn, error) {
+	conn, response, err := ld.get("/")
+	if err != nil {
+		return nil, err
+	}
+	if _, err := io.Copy(io.Discard, response.Body); err != nil {
+		conn.Close()
+		return nil, err
+	}
+	return conn, nil
+}
+
+// handshakesPerSecond counts new connections with a full handshake and one request each.
+func (ld *secureLoad) handshakesPerSecond() float64 {
+	var done atomic.Int64
+	var clients errgroup.Group
+	began := time.Now()
+	for range connectionsAtOnce {
+		clients.Go(func() error {
+			for again := true; again; again = time.Since(began) < ld.duration {
+				conn, err := ld.open()
+				if err != nil {
+					return err
+				}
+				conn.Close()
+				done.Add(1)
+			}
+			return nil
+		})
+	}
+	ld.must(clients.Wait())
+	return float64(done.Load()) / time.Since(began).Seconds()
+}
+
+// bitsPerSecond is one download.
+func (ld *secureLoad) bitsPerSecond() float64 {
+	conn, response, err := ld.get(endlessPath)
+	ld.must(err)
+	defer conn.Close()
+	total, chunk, began := 0, make([]byte, chunkSize), time.Now()
+	for total == 0 || time.Since(began) < ld.duration {
+		n, err := response.Body.Read(chunk)
+		ld.must(err)
+		total += n
+	}
+	return 8 * float64(total) / time.Since(began).Seconds()
+}
+
+// kibibytesForEachIdle is the growth of the decryptor's resident memory, which leaves out socket buffers.
+func (ld *secureLoad) kibibytesForEachIdle(count int) float64 {
+	hold := func(count int) float64 {
+		for range count {
+			conn, err := ld.open()
+			ld.must(err)
+			ld.t.Cleanup(func() { conn.Close() })
+		}
+		return ld.mebibytesOf(ld.pid, "VmRSS")
+	}
+	before := hold(1) // the first connection loads code, and has the certificate minted
+	return (hold(count) - before) * 1024 / float64(count)
+}
