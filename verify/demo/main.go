@@ -38,6 +38,7 @@ func play(t lab.T, out io.Writer) {
 		{"A ConfigMap edit takes effect at once", d.goodEdit},
 		{"A bad edit is refused, and the old rules stay", d.badEdit},
 		{"One running sandbox is locked down in three phases", d.threePhases},
+		{"A sandbox uses a token that it never holds", d.credentials},
 		{"Why was that blocked?", d.whyBlocked},
 	} {
 		fmt.Fprintf(out, "\n%d. %s\n\n", i+1, scene.title)

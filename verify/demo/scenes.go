@@ -16,6 +16,7 @@ func (d *demo) start() {
 	d.rules = d.Baseline()
 	d.ConfigMap.Publish(d.rules)
 	d.Egress.Capabilities = lab.NetAdminOnly
+	d.Intercept()
 	d.Egress.Start()
 	d.fastlet = d.Fastlet(time.Second)
 	for _, key := range []string{lab.DenyAlways, lab.AllowAlways, lab.PortCap} {

@@ -4,6 +4,7 @@ import (
 	"crypto/x509"
 	"encoding/json"
 	"encoding/pem"
+	"fmt"
 	"maps"
 	"net/http"
 	"net/url"
@@ -75,4 +76,17 @@ func (w *World) LastHeader(host string) http.Header {
 	header, _ := w.lastHeaders.Load(host)
 	found, _ := header.(http.Header)
 	return found
+}
+
+// RequireBearer makes the origins answer for a host as an API does: with 401 unless
+// the request has the secret. Like a careless API, they echo it in X-Token-Seen.
+func (w *World) RequireBearer(host, secret string) {
+	w.Mux.HandleFunc(host+"/", func(out http.ResponseWriter, r *http.Request) {
+		out.Header().Set("X-Token-Seen", r.Header.Get("Authorization"))
+		if r.Header.Get("Authorization") != "Bearer "+secret {
+			http.Error(out, "no valid token", http.StatusUnauthorized)
+			return
+		}
+		fmt.Fprintf(out, "the token is valid for %s\n", r.URL.Path)
+	})
 }

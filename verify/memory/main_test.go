@@ -39,6 +39,7 @@ type pod struct {
 	*lab.Lab
 	t         *testing.T
 	container *lab.Container
+	seed      *lab.CA
 	quiet     *lab.Sandbox
 
 	mu     sync.Mutex // guards the fields below
@@ -59,6 +60,7 @@ func newPod(t *testing.T, limits lab.Limits) *pod {
 	t.Helper()
 	l := lab.New(t, lab.SlotRange("172.30.0.0/20"))
 	p := &pod{Lab: l, t: t, container: l.Contain(limits), inputs: map[*lab.Sandbox]string{}}
+	p.seed = l.Intercept()
 	l.World.Zone.Add("*.test", lab.Web)
 	l.ConfigMap.Publish(baseRules())
 	serveLargeAnswers(l)

@@ -54,6 +54,18 @@ var noises = []noise{
 	}},
 }
 
+// decryptedPrefix starts the names of the noises whose sandboxes need a vault.
+const decryptedPrefix = "decrypted_"
+
+func (p *pod) decryptedNoises() (kinds []noise) {
+	for _, name := range []string{"unread_downloads", "unfinished_bodies"} {
+		kinds = append(kinds, noise{decryptedPrefix + name, everyName, holding(64, func(ctx context.Context, box *lab.Sandbox) (net.Conn, error) {
+			return p.decrypted(ctx, box, boundName, stalledRequests[name]...)
+		})})
+	}
+	return kinds
+}
+
 // holding makes a round that opens count connections, and keeps them for a while.
 func holding(count int, open func(context.Context, *lab.Sandbox) (net.Conn, error)) func(context.Context, *lab.Sandbox, int) bool {
 	return func(ctx context.Context, box *lab.Sandbox, _ int) bool {

@@ -5,10 +5,14 @@ package memory
 import (
 	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net"
+	"net/http"
 	"os"
+	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -49,7 +53,16 @@ func TestNoisyNeighbours(t *testing.T) {
 		}
 		return err
 	})
-	for _, kind := range noises {
+	injected := p.activate(p.Sandbox("injected"), everyName)
+	injected.PutVault(lab.BearerVault(secret, quietName)).Want(http.StatusCreated)
+	p.World.RequireBearer(quietName, secret)
+	s.watchWhileUp("a request with a credential", func(int) error {
+		if reply := injected.Get("https://" + quietName); reply.Status != http.StatusOK {
+			return errors.New(reply.String())
+		}
+		return nil
+	})
+	for _, kind := range slices.Concat(noises, p.decryptedNoises()) {
 		s.makeNoise(kind, 2)
 	}
 
@@ -133,6 +146,9 @@ func (s *soak) makeNoise(kind noise, sandboxes int) {
 		box := s.Sandbox(fmt.Sprint(kind.name, n))
 		if kind.policy != "" {
 			s.activate(box, kind.policy)
+		}
+		if strings.HasPrefix(kind.name, decryptedPrefix) {
+			box.PutVault(substitutingVault).Want(http.StatusCreated)
 		}
 		s.running.Go(func() {
 			for number := 0; pause(s.ctx, 200*time.Millisecond); number++ {

@@ -1,5 +1,5 @@
 // Shell opens a shell in a sandbox of the lab, with the rules and the sandbox's
-// policy laid out as files to edit.
+// policy and vault laid out as files to edit.
 package main
 
 import (
@@ -16,7 +16,14 @@ import (
 //go:embed rc.sh
 var rc string
 
-const policyFile = "policy.json"
+const (
+	policyFile = "policy.json"
+	vaultFile  = "vault.json"
+
+	// The origin of gitHost wants this token. The example vault has it.
+	gitHost = "git.test"
+	token   = "lab-token-4f8a"
+)
 
 func main() {
 	lab.Program("make shell", func(t lab.T) {
@@ -34,10 +41,13 @@ func run(t lab.T, shell *exec.Cmd) {
 	l.World.Zone.Add("pypi.test", lab.Web)
 	l.World.Zone.Add("example.com", lab.Web2)
 	l.World.Zone.Add("*.test", lab.Other)
-	w := &workspace{t: t, lab: l, dir: filepath.Join(l.Dir, "workspace"), rules: l.Baseline(), policy: lab.DefaultDeny(lab.Allow("pypi.test")) + "\n"}
+	w := &workspace{t: t, lab: l, dir: filepath.Join(l.Dir, "workspace"), rules: l.Baseline()}
+	w.policy.sent = lab.DefaultDeny(lab.Allow("pypi.test"), lab.Allow(gitHost)) + "\n"
 	l.ConfigMap.Publish(w.rules)
+	l.World.RequireBearer(gitHost, token)
+	l.Intercept()
 	l.Egress.Start()
-	w.box = l.Sandbox("you").Activate(w.policy)
+	w.box = l.Sandbox("you").Activate(w.policy.sent)
 	w.writeFiles()
 
 	rcFile := filepath.Join(l.Dir, "rc.sh")

@@ -23,7 +23,13 @@ Ask why, as an operator would:
   egress check rules                  mistakes in the rule files
   egress suggest you                  a policy for what you have used
 
-rules/ is the ConfigMap and policy.json your policy. Saving a file applies it.
+You also play the platform: rules/ is the ConfigMap, policy.json your policy and
+vault.json your vault. Saving a file applies it.
+
+  curl -i https://git.test/team/app/x            401: curl has no token
+  cp example-vault.json vault.json               now egress adds it, and hides its echo
+  echo '{"egress":[{"action":"allow","target":"git.test","http":[{"paths":["/team/app/*"]}]}]}' > policy.json
+  curl https://git.test/team/other/x             403: the HTTP rule allows one repository
 
   echo paste.test >> rules/allow.always
   echo 10.0.0.0/33 >> rules/deny.always          refused, with the line

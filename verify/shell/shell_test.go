@@ -36,6 +36,12 @@ dig paste.test
 egress explain you paste.test
 egress events --denied
 egress check rules
+curl -s https://git.test/team/app/x
+cp example-vault.json vault.json
+retry curl -sfi https://git.test/team/app/x
+echo '{"egress":[{"action":"allow","target":"git.test","http":[{"paths":["/team/app/*"]}]}]}' > policy.json
+is_forbidden() { curl -s -o /dev/null -w 'status %{http_code}\n' https://git.test/team/other/x | grep 403; }
+retry is_forbidden
 echo paste.test >> rules/allow.always
 retry curl -s https://paste.test
 echo '{"defaultAction":"allow"}' > policy.json
@@ -50,6 +56,7 @@ pod nft list tables
 		"You are in a sandbox", "hello from pypi.test", "status: NXDOMAIN", "hello from paste.test",
 		"[egress] " + lab.RulesLoaded, "hello from any.test", "table inet " + lab.Table,
 		"denied: paste.test:443", "paste.test A", "digest", "policy.json: applied", "Connection reset by peer",
+		"no valid token", "vault.json: applied", "the token is valid for /team/app/x", "[REDACTED]", "status 403",
 	} {
 		if !strings.Contains(out.text.String(), want) {
 			t.Fatalf("no %q in:\n%s", want, &out.text)

@@ -20,10 +20,13 @@ type workspace struct {
 	box *lab.Sandbox
 	dir string
 
-	rules, rulesSeen   lab.Rules // as sent to the daemon, and as last read
-	policy, policySeen string
-	logged             int // bytes of the log that were looked at
+	rules, rulesSeen lab.Rules // as sent to the daemon, and as last read
+	policy, vault    document
+	logged           int // bytes of the log that were looked at
 }
+
+// document is a JSON file's text, as sent to the daemon and as last read.
+type document struct{ sent, seen string }
 
 func (w *workspace) must(err error) {
 	if err != nil {
@@ -36,7 +39,8 @@ func (w *workspace) writeFiles() {
 	for key, text := range w.rules {
 		w.must(os.WriteFile(filepath.Join(w.dir, "rules", key), []byte(text), 0o644))
 	}
-	w.must(os.WriteFile(filepath.Join(w.dir, policyFile), []byte(w.policy), 0o644))
+	w.must(os.WriteFile(filepath.Join(w.dir, policyFile), []byte(w.policy.sent), 0o644))
+	w.must(os.WriteFile(filepath.Join(w.dir, "example-"+vaultFile), []byte(lab.BearerVault(token, gitHost)+"\n"), 0o644))
 	w.logged = len(w.lab.Egress.Log())
 }
 
@@ -50,22 +54,29 @@ func (w *workspace) applyEdits(out io.Writer) {
 	}
 	w.rulesSeen = rules
 
-	if text, err := os.ReadFile(filepath.Join(w.dir, policyFile)); err == nil {
-		policy := string(text)
-		if policy == w.policySeen && policy != w.policy {
-			w.policy = policy
-			fmt.Fprintf(out, "\r\n[egress] %s: %v\r\n", policyFile, describe(w.box.SetBinding(policy)))
-		}
-		w.policySeen = policy
-	}
+	w.applyDocument(out, policyFile, &w.policy, w.box.SetBinding)
+	w.applyDocument(out, vaultFile, &w.vault, w.box.PutVault)
 	w.showReloads(out)
 }
 
+func (w *workspace) applyDocument(out io.Writer, name string, doc *document, send func(string) lab.Reply) {
+	content, err := os.ReadFile(filepath.Join(w.dir, name))
+	if err != nil {
+		return
+	}
+	text := string(content)
+	if text == doc.seen && text != doc.sent {
+		doc.sent = text
+		fmt.Fprintf(out, "\r\n[egress] %s: %s\r\n", name, describe(send(text)))
+	}
+	doc.seen = text
+}
+
 func describe(reply lab.Reply) string {
-	if reply.Status == http.StatusOK {
+	if reply.Status == http.StatusOK || reply.Status == http.StatusCreated {
 		return "applied"
 	}
-	return "refused, and the last policy stays: " + reply.String()
+	return "refused, and the last version stays: " + reply.String()
 }
 
 func (w *workspace) readRules() lab.Rules {
