@@ -39,7 +39,11 @@ func burst(ctx context.Context, box *lab.Sandbox, first, count int) (answered in
 		_ = conn.WriteMsg(lab.Query(longName(first+n, slowDomain), dns.TypeA)) // the daemon may be down
 	}
 	for range count {
-		_ = conn.SetReadDeadline(time.Now().Add(lab.Patience / 2))
+		wait := lab.Patience / 2
+		if answered > 0 {
+			wait = 4 * slowAnswerDelay // the daemon may have dropped the other queries
+		}
+		_ = conn.SetReadDeadline(time.Now().Add(wait))
 		reply, err := conn.ReadMsg()
 		if err != nil {
 			break
@@ -66,6 +70,7 @@ func TestBurstsOfLargeAnswers(t *testing.T) {
 			if served == 0 {
 				t.Error("no lookup was answered")
 			}
+			p.awaitSteadyUsage()
 			p.checkSurvives()
 		})
 	}
