@@ -43,10 +43,10 @@ func TestNoisyNeighbours(t *testing.T) {
 	s := newSoak(p)
 	defer s.stop()
 	p.quiet.Resolves(quietName, lab.Web)
-	s.watch("an open TCP connection", echoOver(p.quiet.Open("tcp", lab.Web, 443), 1000))
-	s.watch("fragmented datagrams", echoOver(p.quiet.Open("udp", lab.Web, lab.UDPPort), 3000))
-	s.watchWhileUp("a lookup and a connection", func(n int) error { return resolveAndConnect(p.quiet, n) })
-	s.watchWhileUp("a request through the proxy", func(n int) error {
+	s.watch(p.quiet, "an open TCP connection", echoOver(p.quiet.Open("tcp", lab.Web, 443), 1000))
+	s.watch(p.quiet, "fragmented datagrams", echoOver(p.quiet.Open("udp", lab.Web, lab.UDPPort), 3000))
+	s.watchWhileUp(p.quiet, "a lookup and a connection", func(n int) error { return resolveAndConnect(p.quiet, n) })
+	s.watchWhileUp(relayed, "a request through the proxy", func(n int) error {
 		session, err := relayed.Visit(fmt.Sprintf("r%d.test", n), lab.Web, 443)
 		if err == nil {
 			session.Close()
@@ -56,7 +56,7 @@ func TestNoisyNeighbours(t *testing.T) {
 	injected := p.activate(p.Sandbox("injected"), everyName)
 	injected.PutVault(lab.BearerVault(secret, quietName)).Want(http.StatusCreated)
 	p.World.RequireBearer(quietName, secret)
-	s.watchWhileUp("a request with a credential", func(int) error {
+	s.watchWhileUp(injected, "a request with a credential", func(int) error {
 		if reply := injected.Get("https://" + quietName); reply.Status != http.StatusOK {
 			return errors.New(reply.String())
 		}
@@ -111,12 +111,12 @@ func (s *soak) whileDown(restart func()) {
 }
 
 // watch repeats what a quiet sandbox does, and fails the test at the first error.
-func (s *soak) watch(what string, do func(n int) error) {
+func (s *soak) watch(box *lab.Sandbox, what string, do func(n int) error) {
 	s.running.Go(func() {
 		n := 0
 		for ; pause(s.ctx, 50*time.Millisecond); n++ {
 			if err := do(n); err != nil {
-				s.t.Errorf("%s, number %d: %v", what, n, err)
+				s.t.Errorf("%s, number %d: %v\n%s", what, n, err, s.latestEvents(box))
 				return
 			}
 		}
@@ -124,11 +124,16 @@ func (s *soak) watch(what string, do func(n int) error) {
 	})
 }
 
+// latestEvents gives the daemon's reasons. Its log is mostly about the noise.
+func (s *soak) latestEvents(box *lab.Sandbox) string {
+	return s.API.Get("/_egress/v1/events?tail=1&subject=" + box.UID).String()
+}
+
 // watchWhileUp is watch for what needs the daemon. It also logs the longest time that one call took.
-func (s *soak) watchWhileUp(what string, do func(n int) error) {
+func (s *soak) watchWhileUp(box *lab.Sandbox, what string, do func(n int) error) {
 	var longest time.Duration
 	s.t.Cleanup(func() { s.t.Logf("%s: at most %v", what, longest.Round(time.Millisecond)) })
-	s.watch(what, func(n int) error {
+	s.watch(box, what, func(n int) error {
 		s.up.RLock()
 		defer s.up.RUnlock()
 		began := time.Now()
