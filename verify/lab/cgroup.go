@@ -20,8 +20,11 @@ const (
 
 // Limits are the resource limits of the daemon's container.
 type Limits struct {
-	Memory   int64 // bytes
-	MilliCPU int   // 0 is no limit
+	Memory int64 // bytes
+
+	// MilliCPU, unless 0, is the limit and also the request: the daemon gets a weight
+	// that secures this much, however hard the test's own load works.
+	MilliCPU int
 }
 
 // Container is the cgroup, v1 or v2, in which every later run of the daemon starts.
@@ -46,6 +49,7 @@ func (l *Lab) Contain(limits Limits) *Container {
 		c.setIfPresent("memory.swap.max", "0")
 		if limits.MilliCPU > 0 {
 			c.set(c.memory, "cpu.max", fmt.Sprint(quota, " ", cpuPeriod))
+			c.set(c.memory, "cpu.weight", "2000")
 		}
 	} else {
 		c.set(c.memory, "memory.limit_in_bytes", memory)
@@ -53,7 +57,9 @@ func (l *Lab) Contain(limits Limits) *Container {
 		// v1 counts socket buffers apart, and only once they have a limit. This one is never reached.
 		c.setIfPresent("memory.kmem.tcp.limit_in_bytes", "16G")
 		if limits.MilliCPU > 0 {
-			c.set(c.newCgroup("cpu"), "cpu.cfs_quota_us", quota)
+			cpu := c.newCgroup("cpu")
+			c.set(cpu, "cpu.cfs_quota_us", quota)
+			c.set(cpu, "cpu.shares", "20480")
 		}
 	}
 	l.Egress.moveToDisk()
