@@ -40,7 +40,7 @@ with_links() {
 # the programs that tests run often go into the guest's memory, with their libraries.
 preloaded_paths() {
 	local name path
-	for name in bash sh cat sleep stty nsenter modprobe ip nft conntrack ping ${PRELOAD:-}; do
+	for name in bash sh cat sleep stty nsenter modprobe ip bridge nft conntrack ping ${PRELOAD:-}; do
 		if [[ $name == */* ]]; then path=$(realpath -se "$name"); else path=$(type -P "$name") || continue; fi
 		echo "$path"
 		[[ -d $path ]] || ldd "$path" 2>/dev/null | grep -o '/[^ ]*' || true # static programs have no libraries

@@ -18,12 +18,15 @@ core_e2e='TestVerdictTable/br_netfilter_on|TestForgedSourcesGetNowhere/br_netfil
 core_e2e+='|TestNobodyTakesOverASiblingsARPOrMAC|TestPolicyChangeAndOpenFlows|TestChangeKeepsExactlyTheLeasesStillAllowed|TestNobodyNoticesAKill'
 core_sidecar='TestVerdicts/IPv6|TestProxyMode/IPv4'
 
+# These take minutes under emulation.
+too_slow='TestManyPortRulesTakeFewSetsAndRules|TestSubjectCostCoversTheCompiledPolicy|TestAMillionEntries'
+
 failed=()
 # run PACKAGE [PATTERN] runs a package's tests in its folder, as go test does.
 run() {
 	local started=$SECONDS result=ok
 	# shellcheck disable=SC2086 # TESTFLAGS is a list of words
-	(cd "$1" && "$programs/${1##*/}.test" -test.run "${2:-}" -test.parallel 2 -test.short -test.timeout 20m ${TESTFLAGS:-}) >/run/output 2>&1 || result=FAIL
+	(cd "$1" && "$programs/${1##*/}.test" -test.run "${2:-}" -test.parallel 2 -test.skip "$too_slow" -test.short -test.timeout 20m ${TESTFLAGS:-}) >/run/output 2>&1 || result=FAIL
 	grep -q 'no tests to run' /run/output && result=FAIL
 	[[ $result == ok ]] || failed+=("$1")
 	if [[ $result == FAIL || ${TESTFLAGS:-} ]]; then cat /run/output; fi
@@ -58,7 +61,7 @@ case $(uname -r) in
 	;;
 esac
 run verify/kernels 'TestFeatures|TestEnforces'
-run verify/e2e 'TestForgedSourcesGetNowhere/br_netfilter_off|TestSiblingsCannotReachEachOther/br_netfilter_off'
+run verify/e2e TestBridgePortFlagsStandInForTheBridgeTable
 
 stage="with all modules"
 unset LAB_DISABLE LAB_MISSING

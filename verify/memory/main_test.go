@@ -175,10 +175,18 @@ func (p *pod) restart() {
 	p.t.Helper()
 	p.Egress.Kill()
 	p.Egress.Start()
+	// The Fastlet replays its sandboxes side by side. One after another, the last could miss the replay window.
+	var replays sync.WaitGroup
 	for box, input := range p.inputs {
-		box.SetBinding(input).OK()
-		box.Hook(lab.DataPlaneReady).OK()
+		replays.Go(func() {
+			for _, call := range []lab.Envelope{box.BindingEnvelope(&input), box.HookEnvelope(lab.DataPlaneReady)} {
+				if reply := p.Act(call); reply.Status != http.StatusOK {
+					p.t.Errorf("the replay of %s got %v", box.UID, reply)
+				}
+			}
+		})
 	}
+	replays.Wait()
 }
 
 // checkSurvives ends most tests.
