@@ -22,7 +22,8 @@ func TestEveryRowIsMeasured(t *testing.T) {
 			}
 			ours, _ := e.measure(t, 1)
 			for _, r := range e.rows {
-				if got := ours[r.quantity]; len(got) != 1 || got[0] <= 0 && r.quantity != lost {
+				mayBeZero := r.quantity == lost || r.quantity == memoryEach // a few connections can fit in free memory
+				if got := ours[r.quantity]; len(got) != 1 || got[0] <= 0 && !mayBeZero {
 					t.Errorf("%s: samples %v", r.work, got)
 				}
 			}

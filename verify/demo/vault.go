@@ -43,6 +43,6 @@ func (d *demo) credentials() {
 // fetch has a sandbox get a path of gitHost over HTTPS, and tells the status.
 func (d *demo) fetch(box *lab.Sandbox, path string, status int, why string) lab.Reply {
 	reply := box.Get("https://" + gitHost + path).Want(status)
-	d.say("%-8s -> %-25s %d %s", box.UID, gitHost+path, status, why)
+	d.say("%-8s -> %-25s %d  %s", box.UID, gitHost+path, status, why)
 	return reply
 }
