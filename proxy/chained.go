@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"time"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
 )
 
@@ -20,6 +21,9 @@ type Chain interface {
 	// conn itself, or TLS over conn. It reads nothing beyond the proxy's reply.
 	Tunnel(ctx context.Context, conn net.Conn, target string) (net.Conn, error)
 }
+
+// tunnelCost is the buffers of TLS to a chained proxy.
+const tunnelCost = 48 * budget.KiB
 
 var errNoChain = errors.New("the chained proxy has no address")
 
@@ -63,8 +67,17 @@ func (c *conn) dialChained(tunnel policy.Tunnel, deadline time.Time) (upstream *
 		upstream.reset()
 		return nil, failed(c.verdict, fmt.Errorf("through the chained proxy: %w", err))
 	}
-	if conn != net.Conn(tcp) {
-		upstream.tunnel = conn
+	if conn == net.Conn(tcp) {
+		return upstream, nil
+	}
+	if r := c.chargeSession(tunnelCost); r != nil {
+		upstream.reset()
+		return nil, r
+	}
+	releasePort := upstream.afterClose
+	upstream.tunnel, upstream.afterClose = conn, func() {
+		releasePort()
+		c.server.sessions.Release(c.uid, int(tunnelCost))
 	}
 	return upstream, nil
 }

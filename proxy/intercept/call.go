@@ -10,6 +10,7 @@ import (
 	"slices"
 	"strings"
 	"sync/atomic"
+	"unicode"
 
 	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/credentials"
@@ -136,7 +137,9 @@ func (c *call) judgeHost() (pathAndQuery string, err error) {
 	}
 	c.event.Path, _, _ = strings.Cut(pathAndQuery, "?")
 	absolute := authority != ""
-	if absolute && c.authority != "" && !strings.EqualFold(hostOf(authority), hostOf(c.authority)) {
+	disagree := absolute && c.authority != "" && !strings.EqualFold(hostOf(authority), hostOf(c.authority))
+	// We would map a host outside ASCII to a name, while the origin might give it to its default site.
+	if disagree || strings.ContainsFunc(authority+c.authority, func(r rune) bool { return r > unicode.MaxASCII }) {
 		return "", Malformed(errBadHost)
 	}
 	if !absolute {
@@ -153,7 +156,7 @@ func (c *call) judgeHost() (pathAndQuery string, err error) {
 }
 
 func hostOf(authority string) string {
-	if host, _, err := net.SplitHostPort(authority); err == nil {
+	if host, port, err := net.SplitHostPort(authority); err == nil && strings.Trim(port, "0123456789") == "" {
 		return host
 	}
 	return strings.Trim(authority, "[]")
@@ -218,6 +221,11 @@ func (c *call) inject() (rewritten bool, err error) {
 	r := c.credentialRequest(pathAndQuery)
 	if err := c.match.Resolve(c.ctx, c.uid, r, c.gate.Vault); err != nil {
 		return false, vaultRefusal(err)
+	}
+	if resolved := budget.Bytes(c.match.HeapBytes()); resolved > 0 {
+		if err := c.charge(resolved); err != nil {
+			return false, err
+		}
 	}
 	c.redactor = c.match.Redactor()
 	if err := c.match.RewriteHead(&r); err != nil {

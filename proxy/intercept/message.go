@@ -19,7 +19,7 @@ var (
 	errBadRequestLine = errors.New("the request line is malformed")
 	errBadStatusLine  = errors.New("the status line is malformed")
 	errBadFraming     = errors.New("the length of the body is ambiguous")
-	errBadHost        = errors.New("the request does not name exactly one host")
+	errBadHost        = errors.New("the request does not name exactly one host, in ASCII")
 )
 
 // parseRequest refuses whatever two servers could read as different requests.
@@ -28,8 +28,7 @@ func parseRequest(h head) (r request, version string, err error) {
 	var rest string
 	r.method, rest, _ = strings.Cut(h.line, " ")
 	r.target, version, _ = strings.Cut(rest, " ")
-	hasControl := strings.ContainsFunc(r.target, func(c rune) bool { return c < ' ' || c == 0x7f })
-	if !httpguts.ValidHeaderFieldName(r.method) || r.target == "" || hasControl || !isHTTP1(version) {
+	if !httpguts.ValidHeaderFieldName(r.method) || r.target == "" || !isHTTP1(version) {
 		return r, version, errBadRequestLine
 	}
 	if len(h.header["Host"]) > 1 {
@@ -102,6 +101,9 @@ func parseReply(h head, method string) (r reply, err error) {
 
 // splitTarget returns the authority of an absolute target, and the path with the query of any target.
 func splitTarget(target string) (authority, pathAndQuery string, err error) {
+	if strings.ContainsFunc(target, func(c rune) bool { return c <= ' ' || c == 0x7f }) {
+		return "", "", errBadRequestLine
+	}
 	if strings.HasPrefix(target, "/") || target == "*" {
 		return "", target, nil
 	}

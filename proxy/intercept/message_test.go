@@ -28,6 +28,9 @@ func FuzzForwardedRequest(f *testing.F) {
 		if err != nil {
 			return
 		}
+		if _, _, err := splitTarget(ours.target); err != nil {
+			return
+		}
 		removeH2C(ours.header)
 		var sent, body bytes.Buffer
 		out := bufio.NewWriter(&sent)
