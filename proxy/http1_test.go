@@ -38,7 +38,7 @@ func boundPair(t *testing.T, cfg intercept.Config, auth string) (w *web, client,
 
 func TestARequestAndItsReplyGoAsTheyCame(t *testing.T) {
 	w, client, origin := boundPair(t, intercept.Config{}, bearer)
-	const odd = "GET //a/./b%2fc%zz{}?x=%;y HTTP/1.1\r\nzeta: 1\r\nhOST: API.test:443\r\nPragma: no-cache\r\nAlpha: \r\nzeta: 2\r\nContent-Length: 0\r\n"
+	const odd = "GET //a/./b%2fc{}?x=%;y HTTP/1.1\r\nzeta: 1\r\nhOST: API.test:443\r\nPragma: no-cache\r\nAlpha: \r\nzeta: 2\r\nContent-Length: 0\r\n"
 	client.send(odd + "\r\n")
 	const reply = "HTTP/1.1 299 Fine\r\nb: 1\r\nA: 2\r\ncontent-length: 6\r\n\r\n<html>"
 	origin.expect(odd + injected + "\r\n").send(reply)
@@ -55,7 +55,7 @@ func TestARequestAndItsReplyGoAsTheyCame(t *testing.T) {
 	if !client.expect(length + ok).expectEnd() {
 		t.Error("the connection did not end in good order")
 	}
-	w.wantRequests("299 GET //a/./b%2fc%zz{} egress[0] [api]", "401 GET /echo egress[0] [api]", "200 GET /pipelined egress[0] [api]")
+	w.wantRequests("299 GET //a/./b%2fc{} egress[0] [api]", "401 GET /echo egress[0] [api]", "200 GET /pipelined egress[0] [api]")
 	client.Close()
 	w.awaitRelays(0)
 }
@@ -75,9 +75,11 @@ func TestAmbiguousRequestsNeverReachTheOrigin(t *testing.T) {
 		"POST / HTTP/1.0\r\nHost: api.test\r\nTransfer-Encoding: chunked\r\n\r\n":   400,
 		get("/a\rb", "api.test"):                                                    400,
 		get("/", "\uff41pi.test"):                                                   400,
-		get("https://api.test/", "api.test:x@other.test"):                           400,
+		get("/", "api.test:x@other.test", "Connection: close\r\n"):                  421,
+		get("https://other.test/", "api.test", "Connection: close\r\n"):             421,
+		get("https://user:password@api.test/", "api.test"):                          400,
 		get("/a b", "api.test"):                                                     400,
-		get("https://other.test/", "api.test"):                                      400,
+		get("/%zz", "api.test"):                                                     400,
 		get("https://api.test@other.test/", "api.test"):                             400,
 		"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n":                                          400,
 		connectRequest("api.test:443"):                                              403,
@@ -193,7 +195,7 @@ func TestAnOriginsFailure(t *testing.T) {
 		w, client, origin := boundPair(t, intercept.Config{}, bearer)
 		client.send(get("/", "api.test"))
 		origin.expect(get("/", "api.test", injected)).send(secret + "\r\n\r\n")
-		client.expectRefusal(http.StatusBadGateway, "the origin failed: the status line is malformed\n")
+		client.expectRefusal(http.StatusBadGateway, "the origin failed: the head is malformed, or the length of the body is ambiguous\n")
 		w.wantRequests("502 GET / egress[0] [api]")
 	})
 	t.Run("within a body is a reset", func(t *testing.T) {

@@ -28,37 +28,6 @@ func returnWriter(out *bufio.Writer) {
 	writers.Put(out)
 }
 
-// bodyReader reads the body of an HTTP/1 message. With a known length it returns io.EOF together with the last bytes.
-func bodyReader(in *bufio.Reader, length int64) io.Reader {
-	switch length {
-	case chunked:
-		return httputil.NewChunkedReader(in)
-	case untilClose:
-		return in
-	}
-	return &lengthReader{in, length}
-}
-
-type lengthReader struct {
-	in   io.Reader
-	left int64
-}
-
-func (r *lengthReader) Read(p []byte) (int, error) {
-	if r.left == 0 {
-		return 0, io.EOF
-	}
-	n, err := r.in.Read(p[:min(int64(len(p)), r.left)])
-	r.left -= int64(n)
-	switch {
-	case r.left == 0:
-		return n, io.EOF
-	case errors.Is(err, io.EOF):
-		return n, io.ErrUnexpectedEOF
-	}
-	return n, err
-}
-
 // endNotifier calls atEnd when its reader ends, before the last bytes are passed on.
 type endNotifier struct {
 	io.Reader
@@ -103,7 +72,7 @@ func stream(to io.Writer, from io.Reader, flush func() error) error {
 }
 
 // writeBody streams an HTTP/1 body. Chunks are framed anew, so the receiver sees the end where we saw it.
-func writeBody(out *bufio.Writer, body io.Reader, length int64, trailers func() (head, error)) error {
+func writeBody(out *bufio.Writer, body io.Reader, length int64, trailers func() head) error {
 	if length != chunked {
 		if err := stream(out, body, out.Flush); err != nil {
 			return err
@@ -114,12 +83,8 @@ func writeBody(out *bufio.Writer, body io.Reader, length int64, trailers func() 
 	if err := stream(chunks, body, out.Flush); err != nil {
 		return err
 	}
-	fields, err := trailers()
-	if err != nil {
-		return err
-	}
 	_ = chunks.Close() // an error shows in the flush
-	fields.write(out)
+	trailers().write(out)
 	return flush(out)
 }
 

@@ -1,7 +1,6 @@
 package intercept
 
 import (
-	"bufio"
 	"errors"
 	"fmt"
 	"io"
@@ -81,9 +80,7 @@ func (c *call) release() {
 	c.requests.Add(-1)
 }
 
-func (c *call) headReader(in *bufio.Reader) *headReader {
-	return &headReader{in: in, charge: func() error { return c.charge(largeHeadCost) }}
-}
+func (c *call) chargeLargeHead() error { return c.charge(largeHeadCost) }
 
 // judge applies the policy and the vault of this moment. It changes nothing that holds a secret.
 func (c *call) judge() error {
@@ -265,11 +262,11 @@ func (c *call) substituteBody() (rewritten bool, err error) {
 		return false, vaultRefusal(err)
 	}
 	if replaced == text.String() {
-		c.body = io.MultiReader(&lengthReader{strings.NewReader(replaced), int64(len(replaced))}, c.body)
+		c.body = io.MultiReader(strings.NewReader(replaced), c.body)
 		return false, nil
 	}
 	c.length = int64(len(replaced))
-	c.body = &lengthReader{strings.NewReader(replaced), c.length}
+	c.body = strings.NewReader(replaced)
 	return true, nil
 }
 

@@ -3,16 +3,16 @@ package intercept
 import (
 	"bufio"
 	"bytes"
+	"cmp"
 	"errors"
+	"io"
 	"maps"
 	"net/http"
 	"slices"
 	"strings"
-
-	"golang.org/x/net/http/httpguts"
 )
 
-// The limits of a request's or a reply's head, and of its trailers.
+// The limits of a request's or a reply's head.
 const (
 	maxHead   = 64 << 10
 	maxFields = 512
@@ -24,86 +24,87 @@ const (
 // These errors quote nothing, because a head may hold a secret.
 var (
 	errHeadTooLarge = errors.New("the head has more than 64 KiB or 512 fields")
-	errBadField     = errors.New("a header field is malformed")
+	errBadHead      = errors.New("the head is malformed, or the length of the body is ambiguous")
 )
 
 // head is the first line and the header fields of an HTTP/1 message, or its trailers.
-//
-// net/http's reader cannot serve here. It forgets the order and the spelling of field names, adds
-// Cache-Control to a request with Pragma, and hides a Content-Length that stands beside chunking.
 type head struct {
 	line   string   // empty in trailers
-	names  []string // as they were written, in order
+	names  []string // as they were written, in order; net/http forgets both
 	header http.Header
 }
 
-// headReader reads one head. It calls charge before the head outgrows smallHead.
-type headReader struct {
-	in     *bufio.Reader
-	charge func() error
-	size   int
+// has reports whether the peer wrote a field, whatever net/http has made of it.
+func (h head) has(name string) bool {
+	return slices.ContainsFunc(h.names, func(written string) bool { return strings.EqualFold(written, name) })
 }
 
-// readLine accepts a bare LF, and returns the line without its end.
-func (r *headReader) readLine() (string, error) {
-	var line []byte
-	for {
-		part, err := r.in.ReadSlice('\n')
-		wasSmall := r.size <= smallHead
-		r.size += len(part)
-		if r.size > maxHead {
-			return "", errHeadTooLarge
-		}
-		if wasSmall && r.size > smallHead {
-			if err := r.charge(); err != nil {
-				return "", err
-			}
-		}
-		line = append(line, part...)
-		if !errors.Is(err, bufio.ErrBufferFull) {
-			return string(bytes.TrimSuffix(bytes.TrimSuffix(line, []byte("\n")), []byte("\r"))), err
-		}
-	}
+// input is what arrives on an HTTP/1 connection. net/http parses it.
+type input struct {
+	*bufio.Reader
+	source *headRecorder
 }
 
-// readHead skips the blank lines that some clients send after a body.
-func (r *headReader) readHead() (h head, err error) {
-	var line string
-	for line == "" {
-		if line, err = r.readLine(); err != nil {
-			return h, err
-		}
-	}
-	h, err = r.readFields()
-	h.line = line
-	return h, err
+func newInput(conn io.Reader) input {
+	source := &headRecorder{conn: conn}
+	return input{bufio.NewReader(source), source}
 }
 
-// readFields joins folded lines, so that the next reader cannot take one for a field of its own.
-func (r *headReader) readFields() (head, error) {
-	h := head{header: http.Header{}}
-	for lines := 0; ; lines++ {
-		line, err := r.readLine()
-		switch {
-		case err != nil || line == "":
-			return h, err
-		case lines == maxFields:
-			return h, errHeadTooLarge
-		case !httpguts.ValidHeaderFieldValue(line):
-			return h, errBadField
-		}
-		if folded := line[0] == ' ' || line[0] == '\t'; folded && len(h.names) > 0 {
-			values := h.header.Values(h.names[len(h.names)-1])
-			values[len(values)-1] = trimSpace(values[len(values)-1] + " " + trimSpace(line))
-			continue
-		}
-		name, value, found := strings.Cut(line, ":")
-		if !found || !httpguts.ValidHeaderFieldName(name) {
-			return h, errBadField
-		}
-		h.names = append(h.names, name)
-		h.header.Add(name, trimSpace(value))
+// readHead runs one of net/http's readers within the limits of a head, and returns the
+// names of the fields as they were written. It calls charge before the head outgrows smallHead.
+func (in input) readHead(charge func() error, read func(*bufio.Reader) error) (names []string, err error) {
+	buffered, _ := in.Peek(in.Buffered())
+	source := in.source
+	source.recording, source.raw, source.charge = true, bytes.Clone(buffered), charge
+	defer func() { *source = headRecorder{conn: source.conn} }()
+	if err := read(in.Reader); err != nil || source.err != nil {
+		return nil, cmp.Or(source.err, errBadHead) // net/http's error would quote the head
 	}
+	_, fields, _ := bytes.Cut(source.raw, []byte("\n"))
+	for line := range bytes.Lines(fields) {
+		if string(line) == "\n" || string(line) == "\r\n" {
+			break
+		}
+		if name, _, _ := bytes.Cut(line, []byte(":")); line[0] != ' ' && line[0] != '\t' {
+			names = append(names, string(name))
+		}
+	}
+	if len(names) > maxFields {
+		return nil, errHeadTooLarge
+	}
+	return names, nil
+}
+
+// headRecorder keeps a copy of what is read while a head is being parsed, and bounds it.
+type headRecorder struct {
+	conn      io.Reader
+	recording bool
+	raw       []byte
+	charge    func() error // nil once it has been called
+	err       error        // why the head could not be read to its end
+}
+
+// Read is called while recording only if the head has not ended yet, so all of raw belongs to the head.
+func (r *headRecorder) Read(p []byte) (n int, err error) {
+	if !r.recording {
+		return r.conn.Read(p)
+	}
+	switch {
+	case r.err != nil:
+	case len(r.raw) >= maxHead || bytes.Count(r.raw, []byte("\n")) > maxFields+1:
+		r.err = errHeadTooLarge
+	case len(r.raw)+len(p) > smallHead && r.charge != nil:
+		r.err, r.charge = r.charge(), nil
+	}
+	if r.err != nil {
+		return 0, r.err
+	}
+	n, err = r.conn.Read(p[:min(len(p), maxHead-len(r.raw))])
+	r.raw = append(r.raw, p[:n]...)
+	if n == 0 {
+		r.err = err
+	}
+	return n, err
 }
 
 func trimSpace(text string) string { return strings.Trim(text, " \t") }
@@ -135,13 +136,6 @@ func (h head) write(out *bufio.Writer) {
 		}
 	}
 	writeLine()
-}
-
-// closesConnection reports whether a message with this version and header is the last on its connection.
-func closesConnection(version string, header http.Header) bool {
-	connection := header["Connection"]
-	return httpguts.HeaderValuesContainsToken(connection, "close") ||
-		version == "HTTP/1.0" && !httpguts.HeaderValuesContainsToken(connection, "keep-alive")
 }
 
 // removeTokens takes the tokens that match out of a list-valued field, and leaves the field alone if none does.

@@ -24,14 +24,14 @@ var errUnaskedUpgrade = errors.New("it switched protocols without being asked to
 type http1 struct {
 	*session
 	client net.Conn
-	in     *bufio.Reader
+	in     input
 	origin *http1Origin // nil until a request needs it
 }
 
 type http1Origin struct {
 	tcp  Origin
 	conn net.Conn // tcp, or TLS over it
-	in   *bufio.Reader
+	in   input
 
 	// What the connection was made for.
 	name     policy.Name
@@ -44,11 +44,10 @@ type http1Origin struct {
 // exchange is a request that has been sent on, and its reply.
 type exchange struct {
 	*call
-	origin  *http1Origin
-	version string
+	origin *http1Origin
+	asked  message // the request as it came; call has what has become of its target and body
 
 	expectsContinue bool
-	closesAfter     bool
 
 	requestRead, replyRead atomic.Bool
 	clientError            atomic.Pointer[Refusal] // why the request's body broke off
@@ -116,10 +115,10 @@ func (h *http1) finish(x *exchange, readErr error) (keepAlive bool, err error) {
 // next reads a request and either refuses it or sends it on. more says whether the client may be read further.
 func (h *http1) next() (_ *exchange, more bool) {
 	c := h.newCall()
-	x, fields, err := h.prepare(c)
+	x, err := h.prepare(c)
 	if err == nil {
 		go h.answer(x)
-		return x, h.send(x, fields)
+		return x, h.send(x)
 	}
 	defer c.release()
 	refusal, refused := errors.AsType[*Refusal](err)
@@ -127,35 +126,30 @@ func (h *http1) next() (_ *exchange, more bool) {
 		return nil, false // the client has gone
 	}
 	c.recordRefusal(refusal)
-	closes := refusal.closes || c.length != 0 || x == nil || x.closesAfter
+	closes := refusal.closes || c.length != 0 || x == nil || x.asked.closes
 	_, err = h.client.Write(HTTP1Reply(refusal.status, refusal.text, closes, c.method != http.MethodHead))
 	h.setReadTimeout(h.timeouts.idle)
 	return nil, err == nil && !closes
 }
 
 // prepare takes a request up to the point where it can be sent.
-func (h *http1) prepare(c *call) (x *exchange, fields head, err error) {
+func (h *http1) prepare(c *call) (x *exchange, err error) {
 	if err := c.start(); err != nil {
-		return nil, fields, err
+		return nil, err
 	}
+	x = &exchange{call: c, sent: make(chan struct{}), answered: make(chan struct{}), done: make(chan struct{})}
 	h.setReadTimeout(h.timeouts.head)
-	if fields, err = c.headReader(h.in).readHead(); err != nil {
-		return nil, fields, clientFailed(err)
+	if c.request, x.asked, err = readRequest(h.in, c.chargeLargeHead); err != nil {
+		return nil, clientFailed(err)
 	}
 	_ = h.client.SetReadDeadline(time.Time{})
-	x = &exchange{call: c, sent: make(chan struct{}), answered: make(chan struct{}), done: make(chan struct{})}
-	if c.request, x.version, err = parseRequest(fields); err != nil {
-		return nil, fields, Malformed(err)
-	}
-	c.body = bodyReader(h.in, c.length)
-	x.closesAfter = closesConnection(x.version, c.header)
 	x.expectsContinue = strings.EqualFold(c.header.Get("Expect"), "100-continue")
 	removeH2C(c.header)
 	if err := c.judge(); err != nil {
-		return x, fields, err
+		return x, err
 	}
 	if x.origin, err = h.originFor(c); err != nil {
-		return x, fields, originFailed(err)
+		return x, originFailed(err)
 	}
 	if !h.secure && c.match != nil && !x.origin.tcp.BelongsToName() {
 		c.match = nil // nothing shows that the host is there, so the request goes without the secret
@@ -165,15 +159,14 @@ func (h *http1) prepare(c *call) (x *exchange, fields head, err error) {
 		x.expectsContinue = false
 		delete(c.header, "Expect")
 		if _, err := io.WriteString(h.client, "HTTP/1.1 100 Continue\r\n\r\n"); err != nil {
-			return x, fields, err
+			return x, err
 		}
 	}
-	return x, fields, h.inject(x, &fields)
+	return x, h.inject(x)
 }
 
 // inject applies the credentials, and makes the head fit what has become of the request.
-func (h *http1) inject(x *exchange, fields *head) error {
-	wasChunked := x.length == chunked
+func (h *http1) inject(x *exchange) error {
 	if x.needsBody() {
 		h.setReadTimeout(h.timeouts.body)
 		defer h.client.SetReadDeadline(time.Time{}) //nolint:errcheck // fails only once closed
@@ -187,12 +180,7 @@ func (h *http1) inject(x *exchange, fields *head) error {
 		delete(x.header, "Trailer")
 		x.header.Set("Content-Length", strconv.FormatInt(x.length, 10))
 	}
-	if rewritten && wasChunked {
-		if _, err := x.headReader(h.in).readFields(); err != nil { // only a chunked body can have trailers
-			return clientFailed(err)
-		}
-	}
-	fields.line = x.method + " " + x.target + " " + x.version
+	x.asked.line = x.method + " " + x.target + " " + x.asked.version
 	return nil
 }
 
@@ -205,7 +193,7 @@ func clientFailed(err error) error {
 		return err
 	case errors.Is(err, os.ErrDeadlineExceeded):
 		return &Refusal{status: http.StatusRequestTimeout, text: errSlowClient.Error(), rule: ruleMalformed, closes: true}
-	case errors.Is(err, errHeadTooLarge), errors.Is(err, errBadField):
+	case errors.Is(err, errHeadTooLarge), errors.Is(err, errBadHead):
 		return Malformed(err)
 	case errors.Is(err, io.EOF), errors.Is(err, io.ErrUnexpectedEOF), is[*net.OpError](err):
 		return err
@@ -232,7 +220,7 @@ func (h *http1) originFor(c *call) (*http1Origin, error) {
 			return nil, err
 		}
 	}
-	o.in = bufio.NewReader(o.conn)
+	o.in = newInput(o.conn)
 	h.origin = o
 	return o, nil
 }
@@ -249,22 +237,22 @@ func (h *http1) setReadTimeout(limit time.Duration) {
 }
 
 // send writes the request to the origin. It reports whether all of it was sent.
-func (h *http1) send(x *exchange, fields head) bool {
+func (h *http1) send(x *exchange) bool {
 	defer close(x.sent)
 	out := borrowWriter(x.origin.conn)
 	defer returnWriter(out)
 	x.requestRead.Store(x.length == 0)
-	fields.write(out)
+	x.asked.write(out)
 	var err error
 	if x.length <= 0 || h.in.Buffered() == 0 {
 		err = flush(out) // the body may take a while
 	}
 	if err == nil && x.length != 0 {
 		body := endNotifier{x.body, func() { x.requestRead.Store(true) }}
-		err = writeBody(out, body, x.length, func() (head, error) {
-			trailers, err := x.headReader(h.in).readFields()
+		err = writeBody(out, body, x.length, func() head {
+			trailers := x.asked.trailers()
 			removeOverrides(trailers.header)
-			return trailers, err
+			return trailers
 		})
 	}
 	if err != nil && !is[writeError](err) {
@@ -313,18 +301,14 @@ func (h *http1) awaitReply(x *exchange, out *bufio.Writer) (reply, error) {
 		return reply{}, err
 	}
 	for {
-		fields, err := x.headReader(x.origin.in).readHead()
-		if err != nil {
-			return reply{}, err
-		}
-		r, err := parseReply(fields, x.method)
+		r, err := readReply(x.origin.in, x.method, x.chargeLargeHead)
 		switch {
 		case err != nil:
 			return r, err
 		case r.status == http.StatusSwitchingProtocols && !x.upgrade:
 			return r, errUnaskedUpgrade
 		case r.status >= http.StatusOK || r.status == http.StatusSwitchingProtocols:
-			return r, x.checkRedactable(r.header, r.length != 0)
+			return r, x.checkRedactable(r.header, r.length != 0 && r.status >= http.StatusOK)
 		}
 		x.expectsContinue = x.expectsContinue && r.status != http.StatusContinue
 		x.redactHead(&r.head)
@@ -357,16 +341,13 @@ func (h *http1) answerFailure(x *exchange, err error) {
 }
 
 func (h *http1) forwardReply(x *exchange, r reply, out *bufio.Writer) (keepAlive bool, err error) {
-	if x.switched {
-		r.length = untilClose
-	}
 	// An origin that answers without asking for the body may not expect that body any more,
 	// and would take it for another request, which nobody has judged.
 	bodyInDoubt := x.expectsContinue && !x.requestRead.Load()
-	keepAlive = !x.closesAfter && !bodyInDoubt && !closesConnection(r.version, r.header) && r.length != untilClose
+	keepAlive = !x.asked.closes && !bodyInDoubt && !r.closes && r.length != untilClose
 
 	x.replyRead.Store(r.length == 0)
-	var body io.Reader = endNotifier{bodyReader(x.origin.in, r.length), func() { x.replyRead.Store(!x.switched) }}
+	var body io.Reader = endNotifier{r.body, func() { x.replyRead.Store(!x.switched) }}
 	length := r.length
 	if x.redactsBodies() && !x.switched && length != 0 {
 		body = x.redactor.Body(body)
@@ -381,12 +362,10 @@ func (h *http1) forwardReply(x *exchange, r reply, out *bufio.Writer) (keepAlive
 		err = flush(out) // the body may take a while
 	}
 	if err == nil && length != 0 {
-		err = writeBody(out, body, length, func() (trailers head, err error) {
-			if r.length == chunked {
-				trailers, err = x.headReader(x.origin.in).readFields()
-				x.redactHead(&trailers)
-			}
-			return trailers, err
+		err = writeBody(out, body, length, func() head {
+			trailers := r.trailers()
+			x.redactHead(&trailers)
+			return trailers
 		})
 	}
 	x.recordCutOff(err)
@@ -396,7 +375,7 @@ func (h *http1) forwardReply(x *exchange, r reply, out *bufio.Writer) (keepAlive
 // dropLength frames a reply whose body may change its length, and returns the new framing.
 func (h *http1) dropLength(x *exchange, r reply) int64 {
 	delete(r.header, "Content-Length")
-	if x.version == "HTTP/1.0" || r.version == "HTTP/1.0" {
+	if x.asked.version == "HTTP/1.0" || r.version == "HTTP/1.0" {
 		r.header.Set("Connection", "close")
 		return untilClose
 	}

@@ -6,13 +6,12 @@
 // where they may go: every origin connection comes from a Gate.
 //
 //	call.go    what is decided about one request, whatever its HTTP version
-//	http1.go   HTTP/1, forwarded as it came (head.go, message.go, body.go)
+//	http1.go   HTTP/1, parsed by net/http and forwarded as it came (head.go, message.go, body.go)
 //	http2.go   HTTP/2, through net/http
 //	origin.go  TLS towards the origin
 package intercept
 
 import (
-	"bufio"
 	"cmp"
 	"context"
 	"crypto/tls"
@@ -159,7 +158,7 @@ func (i *Interceptor) Serve(ctx context.Context, client Client) error {
 		}
 		conn = secure
 	}
-	h := &http1{session: s, client: conn, in: bufio.NewReader(conn)}
+	h := &http1{session: s, client: conn, in: newInput(conn)}
 	if err := h.serve(); err != nil {
 		return err
 	}

@@ -1,9 +1,12 @@
 package intercept
 
 import (
+	"bufio"
 	"errors"
+	"io"
+	"maps"
 	"net/http"
-	"strconv"
+	"slices"
 	"strings"
 
 	"golang.org/x/net/http/httpguts"
@@ -11,92 +14,115 @@ import (
 
 // The lengths of a body that has no Content-Length.
 const (
-	chunked    = -1
+	chunked    = -1 // as in net/http
 	untilClose = -2
 )
 
 var (
 	errBadRequestLine = errors.New("the request line is malformed")
-	errBadStatusLine  = errors.New("the status line is malformed")
-	errBadFraming     = errors.New("the length of the body is ambiguous")
 	errBadHost        = errors.New("the request does not name exactly one host, in ASCII")
 )
 
-// parseRequest refuses whatever two servers could read as different requests.
-func parseRequest(h head) (r request, version string, err error) {
-	r = request{header: h.header}
-	var rest string
-	r.method, rest, _ = strings.Cut(h.line, " ")
-	r.target, version, _ = strings.Cut(rest, " ")
-	if !httpguts.ValidHeaderFieldName(r.method) || r.target == "" || !isHTTP1(version) {
-		return r, version, errBadRequestLine
-	}
-	if len(h.header["Host"]) > 1 {
-		return r, version, errBadHost
-	}
-	r.authority = h.header.Get("Host")
-
-	encodings := h.header["Transfer-Encoding"]
-	if encodings == nil {
-		r.length, err = contentLength(h.header, 0)
-		return r, version, err
-	}
-	if len(encodings) > 1 || !strings.EqualFold(encodings[0], "chunked") || h.header["Content-Length"] != nil || version == "HTTP/1.0" {
-		return r, version, errBadFraming
-	}
-	r.length = chunked
-	return r, version, nil
-}
-
-func isHTTP1(version string) bool { return version == "HTTP/1.1" || version == "HTTP/1.0" }
-
-// contentLength returns absent if the header has no length. It reduces equal lengths to one.
-func contentLength(header http.Header, absent int64) (int64, error) {
-	values := header["Content-Length"]
-	if values == nil {
-		return absent, nil
-	}
-	length, err := strconv.ParseUint(values[0], 10, 63)
-	for _, value := range values {
-		if err != nil || value != values[0] {
-			return 0, errBadFraming
-		}
-	}
-	header["Content-Length"] = values[:1]
-	return int64(length), nil
-}
-
-// reply is the head of an HTTP/1 reply.
-type reply struct {
+// message is an HTTP/1 request or reply, as net/http has read it.
+type message struct {
 	head
-	version string
-	status  int
-	length  int64
+	version  string
+	closes   bool // it is the last on its connection
+	body     io.Reader
+	length   int64
+	trailers func() head // call it once body has ended
 }
 
-func parseReply(h head, method string) (r reply, err error) {
-	r = reply{head: h}
-	var rest string
-	r.version, rest, _ = strings.Cut(h.line, " ")
-	code, _, _ := strings.Cut(rest, " ")
-	r.status, err = strconv.Atoi(code)
-	if err != nil || len(code) != 3 || r.status < http.StatusContinue || !isHTTP1(r.version) || !httpguts.ValidHeaderFieldValue(h.line) {
-		return r, errBadStatusLine
+// readRequest refuses whatever two servers could read as different requests.
+func readRequest(in input, charge func() error) (r request, m message, err error) {
+	// Some clients send a blank line after a body.
+	for next, _ := in.Peek(1); string(next) == "\r" || string(next) == "\n"; next, _ = in.Peek(1) {
+		_, _ = in.Discard(1)
 	}
-	encodings := strings.ToLower(strings.Join(h.header["Transfer-Encoding"], ","))
-	switch {
-	case method == http.MethodHead, r.status < http.StatusOK, r.status == http.StatusNoContent, r.status == http.StatusNotModified:
-		return r, nil
-	case encodings == "":
-		r.length, err = contentLength(h.header, untilClose)
+	var read *http.Request
+	m.names, err = in.readHead(charge, func(from *bufio.Reader) (err error) {
+		read, err = http.ReadRequest(from)
+		return err
+	})
+	if err != nil {
+		return r, m, err
+	}
+	m.header, m.version, m.closes, m.body, m.length = read.Header, read.Proto, read.Close, read.Body, read.ContentLength
+	m.trailers = func() head { return trailersOf(read.Trailer) }
+	// net/http lets chunking win over a length, and ignores it in HTTP/1.0. Other servers differ.
+	ambiguous := m.has("Transfer-Encoding") && (m.has("Content-Length") || m.length != chunked)
+	if ambiguous || read.ProtoMajor != 1 || !hasValidNames(m.header) {
+		return r, m, errBadHead
+	}
+	m.restore(read.TransferEncoding, read.Trailer)
+	if m.has("Host") {
+		m.header.Set("Host", read.Host)
+	}
+	return request{method: read.Method, target: read.RequestURI, authority: read.Host, header: m.header, body: m.body, length: m.length}, m, nil
+}
+
+// reply is an HTTP/1 reply.
+type reply struct {
+	message
+	status int
+}
+
+func readReply(in input, method string, charge func() error) (r reply, err error) {
+	var read *http.Response
+	r.names, err = in.readHead(charge, func(from *bufio.Reader) (err error) {
+		read, err = http.ReadResponse(from, &http.Request{Method: method})
+		return err
+	})
+	if err != nil {
 		return r, err
-	case strings.HasSuffix(encodings, "chunked"):
-		r.length = chunked
-	default:
+	}
+	r.line, r.header, r.version, r.status = read.Proto+" "+read.Status, read.Header, read.Proto, read.StatusCode
+	r.closes, r.body, r.length = read.Close, read.Body, read.ContentLength
+	r.trailers = func() head { return trailersOf(read.Trailer) }
+	if read.ProtoMajor != 1 || r.status < http.StatusContinue || !httpguts.ValidHeaderFieldValue(r.line) || !hasValidNames(r.header) {
+		return r, errBadHead
+	}
+	switch {
+	case r.status == http.StatusSwitchingProtocols:
+		r.body, r.length = in, untilClose
+	case read.Body == http.NoBody:
+		r.length = 0
+	case r.length < 0 && read.TransferEncoding == nil:
 		r.length = untilClose
 	}
-	delete(h.header, "Content-Length")
+	r.restore(read.TransferEncoding, read.Trailer)
+	if r.has("Connection") && r.header["Connection"] == nil {
+		r.header.Set("Connection", "close")
+	}
 	return r, nil
+}
+
+// restore undoes what net/http does to a header that it reads.
+func (h head) restore(encodings []string, declaredTrailers http.Header) {
+	if !h.has("Cache-Control") {
+		delete(h.header, "Cache-Control") // added for Pragma
+	}
+	if encodings != nil {
+		h.header["Transfer-Encoding"] = encodings
+	}
+	if len(declaredTrailers) > 0 {
+		h.header.Set("Trailer", strings.Join(slices.Sorted(maps.Keys(declaredTrailers)), ", "))
+	}
+}
+
+// hasValidNames finds a name with a space, as in "Content-Length : 5", which net/http's readers let through.
+func hasValidNames(header http.Header) bool {
+	for name := range header {
+		if !httpguts.ValidHeaderFieldName(name) {
+			return false
+		}
+	}
+	return true
+}
+
+func trailersOf(fields http.Header) head {
+	maps.DeleteFunc(fields, func(name string, _ []string) bool { return !httpguts.ValidHeaderFieldName(name) })
+	return head{header: fields}
 }
 
 // splitTarget returns the authority of an absolute target, and the path with the query of any target.

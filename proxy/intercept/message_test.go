@@ -19,12 +19,7 @@ func FuzzForwardedRequest(f *testing.F) {
 		f.Add([]byte(seed))
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
-		reader := &headReader{in: bufio.NewReader(bytes.NewReader(data)), charge: func() error { return nil }}
-		fields, err := reader.readHead()
-		if err != nil {
-			return
-		}
-		ours, _, err := parseRequest(fields)
+		ours, m, err := readRequest(newInput(bytes.NewReader(data)), func() error { return nil })
 		if err != nil {
 			return
 		}
@@ -34,8 +29,9 @@ func FuzzForwardedRequest(f *testing.F) {
 		removeH2C(ours.header)
 		var sent, body bytes.Buffer
 		out := bufio.NewWriter(&sent)
-		fields.write(out)
-		if writeBody(out, io.TeeReader(bodyReader(reader.in, ours.length), &body), ours.length, reader.readFields) != nil {
+		m.line = ours.method + " " + ours.target + " " + m.version
+		m.write(out)
+		if writeBody(out, io.TeeReader(ours.body, &body), ours.length, m.trailers) != nil {
 			return
 		}
 		forwarded := sent.String()

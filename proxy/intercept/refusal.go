@@ -102,7 +102,7 @@ func describe(err error) string {
 	case is[handshakeError](err):
 		return "the TLS handshake failed"
 	}
-	for _, ours := range []error{errHeadTooLarge, errBadField, errBadStatusLine, errBadFraming, errUnaskedUpgrade, errCompressed} {
+	for _, ours := range []error{errHeadTooLarge, errBadHead, errUnaskedUpgrade, errCompressed} {
 		if errors.Is(err, ours) {
 			return ours.Error()
 		}
