@@ -366,7 +366,7 @@ check_pod() {
 	check_traffic allow
 }
 
-# The image has no curl, and a NetworkPolicy may bar the API server's proxy.
+# An older image has no curl, and a NetworkPolicy may bar the API server's proxy.
 pod_metrics() {
 	in_egress bash -c 'exec 3<>/dev/tcp/127.0.0.1/18081 && printf "GET /metrics HTTP/1.0\r\n\r\n" >&3 && cat <&3'
 }

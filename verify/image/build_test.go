@@ -77,7 +77,7 @@ func makeBase(t *testing.T, name string, programs []string, variables ...string)
 // machine's Go and its caches, as there is no network.
 func buildImage(t *testing.T, repository string) {
 	makeBase(t, "build-base", []string{"sh"}, "GOROOT=/goroot", "GOMODCACHE=/gomodcache", "GOCACHE=/gocache", "GOPROXY=off", "GOTOOLCHAIN=local")
-	makeBase(t, "runtime-base", []string{"sh", "bash", "cat", "ln", "ls", "mkdir", "nft", "setpriv"})
+	makeBase(t, "runtime-base", []string{"sh", "bash", "cat", "chmod", "ln", "ls", "mkdir", "mv", "nft", "setpriv"})
 	args := []string{
 		"build", "--pull-never", "--tag", "egress", "--build-arg", "VERSION=" + version, "--build-arg", "TARGETARCH=" + runtime.GOARCH,
 		"--build-arg", "BUILD_IMAGE=localhost/build-base", "--build-arg", "RUNTIME_IMAGE=localhost/runtime-base",

@@ -70,6 +70,21 @@ func testBaseline(t *testing.T) {
 	if stored, err := os.ReadDir(l.Egress.StateDir); err != nil || len(stored) == 0 {
 		t.Errorf("the state volume is empty (%v)", err)
 	}
+
+	listChain := func() lab.Result {
+		return l.World.Run("sh", "-c", inContainer+" /bin/nft list chain inet "+lab.Table+" dispatch")
+	}
+	if result := listChain(); result.Status != 0 {
+		t.Errorf("with the baseline, nft should list a chain: %v", result)
+	}
+	var feed strings.Builder
+	for i := range 100_000 {
+		fmt.Fprintf(&feed, "%d.%d.%d.7\n", 11+i>>16, i>>8&255, i&255)
+	}
+	l.ConfigMap.Apply(lab.Rules{"deny.always.feed": feed.String()})
+	if result := listChain(); !strings.Contains(result.Stderr, "Memory allocation failure") {
+		t.Errorf("beside a large feed, nft should stop at its memory limit: %v", result)
+	}
 	l.Egress.Stop()
 }
 
