@@ -6,6 +6,7 @@ import (
 	"crypto/ed25519"
 	"io"
 	"net"
+	"net/http"
 	"net/http/cgi"
 	"os/exec"
 	"path/filepath"
@@ -15,22 +16,30 @@ import (
 	"fastlet-egress/verify/lab"
 )
 
-// makeRepository makes app.git in the lab's folder, with a file of 2 MB that does not compress.
-func (w *world) makeRepository() (path string) {
-	path = filepath.Join(w.Dir, "app.git")
+// makeRepository makes a repository in the lab's folder, with a file of 2 MB that does not compress.
+func (w *world) makeRepository(name string) (path string) {
+	path = filepath.Join(w.Dir, name)
 	w.World.MustRun("sh", "-ec", `git init --quiet "$0"; cd "$0"; head -c 2000000 /dev/urandom >data; git add data
-		git -c user.name=lab -c user.email=lab@example.test commit --quiet --message data`, path)
+		git -c user.name=lab -c user.email=lab@example.test commit --quiet --message data; git config http.receivepack true`, path)
 	return path
+}
+
+// gitBackend serves every repository in the lab's folder.
+func (w *world) gitBackend() http.Handler {
+	git, err := exec.LookPath("git")
+	w.must(err)
+	backend := &cgi.Handler{Path: git, Args: []string{"http-backend"}, Env: []string{"GIT_PROJECT_ROOT=" + w.Dir, "GIT_HTTP_EXPORT_ALL=1"}}
+	return http.HandlerFunc(func(out http.ResponseWriter, r *http.Request) {
+		// git sends a large push in chunks. Package cgi refuses those, although http-backend needs no length.
+		r.TransferEncoding = nil
+		backend.ServeHTTP(out, r)
+	})
 }
 
 func serveGitOverHTTPS(w *world) {
 	w.addHost("git", lab.Web)
-	git, err := exec.LookPath("git")
-	w.must(err)
-	w.World.Mux.Handle("/app.git/", &cgi.Handler{
-		Path: git, Args: []string{"http-backend"},
-		Env: []string{"GIT_PROJECT_ROOT=" + filepath.Dir(w.makeRepository()), "GIT_HTTP_EXPORT_ALL=1"},
-	})
+	w.makeRepository("app.git")
+	w.World.Mux.Handle("/app.git/", w.gitBackend())
 }
 
 // serveGitOverSSH listens on 443 too, as the large forges do.
@@ -38,7 +47,7 @@ func serveGitOverSSH(w *world) {
 	const port = 2222
 	w.addHost("git", lab.Other)
 	w.divert(lab.Other, port, 22, 443)
-	repository := w.makeRepository()
+	repository := w.makeRepository("app.git")
 	_, key, err := ed25519.GenerateKey(nil)
 	w.must(err)
 	signer, err := ssh.NewSignerFromKey(key)

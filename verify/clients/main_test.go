@@ -28,7 +28,7 @@ var domains = []string{learntDomain, outsideDomain}
 
 // client is one program, and what it needs of the World.
 type client struct {
-	// name is a function in testdata/clients.sh, which does some work against $DOMAIN and checks the result.
+	// name is a function in testdata/clients.sh, with any arguments. It does some work against $DOMAIN and checks the result.
 	name  string
 	serve func(*world)
 	// sharesAddress is set if the client's hosts are at lab.Web, where any other name is served too.
@@ -104,6 +104,8 @@ type world struct {
 // run starts the client with an empty folder for a home, so that it has nothing cached.
 func (w *world) run(box *lab.Sandbox, c client, domain string) lab.Result {
 	w.t.Helper()
+	// Chromium gives up its requests when an address changes, as a new slot's IPv6 one does after a second or two.
+	box.Sysctl("net/ipv6/conf/all/disable_ipv6", "1")
 	home, err := os.MkdirTemp(w.Dir, "home")
 	w.must(err)
 	defer os.RemoveAll(home)

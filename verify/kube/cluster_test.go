@@ -51,7 +51,10 @@ func newCluster(t *testing.T) *cluster {
 		"--listen-client-urls", "http://127.0.0.1:2379", "--advertise-client-urls", "http://127.0.0.1:2379")
 	c.startAPI()
 	c.kubectl("create", "--filename", "testdata/cluster.yaml")
-	c.kubectl("wait", "--for", "condition=Established", "crd", "--all")
+	// kubectl fails at once if a CRD has no conditions yet.
+	c.Eventually("the CRDs are served", func() bool {
+		return c.World.Run("kubectl", "wait", "--for", "condition=Established", "crd", "--all").Status == 0
+	})
 	return c
 }
 

@@ -44,10 +44,10 @@ func newCluster(t *testing.T) *cluster {
 	c.startRuntime()
 	c.await("the API server is ready", func() bool { return c.tryKubectl("get", "--raw", "/readyz").Status == 0 })
 	c.startNode()
-	c.addService("cluster-dns", "clusterIP: "+dnsService, lab.Resolver1, 53, "UDP")
 	c.await("the node is ready", func() bool {
 		return c.tryKubectl("wait", "--for=condition=Ready", "node/"+nodeName).Status == 0
 	})
+	c.addService("cluster-dns", "clusterIP: "+dnsService, lab.Resolver1, 53, "UDP")
 	return c
 }
 

@@ -4,8 +4,6 @@ package node_test
 
 import (
 	"fmt"
-	"maps"
-	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -18,6 +16,8 @@ const (
 	exfilAddress   = lab.Web2
 	controlAddress = lab.Other
 )
+
+const sidecarPod = "sandbox-with-egress"
 
 // The stand-in controller names a pod after the generation of its pool.
 const (
@@ -48,7 +48,10 @@ func TestDeploymentPage(t *testing.T) {
 		{"a deleted ConfigMap", r.deleteRules},
 		{"a killed container", r.killContainer},
 		{"a new pod with a bad rule", r.startWithBadRule},
+		{"the vault in a pool", r.useVaultInPool},
+		{"OpenSandbox's stock pool", r.runStockPool},
 		{"the sidecar", r.runSidecar},
+		{"the vault in the sidecar", r.useVaultInSidecar},
 		{"the DaemonSet with its allocator", r.runDaemonSet},
 		{"the DaemonSet on the host network", r.runOnHostNetwork},
 	} {
@@ -56,9 +59,11 @@ func TestDeploymentPage(t *testing.T) {
 		step.run()
 		t.Logf("%s: %v", step.name, time.Since(started).Round(time.Second))
 	}
-	delete(r.unread, "A hardened image") // make test-image builds it
-	if len(r.unread) > 0 {
-		t.Errorf("no step follows the commands under %q", slices.Sorted(maps.Keys(r.unread)))
+	r.followed["A hardened image"] = true // make test-image builds it
+	for heading := range r.blocks {
+		if !r.followed[heading] {
+			t.Errorf("no step follows the commands under %q", heading)
+		}
 	}
 }
 
@@ -76,6 +81,17 @@ func (r *reader) verifyOnePod(pod string) string {
 func (r *reader) egressStatus(pod, path string) string {
 	r.t.Helper()
 	return r.field("pod/"+pod, `.status.containerStatuses[?(@.name=="egress")]`+path)
+}
+
+func (r *reader) killEgress(pod string) {
+	r.t.Helper()
+	container := strings.TrimPrefix(r.egressStatus(pod, ".containerID"), "containerd://")
+	r.Pod.MustRun("ctr", "--namespace", "k8s.io", "tasks", "kill", "--signal", "SIGKILL", container)
+}
+
+func (r *reader) awaitRestart(pod string) {
+	r.t.Helper()
+	r.await("the kubelet restarts egress", func() bool { return r.egressStatus(pod, ".restartCount") == "1" })
 }
 
 // missesConfigMap reports whether the kubelet has failed to fill a pod's rules volume.
@@ -166,11 +182,10 @@ func (r *reader) deleteRules() {
 // killContainer does so while the ConfigMap is missing.
 func (r *reader) killContainer() {
 	allow, deny := r.sandbox(mountingPod, "allow"), r.sandbox(mountingPod, "deny")
-	container := strings.TrimPrefix(r.egressStatus(mountingPod, ".containerID"), "containerd://")
-	r.Pod.MustRun("ctr", "--namespace", "k8s.io", "tasks", "kill", "--signal", "SIGKILL", container)
+	r.killEgress(mountingPod)
 	allow.isDropped(apiService)
 	deny.isDropped(controlAddress)
-	r.await("the kubelet restarts egress", func() bool { return r.egressStatus(mountingPod, ".restartCount") == "1" })
+	r.awaitRestart(mountingPod)
 	deny.reaches("example.com")
 	allow.reaches("control.test")
 	allow.isDropped(exfilAddress)
@@ -182,19 +197,17 @@ func (r *reader) startWithBadRule() {
 	r.kubectl("create", "configmap", rulesName, "--from-literal", "deny.always=10.0.0.0/33")
 	r.await("egress exits", func() bool { return r.egressStatus(badRulePod, "..terminated.exitCode") != "" })
 	r.wantText(r.follow("When a pod does not start"), "deny.always:1", "the prefix length must be 0 to 32")
-	r.sandbox(badRulePod, "allow").isDropped(controlAddress)
+	r.await("the slot is there, and closed", func() bool { return r.sandbox(badRulePod, "allow").curl(controlAddress, 1) == timesOut })
 	r.kubectl("delete", "sandboxpool/egress-pool", "configmap/"+rulesName)
 }
 
 func (r *reader) runSidecar() {
 	r.follow("Pod sandboxes")
-	const pod = "sandbox-with-egress"
-	inside := r.container(pod, "workload")
+	inside := r.container(sidecarPod, "workload")
 	inside.reaches("pypi.org")
 	inside.cannotResolve("control.test")
 	inside.isDropped(apiService)
 	r.wantText(inside.run("curl", "--include", "127.0.0.1:18080/policy").Stdout, "401 Unauthorized")
-	r.kubectl("delete", "pod", pod, "--now", "--wait=false")
 }
 
 func (r *reader) runDaemonSet() {

@@ -14,12 +14,17 @@ import (
 	"fastlet-egress/verify/lab"
 )
 
+var idle = []string{"/bin/bash", "-c", "trap exit TERM; sleep 3000 & wait"}
+
+// systemRoots has the World's CA in every image, in place of the public ones.
+const systemRoots = "/etc/ssl/certs/ca-certificates.crt"
+
 // entrypoints names the images. All have one layer, made of this machine's programs and the daemon.
 var entrypoints = map[string][]string{
 	"fastlet-egress": {"/bin/egress"},
 	"fastlet":        {"/bin/fastlet"},
-	"workload":       {"/bin/sleep", "3000"},
-	"pause":          {"/bin/bash", "-c", "trap exit TERM; sleep 3000 & wait"},
+	"workload":       idle,
+	"pause":          idle,
 }
 
 func imageName(name string) string { return "registry.example/" + name + ":1" }
@@ -38,6 +43,7 @@ func (c *cluster) makeLayer() (archive string) {
 	}
 	writeFile(c.t, root+"/bin/egress", readFile(c.t, lab.Binary))
 	writeFile(c.t, root+"/bin/fastlet", readFile(c.t, "testdata/fastlet.sh"))
+	writeFile(c.t, root+systemRoots, readFile(c.t, c.World.CA.File))
 	c.Pod.MustRun("mkdir", root+"/run", root+"/var", root+"/tmp")
 	must(c.t, os.Symlink("/run", root+"/var/run"))
 	archive = c.path("images/layer.tar")

@@ -1,7 +1,8 @@
 //go:build node
 
-// Package node_test follows docs/deployment.md on a one-node cluster with a real
-// kubelet, containerd and kube-proxy. It needs root: make test-node runs it.
+// Package node_test follows docs/deployment.md and docs/credentials.md on a one-node
+// cluster with a real kubelet, containerd and kube-proxy. It needs root:
+// make test-node runs it.
 package node_test
 
 import (

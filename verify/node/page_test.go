@@ -7,14 +7,17 @@ import (
 	"strings"
 )
 
-// reader follows the sh blocks of the deployment page, in a copy of the files that the page uses.
+// reader follows the sh blocks of the deployment and credentials pages, in a copy of the files that they use.
 type reader struct {
 	*cluster
-	unread map[string][]string // the blocks under each heading
+	blocks    map[string][]string // by heading
+	followed  map[string]bool     // by heading
+	variables string              // assignments for the pages' placeholders
 }
 
 func newReader(c *cluster) *reader {
-	r := &reader{cluster: c, unread: shellBlocks(readFile(c.t, repository+"docs/deployment.md"))}
+	pages := readFile(c.t, repository+"docs/deployment.md") + readFile(c.t, repository+"docs/credentials.md")
+	r := &reader{cluster: c, blocks: shellBlocks(pages), followed: map[string]bool{}}
 	must(c.t, os.CopyFS(r.inFolder("manifests"), os.DirFS(repository+"manifests")))
 	const script = "verify/network-security-rules.sh"
 	writeFile(c.t, r.inFolder(script), readFile(c.t, repository+script))
@@ -45,7 +48,7 @@ const shellPrologue = `cd "$HOME/reader"; docker() { :; }; export NODE=` + nodeN
 // shell returns what a script prints. Each of its commands has to succeed.
 func (r *reader) shell(script string) string {
 	r.t.Helper()
-	result := r.Pod.Run("bash", "-euo", "pipefail", "-c", shellPrologue+script)
+	result := r.Pod.Run("bash", "-euo", "pipefail", "-c", shellPrologue+r.variables+"\n"+script)
 	if result.Status != 0 {
 		r.t.Fatalf("%s\n%v\n%s", script, result, r.tryKubectl("get", "pods,events").Stdout)
 	}
@@ -55,11 +58,11 @@ func (r *reader) shell(script string) string {
 // follow runs the blocks under a heading.
 func (r *reader) follow(heading string) (printed string) {
 	r.t.Helper()
-	blocks := r.unread[heading]
+	blocks := r.blocks[heading]
 	if len(blocks) == 0 {
-		r.t.Fatalf("the page has no commands under %q", heading)
+		r.t.Fatalf("the pages have no commands under %q", heading)
 	}
-	delete(r.unread, heading)
+	r.followed[heading] = true
 	return r.shell(strings.Join(blocks, "\n"))
 }
 

@@ -35,7 +35,7 @@ func (c *cluster) installFastSandbox() {
 		}
 	}
 	c.create(strings.Join(crds, "\n---\n"))
-	c.kubectl("wait", "--for=condition=Established", "crd", "--all")
+	c.await("the CRDs are served", func() bool { return c.tryKubectl("get", "sandboxpools").Status == 0 })
 
 	watch := exec.Command("kubectl", "get", "sandboxpools", "--all-namespaces", "--watch", "--output-watch-events", "--output=json")
 	events, err := watch.StdoutPipe()
