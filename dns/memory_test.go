@@ -4,6 +4,7 @@ import (
 	"context"
 	"net"
 	"net/netip"
+	"syscall"
 	"testing"
 	"time"
 
@@ -48,15 +49,18 @@ func TestLargeAnswersThatWaitAreCharged(t *testing.T) {
 func TestUnreadRepliesStayWithinTheQuota(t *testing.T) {
 	r := start(t, setup{Config: Config{TransferTimeout: 500 * time.Millisecond}})
 	r.dial("udp", picky).exchange(question("many500.test", dns.TypeA))
-	conn := r.dial("tcp", picky)
-	conn.expect("bad.test", dns.TypeA, denied)
-	tcp := conn.Conn.Conn.(*net.TCPConn)
-	_ = tcp.SetReadBuffer(1)
-	// More than the client's window takes, and less than would make the server's write wait.
-	for r.metric("egress_dns_queries_total", "answered") < 4 {
-		conn.post("many500.test")
-		time.Sleep(20 * time.Millisecond)
+	dialer := net.Dialer{LocalAddr: &net.TCPAddr{IP: picky.AsSlice()}, Control: func(_, _ string, raw syscall.RawConn) error {
+		return raw.Control(func(fd uintptr) { _ = setReceiveBuffer(int(fd), 1) })
+	}}
+	dialled, err := dialer.Dial("tcp", r.Addrs()[0].String())
+	if err != nil {
+		t.Fatal(err)
 	}
+	defer dialled.Close()
+	tcp, conn := dialled.(*net.TCPConn), client{&dns.Conn{Conn: dialled}, t}
+	conn.expect("bad.test", dns.TypeA, denied)
+	// More than the client's window takes, and less than would make the server's write wait.
+	conn.post("many500.test")
 	_ = tcp.CloseWrite()
 	resolvertest.Eventually(t, "the connection is given up", func() bool { return r.connections.InUse() == 0 })
 	raw, _ := tcp.SyscallConn()
@@ -87,6 +91,7 @@ func TestBacklogsThatTheBudgetCannotPayForAreShortened(t *testing.T) {
 		for range 300 {
 			conn.post("a.test")
 		}
+		resolvertest.Eventually(t, "the queue is long", func() bool { return memoryInfo(fd)[unix.SK_MEMINFO_RMEM_ALLOC] > 2*shortQueueBuffer })
 		r.backlogs.noteFullBatch(fd)
 	}
 	if paid := flooders - shortened(); paid == 0 || paid == flooders || memory.Held() != longBacklogCost.Times(paid).Total() {

@@ -12,6 +12,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"net/netip"
+	"os"
 	"path/filepath"
 	"strings"
 	"sync"
@@ -39,7 +40,10 @@ func replying(body string) http.HandlerFunc {
 
 // serveUnix returns the endpoint of a resolver on a Unix socket.
 func serveUnix(t *testing.T, handle http.HandlerFunc) string {
-	path := filepath.Join(t.TempDir(), "s")
+	dir, err := os.MkdirTemp("", "") // t.TempDir can be too long for a socket's path
+	must(t, err)
+	t.Cleanup(func() { os.RemoveAll(dir) })
+	path := filepath.Join(dir, "s")
 	listener, err := net.Listen("unix", path)
 	must(t, err)
 	server := &httptest.Server{Listener: listener, Config: &http.Server{Handler: handle}}

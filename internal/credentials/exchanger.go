@@ -136,7 +136,7 @@ func (x *Exchanger) call(ctx context.Context, from caller, to *endpoint, questio
 	}
 	defer x.endTurn(from.uid)
 	body, err = x.post(ctx, from, to, question)
-	if err != nil && ctx.Err() != nil {
+	if deadline, _ := ctx.Deadline(); err != nil && !time.Now().Before(deadline) {
 		return nil, errCallTimeout
 	}
 	return body, err

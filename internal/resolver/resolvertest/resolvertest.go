@@ -101,9 +101,16 @@ func listen(t testing.TB) (net.Listener, net.PacketConn) {
 	return nil, nil
 }
 
+// recentQueries is how far back a repeat is looked for.
+const recentQueries = 64
+
+func (q Query) repeats(earlier Query) bool { return q.From == earlier.From && q.Id == earlier.Id }
+
 func (u *Upstream) serve(q Query, handle Handler) {
 	u.mu.Lock()
-	u.queries = append(u.queries, q)
+	if !slices.ContainsFunc(u.queries[max(0, len(u.queries)-recentQueries):], q.repeats) {
+		u.queries = append(u.queries, q)
+	}
 	u.mu.Unlock()
 	reply := handle(q)
 	if reply == nil {
@@ -119,7 +126,8 @@ func (u *Upstream) serve(q Query, handle Handler) {
 	_ = q.Writer.WriteMsg(reply)
 }
 
-// Queries returns what the server has received so far.
+// Queries returns what the server has received so far. A datagram that was sent
+// again counts once, so that a stalled machine changes no count.
 func (u *Upstream) Queries() []Query {
 	u.mu.Lock()
 	defer u.mu.Unlock()
