@@ -17,6 +17,7 @@ var variants = map[string]lab.Settings{
 	"default":         {},
 	"odd quota":       {"MAX_FLOWS": "1000", "DOH_BLOCKLIST": lab.Unset, "POD_PORTS": "9000-9010"},
 	"node":            {"SCOPE": "node", "SLOT_INTERFACE": "fsb*"},
+	"chained":         {"UPSTREAM_PROXY": "http://198.51.100.200:3128", "MITMPROXY_EXTRA_PORTS": "81,8443"},
 	"names only":      {"MODE": "dns"},
 	"fallbacks":       {"DISABLE_KERNEL_FEATURES": "bridge,connlimit,fib,mangle,objref,zones"},
 	"node, fallbacks": {"DISABLE_KERNEL_FEATURES": "bridge,numgen,reject,socket", "SCOPE": "node"},
