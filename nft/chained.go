@@ -13,10 +13,11 @@ import (
 // captureForProxy redirects all TCP of the proxied subjects, and the intercepted ports of the
 // intercepted ones. NAT sees only a flow's first packet, so flows that are open go on as they were.
 func (l *layout) captureForProxy(w chainWriter, isProxied, isIntercepted clause) {
+	// The subject comes last, because nft 1.1 cannot read back an address after "meta nfproto @set".
 	for _, toAnotherHost := range l.toAnotherHost() {
-		w.add("", isProxied, isTCP, toAnotherHost, redirectTo(l.ProxyPort))
+		w.add("", isTCP, toAnotherHost, isProxied, redirectTo(l.ProxyPort))
 		for _, ports := range policy.MergePorts(append(policy.PortsOf(policy.PortHTTP, policy.PortHTTPS), l.ExtraPorts...)...) {
-			w.add("", isTCP, portIn(packetPort, ports), isIntercepted, toAnotherHost, redirectTo(l.ProxyPort))
+			w.add("", isTCP, portIn(packetPort, ports), toAnotherHost, isIntercepted, redirectTo(l.ProxyPort))
 		}
 	}
 }

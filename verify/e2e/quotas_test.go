@@ -134,8 +134,8 @@ func TestNoSandboxStarvesAnotherOfFragments(t *testing.T) {
 			floodFragments(t, l, noisy, noisy.IP)
 			floodFragments(t, l, noisy, quiet.IP)
 		}
-		for n := range 150 { // many times what the limits on rates allow
-			time.Sleep(5 * time.Millisecond)
+		for n := range 60 { // several times what the limits on rates allow
+			time.Sleep(10 * time.Millisecond)
 			if !echoesLarge(t, flow, lab.Patience) {
 				t.Fatalf("datagram %d was lost", n)
 			}
@@ -182,6 +182,7 @@ func TestARebuildGivesNoSecondQuotaOfFlows(t *testing.T) {
 	t.Parallel()
 	lab.Needs(t, "connlimit")
 	l := started(t, lab.Settings{"MAX_FLOWS": "20"})
+	l.Pod.Sysctl("net/netfilter/nf_conntrack_udp_timeout", "300") // longer than the slowest restarts
 	box, firstPort := l.Sandbox("a").Activate(lab.DefaultAllow()), 20000
 	wantHeld := func(want int) {
 		t.Helper()

@@ -110,6 +110,7 @@ var volatile = []struct {
 	with    string
 }{
 	{regexp.MustCompile(` timeout \w+ expires \w+`), " timeout TIME expires TIME"},
+	{regexp.MustCompile(`.*"br_netfilter would not translate a reset"\n`), ""}, // only in a user namespace
 	{regexp.MustCompile(`packets \d+ bytes \d+`), "packets N bytes N"},
 	{regexp.MustCompile(`(\{ |\. |  )([0-9a-f]{2}:){5}[0-9a-f]{2}`), "${1}MAC"},
 	{regexp.MustCompile(`\b(binding|policy|overlay|mac) [0-9a-f]{12,}`), "$1 HEX"},

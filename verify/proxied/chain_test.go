@@ -168,6 +168,7 @@ func TestOnlyTheBypassListIsDialledDirectly(t *testing.T) {
 		company := serveCompanyProxy(l, "http")
 		l.Egress.Settings["UPSTREAM_PROXY_BYPASS"] = "*.corp.test," + lab.Web2
 		host := start(lab.DefaultAllow())
+		host.Resolves("git.corp.test", lab.Web)
 		host.Served("git.corp.test", lab.Web, 443)
 		host.Served("a.test", lab.Web2, 80)
 		company.want(t)
