@@ -29,7 +29,7 @@ func (l *layout) declareChainedProxy() {
 	}
 }
 
-func (l *layout) refillChainedProxy(b *batch, routing policy.Routing) {
+func (l *layout) placeChainedProxy(routing policy.Routing) []filledSet {
 	var nets []netip.Prefix
 	for _, addr := range routing.ChainAddrs {
 		nets = append(nets, netip.PrefixFrom(addr, addr.BitLen()))
@@ -37,7 +37,7 @@ func (l *layout) refillChainedProxy(b *batch, routing policy.Routing) {
 			nets = append(nets, loopbackNets...) // it may listen on all of them
 		}
 	}
-	l.chainedProxy.refill(b, nets)
+	return l.chainedProxy.holding(nets)
 }
 
 // toChainedProxy lists the matches for a flow to an address of the chained proxy, if there is one.

@@ -48,6 +48,7 @@ type installation struct {
 	kept         map[string]bool             // the subjects' chains that serve until their turn
 	subjects     []writeSubject
 	fingerprints []nftables.SetElement
+	flushed      []*overlaySet // small sets that kept chains use, and that the first batch empties
 
 	committed bool // at least one batch
 }
@@ -72,6 +73,9 @@ func (in *installation) run(state Change) error {
 	}
 	in.clear()
 	in.writeShared()
+	if err := in.refillFlushed(); err != nil {
+		return err
+	}
 	if err := in.writeLeases(state.Grant); err != nil {
 		return err
 	}
@@ -233,11 +237,14 @@ func (in *installation) writeShared() {
 	for f, servers := range in.doh {
 		b.addElements(servers.Set, f.rangeElements(in.DoHServers.Ranges()))
 	}
+	for _, s := range in.ranges {
+		b.addElements(s.Set, s.elements)
+	}
 	b.addSet(in.overlay.portCap.Set, portElements(in.overlay.rules.PortCap))
 	for _, s := range in.overlay.lists {
 		in.writeOverlaySet(s)
 	}
-	in.overlay.outlined = !in.overlay.Filled()
+	in.overlay.outlined = in.overlay.find((*overlaySet).needsOutline) != nil
 
 	for _, counter := range in.counters() {
 		counter.Packets = in.drops.lastValue(counter) // ignored where the counter exists
@@ -258,9 +265,14 @@ func (in *installation) writeOverlaySet(s *overlaySet) {
 	switch {
 	case !existed:
 		s.markEmpty()
+	case !s.isLarge() && in.holdsExactly(s):
 	case !in.isIntact(s):
 		in.batch.FlushSet(s.Set)
 		s.markEmpty()
+		if !s.isLarge() {
+			in.flushed = append(in.flushed, s)
+		}
+		return
 	case s.complete && !in.holdsSamples(s):
 		s.markEmpty()
 	case in.damage.unseen:
@@ -269,6 +281,21 @@ func (in *installation) writeOverlaySet(s *overlaySet) {
 	if !s.isLarge() {
 		s.writeNext(in.batch, s.count)
 	}
+}
+
+// refillFlushed fills sets in a later batch than the one that empties them, for the reason given at
+// newRangeSet. Only a damaged set of allow.always comes here, so the gap opens nothing.
+func (in *installation) refillFlushed() error {
+	if len(in.flushed) == 0 {
+		return nil
+	}
+	if err := in.sendIfOver(0); err != nil {
+		return err
+	}
+	for _, s := range in.flushed {
+		s.writeNext(in.batch, s.count)
+	}
+	return in.sendIfOver(0)
 }
 
 // writeLeases flushes and refills the lease sets in one batch, so that no lease is missing in between.

@@ -64,8 +64,8 @@ type profile interface {
 	// memberships returns a subject's elements in the profile's shared sets.
 	memberships(s Subject, chain string) []element
 
-	// place returns the set elements for a topology, and a function that refills its interval sets.
-	place(Topology) ([]element, func(*batch))
+	// place returns the set elements for a topology, and its interval sets with their whole content.
+	place(Topology) ([]element, []filledSet)
 }
 
 func newLayout(cfg Config) *layout {

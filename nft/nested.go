@@ -32,9 +32,9 @@ func (p *sidecar) declareNestedSets() {
 	p.nestedSources = p.declareRangeSets("nested_sources", "")
 }
 
-func (p *sidecar) refillNestedNets(b *batch, routing policy.Routing) {
-	p.nestedNets.refill(b, routing.NestedNets)
-	p.nestedSources.refill(b, slices.Concat(routing.NestedNets, addresslessNets))
+func (p *sidecar) placeNestedNets(routing policy.Routing) []filledSet {
+	sources := slices.Concat(routing.NestedNets, addresslessNets)
+	return slices.Concat(p.nestedNets.holding(routing.NestedNets), p.nestedSources.holding(sources))
 }
 
 func (p *sidecar) fromNested() clause { return p.nestedDevices.has() }

@@ -7,6 +7,7 @@ type (
 	addChain    string
 	flushChain  string
 	deleteChain string
+	addSets     []filledSet
 	deleteSets  []filledSet
 
 	// writeSubject creates the sets that a subject lacks, and fills its empty chain.
@@ -19,14 +20,21 @@ type (
 	// writeDispatch fills the empty chain dispatch, and deletes the sets that only the overlay it replaces has used.
 	writeDispatch struct{ overlay, replaces *StagedOverlay }
 
-	// writeTopology fills the profile's interval sets.
-	writeTopology func(*batch)
+	// writeFixedChain fills an empty chain.
+	writeFixedChain fixedChain
 )
 
-func (c addChain) encode(b *batch, l *layout)      { b.AddChain(b.rulesOf(l.inet, string(c)).chain) }
-func (c flushChain) encode(b *batch, l *layout)    { b.FlushChain(b.rulesOf(l.inet, string(c)).chain) }
-func (c deleteChain) encode(b *batch, l *layout)   { b.DelChain(b.rulesOf(l.inet, string(c)).chain) }
-func (w writeTopology) encode(b *batch, _ *layout) { w(b) }
+func (c addChain) encode(b *batch, l *layout)    { b.AddChain(b.rulesOf(l.inet, string(c)).chain) }
+func (c flushChain) encode(b *batch, l *layout)  { b.FlushChain(b.rulesOf(l.inet, string(c)).chain) }
+func (c deleteChain) encode(b *batch, l *layout) { b.DelChain(b.rulesOf(l.inet, string(c)).chain) }
+
+func (c writeFixedChain) encode(b *batch, _ *layout) { c.fill(chainWriter{b, c.Chain}) }
+
+func (sets addSets) encode(b *batch, _ *layout) {
+	for _, s := range sets {
+		b.addSet(s.Set, s.elements)
+	}
+}
 
 func (sets deleteSets) encode(b *batch, _ *layout) {
 	for _, s := range sets {
@@ -35,9 +43,7 @@ func (sets deleteSets) encode(b *batch, _ *layout) {
 }
 
 func (op writeSubject) encode(b *batch, l *layout) {
-	for _, s := range op.sets {
-		b.addSet(s.Set, s.elements)
-	}
+	addSets(op.sets).encode(b, l)
 	w := b.rulesOf(l.inet, op.chain)
 	for _, rule := range op.rules {
 		w.add(rule.comment, rule.clause)

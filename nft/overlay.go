@@ -160,7 +160,7 @@ func (o *StagedOverlay) writeDenies(w chainWriter) {
 		}
 	}
 	for _, s := range o.lists {
-		if s.denies && !s.complete {
+		if s.needsOutline() {
 			// This is never a reject: the flow may well be allowed, and its client tries again.
 			w.add("until a damaged set is filled again", s.inOutline(w.batch), drop)
 		}

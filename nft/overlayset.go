@@ -5,6 +5,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"iter"
+	"maps"
 	"net/netip"
 	"slices"
 
@@ -94,6 +95,8 @@ func (s *overlaySet) isFeed() bool { return s.shape != anyShape }
 // isLarge reports whether the set is worth keeping in the kernel. Other sets are simply written again.
 func (s *overlaySet) isLarge() bool { return policy.ListSize{Ranges: s.count}.Large() }
 
+func (s *overlaySet) needsOutline() bool { return s.denies && !s.complete }
+
 func (s *overlaySet) rangesFrom(start netip.Addr) iter.Seq[netipx.IPRange] {
 	return func(yield func(netipx.IPRange) bool) {
 		for addrs := range s.source.RangesFrom(start) {
@@ -166,6 +169,27 @@ func (t *Table) holdsSamples(s *overlaySet) bool {
 		list := attribute(unix.NLA_F_NESTED|unix.NFTA_SET_ELEM_LIST_ELEMENTS, appendElement(nil, start.AsSlice(), 0, 0))
 		return t.socket.ask(listRequest(unix.NFT_MSG_GETSETELEM, s.Table, textAttribute(unix.NFTA_SET_ELEM_LIST_SET, s.Name), list), nil) != nil
 	})
+}
+
+// holdsExactly lists a small interval set, and reports whether it has our elements and no others.
+func (t *Table) holdsExactly(s *overlaySet) bool {
+	type boundary struct {
+		key   string
+		isEnd bool
+	}
+	want, found := map[boundary]bool{}, map[boundary]bool{}
+	for _, e := range s.family.rangeElements(s.rangesFrom(s.family.everywhere.From())) {
+		want[boundary{string(e.Key), e.IntervalEnd}] = true
+	}
+	// eachElement would skip a catch-all element, which has no key.
+	err := t.each(unix.NFT_MSG_GETSETELEM, s.Table, func(a attributes) {
+		for _, element := range a.get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).each {
+			key := element.get(unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE)
+			isEnd := element.get(unix.NFTA_SET_ELEM_FLAGS).number()&unix.NFT_SET_ELEM_INTERVAL_END != 0
+			found[boundary{string(key), isEnd}] = true
+		}
+	}, textAttribute(unix.NFTA_SET_ELEM_LIST_SET, s.Name))
+	return err == nil && maps.Equal(want, found)
 }
 
 // inOutline matches the flows to a set's outline.

@@ -33,16 +33,18 @@ func (l *layout) declareRangeSets(name, comment string) rangeSets {
 	return sets
 }
 
-func (sets rangeSets) refill(b *batch, nets []netip.Prefix) {
+func (sets rangeSets) holding(nets []netip.Prefix) (filled []filledSet) {
 	var ranges []netipx.IPRange
 	for _, net := range nets {
 		ranges = append(ranges, netipx.RangeOfPrefix(net))
 	}
 	ranges = mergeRanges(ranges)
-	for f, s := range sets {
-		b.FlushSet(s.Set)
-		b.addElements(s.Set, f.rangeElements(slices.Values(ranges)))
+	for _, f := range []*family{ipv4, ipv6} {
+		if s := sets[f]; s != nil {
+			filled = append(filled, filledSet{s, f.rangeElements(slices.Values(ranges))})
+		}
 	}
+	return filled
 }
 
 // declarePodAddresses declares the sets that stand in for routing lookups on a kernel without fib.
@@ -52,12 +54,12 @@ func (l *layout) declarePodAddresses() {
 	}
 }
 
-func (l *layout) refillPodAddresses(b *batch, routing policy.Routing) {
+func (l *layout) placePodAddresses(routing policy.Routing) []filledSet {
 	nets := slices.Clone(loopbackNets)
 	for _, addr := range routing.Addrs {
 		nets = append(nets, netip.PrefixFrom(addr, addr.BitLen()))
 	}
-	l.podAddresses.refill(b, nets)
+	return l.podAddresses.holding(nets)
 }
 
 func destinationType(routeType uint32) clause {

@@ -73,15 +73,15 @@ func (p *sidecar) memberships(s Subject, chain string) (elements []element) {
 	return elements
 }
 
-func (p *sidecar) place(topology Topology) (elements []element, write func(*batch)) {
+func (p *sidecar) place(topology Topology) (elements []element, ranges []filledSet) {
 	for _, to := range topology.Trusted {
 		elements = append(elements, member(p.trusted[familyOf(to.Addr())], to.Addr().AsSlice(), be16(to.Port())))
 	}
-	return append(elements, deviceElements(p.nestedDevices, topology.Routing.NestedDevices)...), func(b *batch) {
-		p.refillPodAddresses(b, topology.Routing)
-		p.refillChainedProxy(b, topology.Routing)
-		p.refillNestedNets(b, topology.Routing)
-	}
+	return append(elements, deviceElements(p.nestedDevices, topology.Routing.NestedDevices)...), slices.Concat(
+		p.placePodAddresses(topology.Routing),
+		p.placeChainedProxy(topology.Routing),
+		p.placeNestedNets(topology.Routing),
+	)
 }
 
 func (p *sidecar) fromActiveSubject() clause { return nil }

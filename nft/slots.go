@@ -137,7 +137,7 @@ func (l *slots) memberships(s Subject, chain string) []element {
 	return elements
 }
 
-func (l *slots) place(topology Topology) (elements []element, write func(*batch)) {
+func (l *slots) place(topology Topology) (elements []element, ranges []filledSet) {
 	elements = deviceElements(l.uplinks, topology.Routing.Uplinks)
 	if l.bridgeFilter != nil {
 		elements = append(elements, deviceElements(l.bridgeFilter.portsInScope, topology.BridgePorts)...)
@@ -145,11 +145,11 @@ func (l *slots) place(topology Topology) (elements []element, write func(*batch)
 	if l.arpFilter != nil {
 		elements = append(elements, deviceElements(l.arpFilter.uplinks, topology.Routing.Uplinks)...)
 	}
-	return elements, func(b *batch) {
-		rangeSets{ipv4: l.slotNets}.refill(b, topology.Nets)
-		l.refillPodAddresses(b, topology.Routing)
-		l.refillChainedProxy(b, topology.Routing)
-	}
+	return elements, slices.Concat(
+		rangeSets{ipv4: l.slotNets}.holding(topology.Nets),
+		l.placePodAddresses(topology.Routing),
+		l.placeChainedProxy(topology.Routing),
+	)
 }
 
 func (l *slots) fromActiveSubject() clause {

@@ -28,6 +28,7 @@ type model struct {
 	chainTaken map[string]bool
 	members    map[element]int // for each element of a shared set, how many subjects want it
 	topology   []element
+	ranges     []filledSet // the interval sets that follow the topology
 }
 
 func newModel() model {

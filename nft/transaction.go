@@ -1,6 +1,7 @@
 package nft
 
 import (
+	"errors"
 	"slices"
 
 	"github.com/google/nftables"
@@ -26,7 +27,7 @@ type transaction struct {
 
 func (t *Table) begin() *transaction {
 	before := newModel()
-	before.overlay, before.topology = t.overlay, t.topology
+	before.overlay, before.topology, before.ranges = t.overlay, t.topology, t.ranges
 	return &transaction{Table: t, batch: newBatch(), before: before}
 }
 
@@ -50,17 +51,40 @@ func (tx *transaction) switchOverlay(next *StagedOverlay) {
 	if next != tx.staged || !next.Filled() {
 		tx.batch.check(errSuperseded)
 	}
-	tx.removals = append(tx.removals, flushChain(chainDispatch))
-	tx.additions = append(tx.additions, writeDispatch{overlay: next, replaces: tx.overlay})
 	tx.overlay = next
 }
 
 func (tx *transaction) setTopology(topology Topology) {
-	elements, write := tx.profile.place(topology)
+	elements, ranges := tx.profile.place(topology)
 	tx.count(tx.topology, -1)
 	tx.count(elements, +1)
-	tx.topology = elements
-	tx.additions = append(tx.additions, writeTopology(write))
+	tx.topology, tx.ranges = elements, ranges
+}
+
+// rewriteSharedChains adds the operations for a new overlay, and for those of the topology's
+// interval sets that have changed. Such a set is created again, for the reason given at
+// newRangeSet. Any fixed chain may use it, but no subject's chain does.
+func (tx *transaction) rewriteSharedChains() {
+	changed := without(tx.ranges, tx.before.ranges)
+	if len(changed) == 0 && tx.overlay == tx.before.overlay {
+		return
+	}
+	if tx.overlay == nil {
+		tx.batch.check(errors.New("the table has not been installed"))
+		return
+	}
+	tx.removals = append(tx.removals, flushChain(chainDispatch))
+	if len(changed) > 0 {
+		tx.additions = append(tx.additions, addSets(changed))
+		for _, chain := range tx.fixedChains() {
+			if chain.Table == tx.inet {
+				tx.removals = append(tx.removals, flushChain(chain.Name))
+				tx.additions = append(tx.additions, writeFixedChain(chain))
+			}
+		}
+		tx.removals = append(tx.removals, deleteSets(changed))
+	}
+	tx.additions = append(tx.additions, writeDispatch{overlay: tx.overlay, replaces: tx.before.overlay})
 }
 
 func (tx *transaction) remove(uid string) {
@@ -173,6 +197,7 @@ func (tx *transaction) encode() {
 }
 
 func (tx *transaction) commit() error {
+	tx.rewriteSharedChains()
 	tx.encode()
 	if err := tx.send(tx.batch); err != nil {
 		tx.rollBack()
@@ -185,7 +210,7 @@ func (tx *transaction) commit() error {
 }
 
 func (tx *transaction) rollBack() {
-	tx.overlay, tx.topology = tx.before.overlay, tx.before.topology
+	tx.overlay, tx.topology, tx.ranges = tx.before.overlay, tx.before.topology, tx.before.ranges
 	for uid, old := range tx.before.installed {
 		if added := tx.installed[uid]; old == nil && added != nil {
 			delete(tx.chainTaken, added.chain)
