@@ -335,6 +335,7 @@ paths:
       parameters:
         - $ref: "#/components/parameters/Subject"
         - {name: target, in: query, required: true, description: "HOST, HOST:PORT or a URL. The port defaults to 443.", schema: {type: string}}
+        - {name: method, in: query, description: "The request's method, for HTTP rules. A URL alone stands for GET.", schema: {type: string}}
         - {name: protocol, in: query, schema: {type: string, enum: [tcp, udp, icmp], default: tcp}}
       responses:
         "200":
@@ -523,6 +524,18 @@ components:
             oneOf:
               - {type: integer, minimum: 1, maximum: 65535}
               - {type: string, pattern: "^[0-9]+-[0-9]+$", example: 40000-50000}
+        http:
+          description: Only on an allow rule for a name. A request to that host must match one entry.
+          type: array
+          minItems: 1
+          maxItems: 256
+          items:
+            type: object
+            additionalProperties: false
+            properties:
+              methods: {type: array, minItems: 1, maxItems: 64, items: {type: string}, description: Left out is every method.}
+              paths: {type: array, minItems: 1, maxItems: 1024, items: {type: string}, description: "A final * makes a prefix. Left out is every path."}
+              upgrade: {type: boolean, description: These requests may also switch to a protocol such as WebSocket.}
     ListPolicy:
       type: object
       additionalProperties: false
@@ -734,6 +747,8 @@ components:
         allowed: {type: boolean}
         rule: {type: string, description: "A place such as deny.always:12 or egress[3], or a reason."}
         change: {type: string, description: What would give the opposite verdict.}
+        method: {type: string, description: Of the request that HTTP rules have judged.}
+        path: {type: string}
         fullName: {type: string, description: "The name that was judged, if the pod's search list has completed the host."}
         layers: {type: array, items: {$ref: "#/components/schemas/Layer"}}
         paths: {type: array, items: {$ref: "#/components/schemas/Path"}}
@@ -755,7 +770,7 @@ components:
       additionalProperties: false
       required: [layer, verdict, detail]
       properties:
-        layer: {type: string, enum: [subject, name, address, port, lease, proxy]}
+        layer: {type: string, enum: [subject, name, address, port, lease, proxy, http]}
         verdict: {type: string, enum: [allow, deny, none]}
         rule: {type: string}
         detail: {type: string}

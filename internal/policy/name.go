@@ -183,6 +183,17 @@ func (p Pattern) String() string {
 	return string(p.Name)
 }
 
+// Covers reports whether p matches every name that other matches.
+func (p Pattern) Covers(other Pattern) bool {
+	if !p.HasStar() {
+		return p == other || p.Wildcard && other.Name.Below(p.Name)
+	}
+	var index nameIndex
+	index.add(p, 0)
+	_, covered := index.covering(other)
+	return covered
+}
+
 // nameIndex finds the first of many patterns that matches a name, at a cost
 // that depends on the name's depth alone.
 type nameIndex struct {

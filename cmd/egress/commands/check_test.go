@@ -144,6 +144,20 @@ func TestCheckAPolicy(t *testing.T) {
 	egress(t, "check", "--rules", rules, file(t, "p.json", `{"dns":["10.0.0.2"]}`)).want(1, "dns[0]: 10.0.0.2 is internal")
 }
 
+func TestCheckWarnsOfWaysRoundHTTPRules(t *testing.T) {
+	const rule = `{"action":"allow","target":"*.git.test","http":[{"methods":["GET"]}]},{"action":"allow","target":"git.test"}`
+	check := func(policy, allowAlways string) result {
+		return egress(t, "check", "--strict", "--rules", folder(t, "deny.always", metadataRule, "allow.always", allowAlways), file(t, "p.json", policy))
+	}
+	check(`{"egress":[`+rule+`,{"action":"allow","target":"192.0.2.1","ports":[5432]}]}`, "pypi.test").want(0)
+	check(`{"defaultAction":"allow","egress":[`+rule+`]}`, "").want(1, "egress[0]: default allow gets round")
+	check(`{"egress":[`+rule+`,{"action":"allow","ports":[443]}]}`, "").want(1, "egress[2]: this rule gets round the HTTP rules")
+	check(`{"egress":[`+rule+`]}`, "api.git.test").want(1, "egress[0]: allow.always:1 outranks this rule for api.git.test")
+	check(`{"egress":[`+rule+`]}`, "*.test").want(1, "egress[0]: allow.always:1 outranks")
+	check(`{"egress":[`+rule+`]}`, "192.0.2.0/24").want(1, "allow.always:1 gets round")
+	check(`{"egress":[{"action":"allow","target":"a.test","ports":[22],"http":[{}]}]}`, "").want(1, "egress[0].ports: ", "MITMPROXY_EXTRA_PORTS")
+}
+
 func configMap(name, body string) string {
 	return "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: " + name + ", namespace: ns}\n" + body
 }

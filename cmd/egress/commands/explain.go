@@ -14,7 +14,7 @@ import (
 )
 
 func explainCommand() *cobra.Command {
-	var protocol string
+	var protocol, method string
 	var files offline
 	cmd := &cobra.Command{
 		Use:   "explain UID HOST[:PORT]",
@@ -23,22 +23,28 @@ func explainCommand() *cobra.Command {
 change that. It grants no lease, and resolves no name that is denied.
 
 A sandbox's name or address serves as well as its UID; a sidecar's is "pod". HOST
-is a name, an address or a URL, and the port is 443 unless given.
+is a name, an address or a URL, and the port is 443 unless given. If the host has
+HTTP rules, they judge the URL's path and --method too.
 
 With --rules or --policy it works from files, sends no packet, and takes no UID.
 
 Exit status: 0 allowed, 1 denied, 2 error.`,
 		Example: `  egress explain 172.30.0.7 pypi.org
+  egress explain web-1 https://github.com/us/repo.git/git-receive-pack --method POST
   egress explain web-1 10.96.0.10:123 --protocol udp
   egress explain --rules ./rules --policy policy.json db.example:5432 --address 10.96.0.10`,
 		Args: arguments(1, 2),
 	}
 	d := withDaemon(cmd)
 	cmd.Flags().StringVar(&protocol, "protocol", string(inspect.TCP), "tcp, udp or icmp")
+	cmd.Flags().StringVar(&method, "method", "", "the request's method, for HTTP rules (default GET for a URL)")
 	files.declare(cmd)
 	cmd.RunE = withOutput(func(out *output, args []string) error {
 		text := args[len(args)-1]
 		target, err := inspect.ParseTarget(text, protocol)
+		if err == nil {
+			target, err = target.WithMethod(method)
+		}
 		var e inspect.Explanation
 		switch {
 		case len(args) == 1 && !files.chosen():
@@ -49,7 +55,8 @@ Exit status: 0 allowed, 1 denied, 2 error.`,
 		case cmd.Flags().Changed("address") || cmd.Flags().Changed("mode") || cmd.Flags().Changed("profile"):
 			return errors.New("--address, --mode and --profile need --rules or --policy")
 		default:
-			e, err = call[inspect.Explanation](cmd.Context(), d, http.MethodGet, "explain", url.Values{"subject": {args[0]}, "target": {text}, "protocol": {protocol}})
+			query := url.Values{"subject": {args[0]}, "target": {text}, "protocol": {protocol}, "method": {method}}
+			e, err = call[inspect.Explanation](cmd.Context(), d, http.MethodGet, "explain", query)
 		}
 		if err != nil {
 			return err
@@ -85,6 +92,9 @@ func printExplanation(out *output, e inspect.Explanation) {
 	flow := e.Host
 	if e.Port != 0 {
 		flow = net.JoinHostPort(e.Host, strconv.Itoa(int(e.Port)))
+	}
+	if e.Method != "" {
+		flow = fmt.Sprintf("%s %s at %s", e.Method, e.Path, flow)
 	}
 	if flow += " over " + string(e.Protocol); e.Subject != "" {
 		flow += " from " + e.Subject

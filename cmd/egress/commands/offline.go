@@ -68,6 +68,7 @@ func (o *offline) evaluator(out *output) (policy.Evaluator, error) {
 		Overlay: &policy.Overlay{},
 		Policy:  policy.MustParse(`{"defaultAction":"allow"}`),
 	}
+	rules.Pod.Interception.HasCA = true
 	if !sidecar && o.profile != "fast-sandbox" {
 		return rules, fmt.Errorf("--profile: %s: want fast-sandbox or sidecar", policy.Quote(o.profile))
 	}

@@ -18,6 +18,8 @@ func (q *explainer) toAllowName() string {
 		return "list a server under dns, or add the name to allow.always"
 	case verdict.Reason == policy.ReasonNoDNS:
 		return "set allow_internet_access to true, or list a resolver's address in allow_out"
+	case q.byPlace[verdict.Place].HTTP != nil:
+		return fmt.Sprintf("%s has http, which needs a mode that filters packets, and ports on which requests are read", verdict.Place)
 	case verdict.Reason == policy.ReasonRule && len(q.via) > 0:
 		return fmt.Sprintf("remove %s, or add %s to allow.always", verdict.Place, q.Name)
 	case verdict.Reason == policy.ReasonRule:
@@ -112,6 +114,8 @@ func (q *explainer) toAllowPastDefault(addr netip.Addr, address string, lease le
 		return q.addAllow(address)
 	case q.Name != "" && q.isInternal(addr):
 		return fmt.Sprintf("%s, or add %s to leasable.cidrs", q.addAllow(address), address)
+	case q.lookup.HTTPOnly:
+		return fmt.Sprintf("take http off %s, or %s; with http it opens only HTTP and HTTPS on the ports %s", q.lookup.Place, q.addAllow(address), q.lookup.Ports)
 	case q.lookup.Reason == policy.ReasonAlias:
 		return q.addAllow(string(q.Name))
 	case q.Name != "" && len(q.lookup.Ports) > 0 && q.Protocol == TCP:

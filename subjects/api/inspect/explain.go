@@ -86,6 +86,9 @@ func (q *explainer) explainActive(ctx context.Context, e *Explanation) {
 		e.Notes = append(e.Notes, q.whyUnresolved())
 	}
 	e.Paths = q.paths(addrs)
+	if q.hasHTTPRules() {
+		e.Method, e.Path = q.Method, q.Path
+	}
 	allowed := slices.IndexFunc(e.Paths, func(p Path) bool { return p.Allowed })
 	if e.Decision = e.Paths[max(0, allowed)].Decision; e.Allowed && slices.ContainsFunc(e.Paths, func(p Path) bool { return !p.Allowed }) {
 		e.Notes = append(e.Notes, "Only some of the addresses are allowed. A client that picks another may wait before it tries the next.")
@@ -160,7 +163,7 @@ func (q *explainer) nameDetail() string {
 		detail = "no rule matches the name"
 	default:
 		detail = "the first rule that matches the name"
-		if verdict.Ports.Count() > q.byPlace[verdict.Place].Ports.Count() {
+		if !verdict.HTTPOnly && verdict.Ports.Count() > q.byPlace[verdict.Place].Ports.Count() {
 			detail = fmt.Sprintf("joined rules open TCP %s, and this is the first", verdict.Ports)
 		}
 	}

@@ -84,12 +84,15 @@ func newCase(t *testing.T, pod policy.Pod, text string, lookedUp ...policy.Name)
 	}
 }
 
-// explains takes rows of a target, perhaps with a protocol, and texts that its summary has.
+// explains takes rows of a target, perhaps with a protocol and a method, and texts that its summary has.
 func explains(t *testing.T, c Case, rows ...[]string) {
 	t.Helper()
 	for _, row := range rows {
-		text, protocol, _ := strings.Cut(row[0], " ")
-		target, err := ParseTarget(text, protocol)
+		words := append(strings.Fields(row[0]), "", "")
+		target, err := ParseTarget(words[0], words[1])
+		if err == nil {
+			target, err = target.WithMethod(words[2])
+		}
 		if err != nil {
 			t.Fatal(err)
 		}
@@ -203,6 +206,24 @@ func TestExplainShowsJoinedAndInvalidRules(t *testing.T) {
 		{"action":"allow","target":"web.test","ports":["440-450"]},{"action":"allow","target":"https://cdn.test"}]}`),
 		[]string{"web.test", "<true egress[0]>", "joined rules open TCP 22, 440-450"},
 		[]string{"cdn.test", "<false default>", "An invalid rule allows nothing: egress[2].target"})
+}
+
+func TestExplainJudgesRequests(t *testing.T) {
+	const text = `{"egress":[{"action":"allow","target":"cdn.test"},
+		{"action":"allow","target":"web.test","http":[{"methods":["GET"]},{"methods":["POST"],"paths":["/us/*"]}]}]}`
+	explains(t, newCase(t, policy.Pod{Interception: policy.Interception{HasCA: true}}, text, "web.test"),
+		[]string{"https://web.test/them?token=1", "<true egress[1]>", "Method:GET Path:/them "},
+		[]string{"https://web.test/us/x tcp post", "<true egress[1]>"},
+		[]string{"https://web.test/them tcp POST", "<false egress[1]>", `add {"methods":["POST"],"paths":["/them"]} to the http of egress[1]`},
+		[]string{"http://web.test/us/%2e%2e/them tcp POST", "<false egress[1]>", "ambiguous segments"},
+		[]string{"wss://web.test/chat", "<false egress[1]>", `"upgrade":true`},
+		[]string{"web.test", "<true egress[1]>", "GET on any path, POST on /us/*"},
+		[]string{"web.test:22", "<false default>", "take http off egress[1]"},
+		[]string{"web.test:443 udp", "<false default>", "earns none"},
+		[]string{"ssh://web.test:443", "<false default>"},
+		[]string{"https://cdn.test/../x tcp DELETE", "<true egress[0]>", "Method: "})
+	explains(t, newCase(t, policy.Pod{}, text),
+		[]string{"https://web.test/", "<false egress[1]>", "no certificate authority"}, []string{"http://web.test/", "<true egress[1]>"})
 }
 
 func TestExplainSpeaksThePolicysDialect(t *testing.T) {

@@ -30,10 +30,14 @@ func (q *explainer) path(addr netip.Addr) Path {
 	} else if verdict.Reason == policy.ReasonLease && q.rules.Policy.DefaultAllow() {
 		verdict.Reason = policy.ReasonDefault
 	}
-	return Path{
+	path := Path{
 		Decision: Decision{verdict.Allowed, verdict.Rule(), q.advise(addr, verdict, lease)},
 		Layers:   []Layer{q.addressLayer(addr), q.portLayer(addr), q.leaseLayer(addr, lease), proxy},
 	}
+	if path.Allowed && q.hasHTTPRules() {
+		q.judgeRequest(&path)
+	}
+	return path
 }
 
 // bypass covers the flows that the kernel settles before it asks any policy.
@@ -159,6 +163,8 @@ func (q *explainer) leaseLayer(addr netip.Addr, s leaseState) Layer {
 		return Layer{LayerLease, Allow, s.rule(), "held now" + through}
 	case q.opens(s.Lease):
 		return Layer{LayerLease, Allow, s.rule(), "none yet; the sandbox's own lookup earns one"}
+	case s.cause.HTTPOnly:
+		return undecided(LayerLease, "a rule with http earns none, so that only requests through the proxy get to the host")
 	case droppedByReload:
 		return undecided(LayerLease, fmt.Sprintf("a reload dropped the lease through %s, which keep.leases would have kept; a new lookup would be needed", droppedName))
 	case len(s.Ports) > 0:

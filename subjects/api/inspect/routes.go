@@ -38,7 +38,7 @@ func Routes(mux *http.ServeMux, p Parts) {
 	mux.Handle("GET "+Prefix+"subjects/{who}", route(p.detail))
 	mux.Handle("PUT "+Prefix+"subjects/{who}/quarantine", route(p.quarantine))
 	mux.Handle("DELETE "+Prefix+"subjects/{who}/quarantine", route(p.quarantine))
-	mux.Handle("GET "+Prefix+"explain", route(p.explain, "subject", "target", "protocol"))
+	mux.Handle("GET "+Prefix+"explain", route(p.explain, "subject", "target", "protocol", "method"))
 	mux.Handle("GET "+Prefix+"events", route(p.events, "subject", "denied", "after", "tail"))
 	mux.Handle("GET "+Prefix+"suggest", route(p.suggest, "subject", "dialect"))
 }
@@ -150,6 +150,9 @@ func (p Parts) quarantine(r *http.Request) (Quarantine, error) {
 
 func (p Parts) explain(r *http.Request) (Explanation, error) {
 	target, err := ParseTarget(r.FormValue("target"), r.FormValue("protocol"))
+	if err == nil {
+		target, err = target.WithMethod(r.FormValue("method"))
+	}
 	if err != nil {
 		return Explanation{}, api.Invalid("%w", err)
 	}

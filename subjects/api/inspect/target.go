@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/http"
 	"net/netip"
 	"net/url"
 	"strconv"
@@ -20,8 +21,12 @@ type Target struct {
 	Port     uint16 // zero for ICMP
 	Protocol Protocol
 
-	Absolute bool // the name has a final dot, so the search list does not apply
-	SSH      bool // the client starts with an SSH banner, and sends no name
+	Absolute bool   // the name has a final dot, so the search list does not apply
+	Method   string // of the request; empty unless the target is a URL or has been given a method
+	Path     string // of the request, not decoded
+	TLS      bool   // the scheme, or else a port other than 80, says that the client speaks TLS
+	Upgrade  bool   // the URL is a WebSocket's
+	SSH      bool   // the client starts with an SSH banner, and sends no name
 }
 
 // ParseTarget reads HOST, HOST:PORT or a URL. The port defaults to 443, and the protocol to TCP.
@@ -36,8 +41,45 @@ func ParseTarget(text, protocol string) (Target, error) {
 	return t, nil
 }
 
+// WithMethod sets the method of the request that is to be judged. A URL alone stands for GET.
+func (t Target) WithMethod(method string) (Target, error) {
+	if method == "" {
+		return t, nil
+	}
+	if t.Protocol != TCP || t.SSH {
+		return t, errors.New("method: only HTTP over TCP has one")
+	}
+	pattern, err := policy.ParseRequestPattern([]string{method}, nil)
+	if err != nil {
+		return t, fmt.Errorf("method: %w", errors.Unwrap(err))
+	}
+	t.Method, t.Path = pattern.Methods[0], cmp.Or(t.Path, "/")
+	return t, nil
+}
+
+// readScheme notes what a URL says about the client's first bytes and its request.
+func (t *Target) readScheme(text string) {
+	scheme, rest, isURL := strings.Cut(text, "://")
+	if !isURL {
+		t.TLS = t.Port != policy.PortHTTP
+		return
+	}
+	scheme = strings.ToLower(scheme)
+	t.SSH = scheme == "ssh"
+	t.TLS = scheme == "https" || scheme == "wss"
+	t.Upgrade = scheme == "ws" || scheme == "wss"
+	if !t.TLS && !t.Upgrade && scheme != "http" {
+		return
+	}
+	// The path is cut out by hand, because url.Parse would change its escapes.
+	if end := strings.IndexAny(rest, "?#"); end >= 0 {
+		rest = rest[:end]
+	}
+	_, path, _ := strings.Cut(rest, "/")
+	t.Method, t.Path = http.MethodGet, "/"+path
+}
+
 func (t *Target) read(text string) error {
-	t.SSH = strings.HasPrefix(strings.ToLower(text), "ssh://")
 	host, port, err := splitTarget(text)
 	switch {
 	case err != nil:
@@ -52,6 +94,7 @@ func (t *Target) read(text string) error {
 			return errors.New("a port is a number from 1 to 65535")
 		}
 	}
+	t.readScheme(text)
 	if addr, err := netip.ParseAddr(host); err == nil {
 		t.Addr = addr.Unmap().WithZone("")
 		return nil

@@ -17,7 +17,7 @@ import (
 //	GET    subjects/{who}                        SubjectDetail
 //	PUT    subjects/{who}/quarantine             Quarantine
 //	DELETE subjects/{who}/quarantine             Quarantine
-//	GET    explain?subject&target[&protocol]     Explanation
+//	GET    explain?subject&target[&protocol&method]  Explanation
 //	GET    events[?subject&denied&after&tail]    EventPage
 //	GET    suggest?subject[&dialect]             Suggestion
 //
@@ -103,6 +103,10 @@ type Explanation struct {
 	Port     uint16   `json:"port,omitempty"`
 	Protocol Protocol `json:"protocol"`
 
+	// Method and Path are set if HTTP rules have judged a request.
+	Method string `json:"method,omitempty"`
+	Path   string `json:"path,omitempty"`
+
 	// FullName is the name that was judged, if the pod's search list has completed Host.
 	FullName policy.Name `json:"fullName,omitempty"`
 
@@ -151,6 +155,7 @@ const (
 	LayerPort    LayerName = "port"
 	LayerLease   LayerName = "lease"
 	LayerProxy   LayerName = "proxy"
+	LayerHTTP    LayerName = "http"
 )
 
 // Verdict is the result of one layer.

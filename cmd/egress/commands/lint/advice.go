@@ -154,6 +154,7 @@ func adviseOnPolicy(rules policy.Evaluator, aboutMetadata bool) []string {
 			}
 		}
 	}
+	advice = append(advice, waysRoundHTTPRules(rules)...)
 	if verdict := rules.Flow(policy.Flow{Addr: metadataAddr, TCP: true, Port: policy.PortHTTP}, policy.Lease{}); verdict.Allowed && aboutMetadata {
 		advice = append(advice, fmt.Sprintf("%s: lets the sandbox reach the metadata address %s, unless deny.always holds it", verdict.Rule(), metadataAddr))
 	}

@@ -205,6 +205,9 @@ func (r *Result) describePolicy(file string, p *policy.Policy, operator *Result,
 	} else if err != nil {
 		r.warn(file, lineOf(parts, err.Error()), "%v; a binding fails while that is so", err)
 	}
+	if err := rules.CheckHTTPPorts(); err != nil {
+		r.warn(file, lineOf(parts, err.Error()), "%v; the policy is refused unless MITMPROXY_EXTRA_PORTS has those", err)
+	}
 	for _, advice := range adviseOnPolicy(rules, operator != r) {
 		if len(r.Warnings) >= overlay.MaxProblems {
 			parts = nil // the warning will only be counted, so its line is not needed
