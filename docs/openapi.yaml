@@ -43,10 +43,9 @@ paths:
           content: {application/json: {schema: {$ref: "#/components/schemas/ActionReply"}}}
         "400": {$ref: "#/components/responses/Invalid"}
         "403": {$ref: "#/components/responses/Relayed"}
-        "404": {description: "POLICY_IMPORT found no file.", content: {text/plain: {}}}
+        "404": {description: "POLICY_IMPORT or VAULT_IMPORT found no file.", content: {text/plain: {}}}
         "409": {description: "The fence, the network or the state does not fit, or the pod has no room for the subject or its policy.", content: {text/plain: {}}}
         "500": {$ref: "#/components/responses/Failed"}
-        "501": {description: "VAULT_IMPORT; there is no vault.", content: {text/plain: {}}}
         "503": {$ref: "#/components/responses/Unavailable"}
   /policy/{uid}:
     parameters:
@@ -390,37 +389,195 @@ paths:
   /vault/{uid}:
     parameters:
       - $ref: "#/components/parameters/UID"
+      - $ref: "#/components/parameters/VerifiedUID"
+      - $ref: "#/components/parameters/Incarnation"
     get:
-      operationId: vault
-      tags: [fast-sandbox, sidecar]
-      summary: Refuse a call to OpenSandbox's credential vault, with any method
-      security: [{token: []}, {}]
+      operationId: getVault
+      tags: [fast-sandbox]
+      summary: Read a subject's vault, with its secrets
       responses:
-        "401": {$ref: "#/components/responses/Unauthorized"}
-        "501": {description: "There is no vault.", content: {text/plain: {}}}
-        "503": {$ref: "#/components/responses/Unavailable"}
+        "200":
+          description: The vault, which can be put back unchanged.
+          content: {application/json: {schema: {$ref: "#/components/schemas/VaultReplacement"}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "403": {description: "X-Sandbox-Uid names another subject.", content: {text/plain: {}}}
+        "404": {$ref: "#/components/responses/NoVault"}
+        "409": {description: "The vault is sealed for a snapshot.", content: {text/plain: {}}}
+        "412": {$ref: "#/components/responses/Stale"}
+        "503": {$ref: "#/components/responses/VaultUnavailable"}
+    post:
+      operationId: createVault
+      tags: [fast-sandbox]
+      summary: Give a subject its first vault
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/Vault"}}}
+      responses:
+        "201":
+          description: Stored, and used from the next request on.
+          content: {application/json: {schema: {$ref: "#/components/schemas/VaultState"}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "403": {description: "X-Sandbox-Uid names another subject.", content: {text/plain: {}}}
+        "404": {$ref: "#/components/responses/NoVault"}
+        "409": {description: "The subject has a vault, the vault is sealed, or there is no memory for it.", content: {text/plain: {}}}
+        "412": {$ref: "#/components/responses/Stale"}
+        "500": {$ref: "#/components/responses/Failed"}
+        "503": {$ref: "#/components/responses/VaultUnavailable"}
+    put:
+      operationId: putVault
+      tags: [fast-sandbox]
+      summary: Replace a subject's vault
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/VaultReplacement"}}}
+      responses:
+        "200":
+          description: Stored, and used from the next request on.
+          content: {application/json: {schema: {$ref: "#/components/schemas/VaultState"}}}
+        "201":
+          description: The same, and the subject had no vault.
+          content: {application/json: {schema: {$ref: "#/components/schemas/VaultState"}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "403": {description: "X-Sandbox-Uid names another subject.", content: {text/plain: {}}}
+        "404": {$ref: "#/components/responses/NoVault"}
+        "409": {description: "The vault is sealed, or there is no memory for it.", content: {text/plain: {}}}
+        "412": {$ref: "#/components/responses/Stale"}
+        "500": {$ref: "#/components/responses/Failed"}
+        "503": {$ref: "#/components/responses/VaultUnavailable"}
+    delete:
+      operationId: deleteVault
+      tags: [fast-sandbox]
+      summary: Delete a subject's vault
+      responses:
+        "204": {description: Deleted. The policy stays.}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "403": {description: "X-Sandbox-Uid names another subject.", content: {text/plain: {}}}
+        "404": {$ref: "#/components/responses/NoVault"}
+        "409": {description: "The vault is sealed for a snapshot.", content: {text/plain: {}}}
+        "412": {$ref: "#/components/responses/Stale"}
+        "500": {$ref: "#/components/responses/Failed"}
+        "503": {$ref: "#/components/responses/VaultUnavailable"}
   /credential-vault:
+    description: "`/credential-vault/_active`, which is private to OpenSandbox's egress, is always 403."
     get:
-      operationId: credentialVault
-      tags: [fast-sandbox, sidecar]
-      summary: Refuse a call to OpenSandbox's credential vault, with any method
+      operationId: getPodVault
+      tags: [sidecar]
+      summary: Read the pod's vault, without its secrets
       security: [{token: []}, {}]
       responses:
+        "200":
+          description: The vault.
+          content: {application/json: {schema: {$ref: "#/components/schemas/VaultState"}}}
         "401": {$ref: "#/components/responses/Unauthorized"}
-        "501": {description: "There is no vault.", content: {text/plain: {}}}
-        "503": {$ref: "#/components/responses/Unavailable"}
-  /credential-vault/{rest}:
+        "404": {$ref: "#/components/responses/NoVault"}
+        "503": {$ref: "#/components/responses/VaultUnavailable"}
+    post:
+      operationId: createPodVault
+      tags: [sidecar]
+      summary: Give the pod its vault
+      security: [{token: []}, {}]
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/Vault"}}}
+      responses:
+        "201":
+          description: Used from the next request on.
+          content: {application/json: {schema: {$ref: "#/components/schemas/VaultState"}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/Unauthorized"}
+        "409": {description: "The pod has a vault, or there is no memory for it.", content: {text/plain: {}}}
+        "412": {$ref: "#/components/responses/VaultForbidden"}
+        "426": {$ref: "#/components/responses/VaultNeedsTLS"}
+        "503": {$ref: "#/components/responses/VaultUnavailable"}
+    patch:
+      operationId: patchPodVault
+      tags: [sidecar]
+      summary: Change parts of the pod's vault
+      description: >-
+        Entries are deleted, then replaced, then added, and the result is validated as a whole.
+      security: [{token: []}, {}]
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/VaultPatch"}}}
+      responses:
+        "200":
+          description: Used from the next request on.
+          content: {application/json: {schema: {$ref: "#/components/schemas/VaultState"}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/Unauthorized"}
+        "404": {$ref: "#/components/responses/NoVault"}
+        "409": {description: "expectedRevision is not the current revision, or there is no memory for the vault.", content: {text/plain: {}}}
+        "412": {$ref: "#/components/responses/VaultForbidden"}
+        "426": {$ref: "#/components/responses/VaultNeedsTLS"}
+        "503": {$ref: "#/components/responses/VaultUnavailable"}
+    delete:
+      operationId: deletePodVault
+      tags: [sidecar]
+      summary: Delete the pod's vault
+      security: [{token: []}, {}]
+      responses:
+        "204": {description: Deleted.}
+        "401": {$ref: "#/components/responses/Unauthorized"}
+        "404": {$ref: "#/components/responses/NoVault"}
+        "412": {$ref: "#/components/responses/VaultForbidden"}
+        "426": {$ref: "#/components/responses/VaultNeedsTLS"}
+        "503": {$ref: "#/components/responses/VaultUnavailable"}
+  /credential-vault/credentials:
+    get:
+      operationId: listPodCredentials
+      tags: [sidecar]
+      summary: List the vault's credentials
+      security: [{token: []}, {}]
+      responses:
+        "200":
+          description: All of them, by name.
+          content: {application/json: {schema: {$ref: "#/components/schemas/CredentialList"}}}
+        "401": {$ref: "#/components/responses/Unauthorized"}
+        "404": {$ref: "#/components/responses/NoVault"}
+        "503": {$ref: "#/components/responses/VaultUnavailable"}
+  /credential-vault/credentials/{name}:
     parameters:
-      - $ref: "#/components/parameters/Rest"
+      - $ref: "#/components/parameters/EntryName"
     get:
-      operationId: credentialVaultPart
-      tags: [fast-sandbox, sidecar]
-      summary: Refuse a call to OpenSandbox's credential vault, with any method
+      operationId: getPodCredential
+      tags: [sidecar]
+      summary: Read one credential
       security: [{token: []}, {}]
       responses:
+        "200":
+          description: The credential, without anything secret.
+          content: {application/json: {schema: {$ref: "#/components/schemas/CredentialState"}}}
         "401": {$ref: "#/components/responses/Unauthorized"}
-        "501": {description: "There is no vault.", content: {text/plain: {}}}
-        "503": {$ref: "#/components/responses/Unavailable"}
+        "404": {$ref: "#/components/responses/NoVault"}
+        "503": {$ref: "#/components/responses/VaultUnavailable"}
+  /credential-vault/bindings:
+    get:
+      operationId: listPodBindings
+      tags: [sidecar]
+      summary: List the vault's bindings
+      security: [{token: []}, {}]
+      responses:
+        "200":
+          description: All of them, by name.
+          content: {application/json: {schema: {$ref: "#/components/schemas/BindingList"}}}
+        "401": {$ref: "#/components/responses/Unauthorized"}
+        "404": {$ref: "#/components/responses/NoVault"}
+        "503": {$ref: "#/components/responses/VaultUnavailable"}
+  /credential-vault/bindings/{name}:
+    parameters:
+      - $ref: "#/components/parameters/EntryName"
+    get:
+      operationId: getPodBinding
+      tags: [sidecar]
+      summary: Read one binding
+      security: [{token: []}, {}]
+      responses:
+        "200":
+          description: The binding, without anything secret.
+          content: {application/json: {schema: {$ref: "#/components/schemas/BindingState"}}}
+        "401": {$ref: "#/components/responses/Unauthorized"}
+        "404": {$ref: "#/components/responses/NoVault"}
+        "503": {$ref: "#/components/responses/VaultUnavailable"}
   /healthz:
     get:
       operationId: getHealth
@@ -472,7 +629,7 @@ components:
   parameters:
     UID: {name: uid, in: path, required: true, schema: {$ref: "#/components/schemas/UID"}}
     ConfigID: {name: id, in: path, required: true, schema: {$ref: "#/components/schemas/ConfigID"}}
-    Rest: {name: rest, in: path, required: true, schema: {type: string}}
+    EntryName: {name: name, in: path, required: true, schema: {type: string}}
     Who: {name: who, in: path, required: true, description: "A UID, an address, a sandbox's name, or namespace/name.", schema: {type: string}}
     Subject: {name: subject, in: query, required: true, description: "A UID, an address, a sandbox's name, or namespace/name.", schema: {type: string}}
     VerifiedUID: {name: X-Sandbox-Uid, in: header, description: The UID that the Fastlet's relay has verified., schema: {type: string}}
@@ -482,7 +639,7 @@ components:
   responses:
     Invalid: {description: The request is malformed. The line names the field., content: {text/plain: {}}}
     Unauthorized: {description: The sidecar's token is missing or wrong., content: {text/plain: {}}}
-    Relayed: {description: "The request has X-Sandbox-Uid, and a relayed request may only concern its policy.", content: {text/plain: {}}}
+    Relayed: {description: "The request has X-Sandbox-Uid, and a relayed request may only concern its policy or its vault.", content: {text/plain: {}}}
     NotFound: {description: "There is no such subject, policy or config.", content: {text/plain: {}}}
     Sealed: {description: The policy is sealed for a snapshot., content: {text/plain: {}}}
     Ambiguous: {description: Several subjects have that name., content: {text/plain: {}}}
@@ -491,6 +648,16 @@ components:
     Failed: {description: The kernel or the disk refused. The request may be sent again., content: {text/plain: {}}}
     NamesOnly: {description: dropEstablished needs MODE=dns+nft., content: {text/plain: {}}}
     Unavailable: {description: The process is starting or stopping., content: {text/plain: {}}}
+    NoVault: {description: "There is no such subject, vault or entry.", content: {text/plain: {}}}
+    VaultUnavailable:
+      description: The process is starting or stopping, the stored vault cannot be read, or an https binding has no usable certificate authority.
+      content: {text/plain: {}}
+    VaultForbidden:
+      description: A write needs TOKEN, MITMPROXY_TRANSPARENT and a MODE that filters packets, and is refused under MITMPROXY_SSL_INSECURE.
+      content: {text/plain: {}}
+    VaultNeedsTLS:
+      description: CREDENTIAL_VAULT_REQUIRE_TLS is set, and the request came neither from loopback nor over TLS through a trusted proxy.
+      content: {text/plain: {}}
 
   schemas:
     UID: {type: string, minLength: 1, maxLength: 128, description: "At most 128 bytes with no slash, backslash or control character; not . or .."}
@@ -640,11 +807,18 @@ components:
         policyTransfer: {type: boolean}
         templateStateExport: {type: boolean}
         degradedPolicies: {type: array, maxItems: 100, items: {type: string}, description: UIDs whose stored policy could not be read.}
+        vaultTransfer: {type: boolean, description: "VAULT_DIR is set, so snapshots can carry vaults."}
+        degradedVaults: {type: array, maxItems: 100, items: {type: string}, description: UIDs whose stored vault could not be used.}
+        mitmCaFingerprint: {$ref: "#/components/schemas/CAFingerprint"}
+        mitmCaDown: {type: boolean, description: "Interception is on, and there is no usable certificate authority."}
+        mitmCaError: {type: string, description: Why there is none.}
+    CAFingerprint: {type: string, pattern: "^[0-9a-f]{64}$", description: The SHA-256 of the certificate authority's certificate.}
     Health:
       type: object
       additionalProperties: false
       required: [status]
       properties:
+        mitmCaFingerprint: {$ref: "#/components/schemas/CAFingerprint"}
         status: {type: string, enum: [ok, policy-unhealthy]}
         message: {type: string}
     Config:
@@ -818,3 +992,142 @@ components:
         policy: {$ref: "#/components/schemas/Policy"}
         overflowed: {type: boolean, description: It used more than could be remembered.}
         notes: {type: array, items: {type: string}}
+    Vault:
+      description: At most 1 MiB. An error names the field, and never quotes a value.
+      type: object
+      additionalProperties: false
+      properties:
+        credentials: {type: array, nullable: true, items: {$ref: "#/components/schemas/Credential"}}
+        bindings: {type: array, nullable: true, items: {$ref: "#/components/schemas/Binding"}}
+    VaultReplacement:
+      type: object
+      additionalProperties: false
+      properties:
+        credentials: {type: array, nullable: true, items: {$ref: "#/components/schemas/Credential"}}
+        bindings: {type: array, nullable: true, items: {$ref: "#/components/schemas/Binding"}}
+        expectedRevision: {type: integer, description: "The write fails unless this is the current revision."}
+        revision: {type: integer, description: "In a request, the same as expectedRevision."}
+    VaultPatch:
+      type: object
+      additionalProperties: false
+      properties:
+        expectedRevision: {type: integer}
+        credentials: {$ref: "#/components/schemas/CredentialChanges"}
+        bindings: {$ref: "#/components/schemas/BindingChanges"}
+    CredentialChanges:
+      type: object
+      additionalProperties: false
+      properties:
+        add: {type: array, nullable: true, items: {$ref: "#/components/schemas/Credential"}}
+        replace: {type: array, nullable: true, items: {$ref: "#/components/schemas/Credential"}}
+        delete: {type: array, nullable: true, items: {type: string}, description: "Names."}
+    BindingChanges:
+      type: object
+      additionalProperties: false
+      properties:
+        add: {type: array, nullable: true, items: {$ref: "#/components/schemas/Binding"}}
+        replace: {type: array, nullable: true, items: {$ref: "#/components/schemas/Binding"}}
+        delete: {type: array, nullable: true, items: {type: string}, description: "Names."}
+    Credential:
+      type: object
+      additionalProperties: false
+      required: [name, source]
+      properties:
+        name: {type: string}
+        source: {$ref: "#/components/schemas/CredentialSource"}
+    CredentialSource:
+      type: object
+      additionalProperties: false
+      properties:
+        type: {type: string, enum: [inline, exchange], default: inline}
+        value: {type: string, format: password, description: For inline.}
+        endpoint: {type: string, description: "For exchange: unix:///path or https://host[:port][/prefix]."}
+    Binding:
+      type: object
+      additionalProperties: false
+      required: [name, match, auth]
+      properties:
+        name: {type: string}
+        match: {$ref: "#/components/schemas/BindingMatch"}
+        auth: {$ref: "#/components/schemas/BindingAuth"}
+    BindingMatch:
+      type: object
+      additionalProperties: false
+      required: [hosts]
+      properties:
+        hosts: {type: array, minItems: 1, items: {type: string}, description: "Names or *.name, which the policy must allow."}
+        schemes: {type: array, nullable: true, items: {type: string}, description: "https (the default) and http."}
+        methods: {type: array, nullable: true, items: {type: string}, description: "The default is GET, POST, PUT, PATCH and DELETE."}
+        paths: {type: array, nullable: true, items: {type: string}, description: "A final * makes a prefix. The default is /*."}
+        ports: {type: array, nullable: true, deprecated: true, items: {type: integer, enum: [80, 443]}}
+    BindingAuth:
+      type: object
+      additionalProperties: false
+      properties:
+        type: {type: string, enum: [bearer, basic, apiKey, customHeaders, passthrough], description: Left out for an exchange credential.}
+        credential: {type: string}
+        name: {type: string, description: "The header, for apiKey."}
+        headers: {type: array, nullable: true, items: {$ref: "#/components/schemas/CustomHeader"}}
+        substitutions: {type: array, nullable: true, items: {$ref: "#/components/schemas/Substitution"}}
+    CustomHeader:
+      type: object
+      additionalProperties: false
+      required: [name, credential]
+      properties:
+        name: {type: string}
+        credential: {type: string}
+    Substitution:
+      type: object
+      additionalProperties: false
+      required: [credential, placeholder, in]
+      properties:
+        credential: {type: string}
+        placeholder: {type: string}
+        in: {type: array, minItems: 1, items: {type: string}, description: "Of path, query, header and body."}
+    VaultState:
+      description: A vault without values, endpoints, substitutions and custom headers.
+      type: object
+      additionalProperties: false
+      required: [revision, credentials, bindings]
+      properties:
+        revision: {type: integer}
+        credentials: {type: array, items: {$ref: "#/components/schemas/CredentialState"}}
+        bindings: {type: array, items: {$ref: "#/components/schemas/BindingState"}}
+    CredentialList:
+      type: object
+      additionalProperties: false
+      required: [revision, credentials]
+      properties:
+        revision: {type: integer}
+        credentials: {type: array, items: {$ref: "#/components/schemas/CredentialState"}}
+    BindingList:
+      type: object
+      additionalProperties: false
+      required: [revision, bindings]
+      properties:
+        revision: {type: integer}
+        bindings: {type: array, items: {$ref: "#/components/schemas/BindingState"}}
+    CredentialState:
+      type: object
+      additionalProperties: false
+      required: [name, sourceType, revision]
+      properties:
+        name: {type: string}
+        sourceType: {type: string, enum: [inline, exchange]}
+        revision: {type: integer, description: The revision that added or last replaced it.}
+    BindingState:
+      type: object
+      additionalProperties: false
+      required: [name, revision, match, auth]
+      properties:
+        name: {type: string}
+        revision: {type: integer}
+        match: {$ref: "#/components/schemas/BindingMatch"}
+        auth: {$ref: "#/components/schemas/BindingAuthState"}
+    BindingAuthState:
+      type: object
+      additionalProperties: false
+      properties:
+        type: {type: string}
+        name: {type: string, description: For apiKey.}
+        credential: {type: string, description: Only for an exchange credential.}

@@ -117,7 +117,7 @@ func (s *spec) wantMethods(client *lab.Client, tag string, headers ...string) {
 	for path, want := range documented {
 		reply := client.Call(http.MethodOptions, path, nil, headers...)
 		got := slices.DeleteFunc(strings.Split(reply.Header.Get("Allow"), ", "), func(method string) bool { return method == http.MethodHead })
-		if slices.Sort(want); reply.Status != http.StatusNotImplemented && !slices.Equal(got, want) {
+		if slices.Sort(want); !slices.Equal(got, want) {
 			s.t.Errorf("%s on the %s listener takes %v (%v), and %v are documented", path, tag, got, reply, want)
 		}
 	}

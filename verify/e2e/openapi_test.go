@@ -30,14 +30,13 @@ func TestEveryDocumentedResponseIsGiven(t *testing.T) {
 	s.callEach(l.API, "fast-sandbox", http.StatusForbidden, "X-Sandbox-Uid: somebody")
 	s.callEach(l.Metrics, "metrics", http.StatusOK)
 	s.call(l.API, 200, "GET", "/healthz", "")
-	for _, path := range []string{"/vault/a", "/credential-vault", "/credential-vault/x"} {
-		s.call(l.API, 501, "GET", path, "")
-	}
 	callConfigRoutes(s, l)
 	callSubjectRoutes(s, l, box)
 	callOperatorRoutes(s, l, box)
 	callWhileBroken(s, l, box, setFull)
 	callSidecarRoutes(s)
+	callVaultRoutes(s)
+	callSidecarVaultRoutes(s)
 	callWhileStarting(s, l)
 	s.wantAllSeen()
 }
@@ -79,8 +78,6 @@ func callSubjectRoutes(s *spec, l *lab.Lab, box *lab.Sandbox) {
 	s.call(l.API, 201, "PUT", path, denyAll)
 	s.act(l, 200, box.HookEnvelope(lab.DataPlaneReady))
 	s.act(l, 404, transfer(box, "POLICY_IMPORT", snapshot))
-	s.act(l, 200, transfer(box, "VAULT_EXPORT", snapshot))
-	s.act(l, 501, transfer(box, "VAULT_IMPORT", snapshot))
 	s.act(l, 200, transfer(box, "POLICY_EXPORT", snapshot))
 	for _, method := range []string{"GET", "PUT", "DELETE"} {
 		s.call(l.API, 400, method, "/policy/a%5Cb", denyAll)
@@ -142,6 +139,10 @@ func callWhileBroken(s *spec, l *lab.Lab, box *lab.Sandbox, setFull func(bool)) 
 	s.call(l.API, 500, "PUT", "/policy/a", `{"policy":{}}`)
 	s.call(l.API, 500, "DELETE", "/policy/a", "")
 	s.call(l.API, 500, "PUT", "/sandbox-configs/ci", someConfig)
+	// A full disk still takes an empty marker file, so the folder itself has to fail.
+	markers := filepath.Join(l.Egress.StateDir, "quarantine")
+	noError(s.t, os.RemoveAll(markers))
+	noError(s.t, os.WriteFile(markers, nil, 0o600))
 	s.call(l.API, 500, "PUT", quarantinePath("a"), "")
 
 	defer seizeTable(s.t, l)()
