@@ -226,6 +226,20 @@ func TestExplainJudgesRequests(t *testing.T) {
 		[]string{"https://web.test/", "<false egress[1]>", "no certificate authority"}, []string{"http://web.test/", "<true egress[1]>"})
 }
 
+type boundHost policy.Name
+
+func (b boundHost) Binds(tls bool, host policy.Name) bool { return tls && host == policy.Name(b) }
+
+func TestExplainKnowsWhatAVaultChanges(t *testing.T) {
+	c := newCase(t, policy.Pod{Interception: policy.Interception{Enabled: true, HasCA: true}}, typical, "cdn.test")
+	c.Subject.Rules.Vault = boundHost("web.test")
+	explains(t, c,
+		[]string{"https://web.test/", "<true egress[2]>", "a credential is bound to the host, so the proxy reads"},
+		[]string{"cdn.test", "<true egress[7]>", "the address and its lease decide"},
+		[]string{"203.0.113.12", "<true egress[7]>"},
+		[]string{"web.test:22", "<true egress[2]>", "not in use"})
+}
+
 func TestExplainSpeaksThePolicysDialect(t *testing.T) {
 	explains(t, newCase(t, policy.Pod{}, `{"allow_out":["*.test"],"deny_out":["web.test"]}`),
 		[]string{"web.test", "<false deny_out[0]>"},

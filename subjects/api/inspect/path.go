@@ -16,7 +16,7 @@ func (q *explainer) path(addr netip.Addr) Path {
 	lease := q.lease(addr)
 	verdict := q.rules.Flow(q.flow(addr), lease.Lease)
 	proxy := undecided(LayerProxy, "not in use for this subject")
-	if q.rules.Proxied() {
+	if q.rules.Proxied() || q.rules.Intercepted() && q.rules.Pod.Intercepts(q.Port) {
 		proxy.Detail = "takes only TCP"
 		if q.Protocol == TCP {
 			verdict, proxy = q.throughProxy(addr, lease.Lease)
@@ -34,7 +34,8 @@ func (q *explainer) path(addr netip.Addr) Path {
 		Decision: Decision{verdict.Allowed, verdict.Rule(), q.advise(addr, verdict, lease)},
 		Layers:   []Layer{q.addressLayer(addr), q.portLayer(addr), q.leaseLayer(addr, lease), proxy},
 	}
-	if path.Allowed && q.hasHTTPRules() {
+	// The proxy refuses in the HTTP rule's name what it cannot read, and judgeRequest says why.
+	if q.hasHTTPRules() && (path.Allowed || verdict.Place == q.lookup.Place) {
 		q.judgeRequest(&path)
 	}
 	return path
@@ -201,7 +202,7 @@ func (q *explainer) throughProxy(addr netip.Addr, lease policy.Lease) (policy.Ve
 	nameless := q.rules.Connection(to, "", lease).Verdict
 	if q.Name == "" {
 		detail := "with no SNI or Host, judged by its address"
-		if policy.WebPort(q.Port) {
+		if policy.WebPort(q.Port) && !q.rules.JudgesByAddress() {
 			detail += "; no lease counts on this port, except for SSH"
 		}
 		return nameless, q.layer(LayerProxy, nameless, detail)
@@ -211,9 +212,20 @@ func (q *explainer) throughProxy(addr netip.Addr, lease policy.Lease) (policy.Ve
 		// The client sends the name that it has. Its lookup has leased the address under the full name.
 		name = q.rules.FullName(q.shortName, addr, []policy.Name{q.Name})
 	}
-	route := q.rules.Connection(to, name, lease)
-	named := q.rules.Relay(policy.Relay{Destination: to, Name: name, Via: q.via, Peer: addr, ByName: route.ByName, ByAddress: !route.ByName}, lease)
+	relay := policy.Relay{Destination: to, Name: name, Protocol: policy.HTTP1, Via: q.via, Peer: addr}
+	if q.TLS {
+		relay.Protocol = policy.TLS
+	}
+	route := q.rules.Route(relay, lease)
+	relay.ByName, relay.ByAddress = route.ByName, !route.ByName
+	named := q.rules.Relay(relay, lease)
 	switch {
+	case !named.Allowed && q.rules.MustRead(relay) && !route.Read && q.rules.Name(name).HTTPOnly && named.Place == q.lookup.Place:
+		return named, q.layer(LayerProxy, named, "its requests must be read, and cannot be")
+	case q.rules.JudgesByAddress() && !route.Read:
+		return named, q.layer(LayerProxy, named, "no credential is bound to the host, so the address and its lease decide")
+	case named.Allowed && route.Read && q.rules.Vault != nil && q.rules.Vault.Binds(q.TLS, name):
+		return named, q.layer(LayerProxy, named, "a credential is bound to the host, so the proxy reads its requests")
 	case !named.Allowed && nameless.Allowed && !policy.WebPort(q.Port):
 		return nameless, q.layer(LayerProxy, nameless, "only if the client sends no SNI or Host; with this one it is "+named.String())
 	case route.ByName:

@@ -13,7 +13,7 @@ func (q *explainer) hasHTTPRules() bool {
 	return q.Name != "" && q.Protocol == TCP && !q.SSH && q.rules.Name(q.Name).HTTPOnly && q.rules.Pod.InterceptedPorts().Contains(q.Port)
 }
 
-// judgeRequest adds the HTTP rules' layer to a path on which the connection is allowed.
+// judgeRequest adds the HTTP rules' layer to a path on which nothing else denies the connection.
 func (q *explainer) judgeRequest(path *Path) {
 	place := q.rules.Name(q.Name).Place
 	deny := func(detail, change string) {
