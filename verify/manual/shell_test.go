@@ -102,6 +102,7 @@ func TestShellExamples(t *testing.T) {
 	followers := map[string]func(*reader){
 		"docs/api.md":             followAPI,
 		"docs/commands.md":        followCommands,
+		"docs/credentials.md":     followCredentials,
 		"docs/sidecar.md":         followSidecar,
 		"docs/tenant-configs.md":  followTenantConfigs,
 		"docs/troubleshooting.md": func(r *reader) { r.startWeb1(); r.runScripts() },
