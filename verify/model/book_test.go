@@ -98,7 +98,7 @@ func (b book) lookUp(r reference, name string, ipv6 bool) (reply, book) {
 	case asked.allowed:
 		roots = append(roots, claim{name: name})
 	case len(roots) > 0:
-		asked = nameVerdict{true, byAlias, nil}
+		asked = nameVerdict{allowed: true, by: byAlias}
 	default:
 		return reply{code: denial, by: asked.by, secret: true}, nil
 	}

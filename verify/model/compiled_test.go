@@ -34,8 +34,8 @@ func compile(r reference) policy.Evaluator {
 	e := policy.Evaluator{
 		Pod: &policy.Pod{
 			Sidecar: r.sidecar, Proxy: r.proxy, BlockDoH: len(r.doh) > 0, DoHServers: list(r.doh),
-			SearchDomains: asNames(r.search),
-			Resolvers:     addresses(lab.Resolver1), Addrs: r.ownAddresses(), SlotNets: []netip.Prefix{netip.MustParsePrefix(slotRange)},
+			SearchDomains: asNames(r.search), Interception: policy.Interception{Enabled: r.ca, HasCA: r.ca},
+			Resolvers: addresses(lab.Resolver1), Addrs: r.ownAddresses(), SlotNets: []netip.Prefix{netip.MustParsePrefix(slotRange)},
 		},
 		Overlay: &policy.Overlay{Deny: list(r.overlay.denied()), Allow: list(r.overlay.allow), Leasable: list(r.overlay.leasable)},
 		Policy:  policy.MustParse(r.policy.text),
@@ -59,9 +59,10 @@ func compiledLease(e policy.Evaluator, b book, addr netip.Addr) (held policy.Lea
 		if !c.live() || c.addr != addr {
 			continue
 		}
-		earned := e.Earns(e.Chain(policy.Name(c.name), asNames(c.via)), addr)
-		held = held.Join(earned)
-		if earned.Always || earned.Open || len(earned.Ports) > 0 {
+		name := e.Chain(policy.Name(c.name), asNames(c.via))
+		held = held.Join(e.Earns(name, addr))
+		name.HTTPOnly = false // a name with HTTP rules is listed too
+		if earned := e.Earns(name, addr); earned.Always || earned.Open || len(earned.Ports) > 0 {
 			names = append(names, policy.Name(c.name))
 		}
 	}
@@ -89,10 +90,17 @@ func compiledVerdict(e policy.Evaluator, z zone, b book, blocked bool, f flow) v
 		Destination: f.to, Name: e.FullName(policy.Name(f.name), f.to.Addr(), leasedNames),
 		Preamble: map[form]policy.Preamble{absoluteTarget: policy.ProxyRequest, sshBanner: policy.Greeting}[f.form],
 	}
+	if f.name != "" {
+		relay.Protocol = map[form]policy.Protocol{plain: policy.HTTP1, absoluteTarget: policy.HTTP1, clientHello: policy.TLS}[f.form]
+	}
 	route := e.Route(relay, held)
-	if !route.Allowed {
+	request, governed := e.Request(policy.Request{Host: relay.Name, Port: f.to.Port(), Method: "GET", Path: "/"})
+	switch {
+	case !route.Allowed:
 		return reset(route.Rule())
-	} else if !route.ByName {
+	case route.Read && governed && !request.Allowed:
+		return reset(request.Cause.Error())
+	case !route.ByName:
 		return direct
 	}
 	via, answers := z.resolve(string(relay.Name), f.to.Addr().Is6())

@@ -64,6 +64,7 @@ func some[T any](d *dice, most int, next func() T) []T {
 
 func (d *dice) pod(sidecar, proxy bool) *pod {
 	p := &pod{sidecar: sidecar, proxy: proxy, zone: d.zone(), tenantZone: d.zone()}
+	p.ca = d.oneIn(2)
 	if d.oneIn(3) {
 		p.doh = targets{lab.Web2 + "/32", lab.Other6 + "/128"}
 	}
@@ -188,14 +189,24 @@ func (d *dice) openSandboxPolicy() *subjectPolicy {
 		p.rules = append(p.rules, r)
 	}
 	if again := pick(d, p.rules); again.target.isName() && len(again.ports) > 0 {
-		p.rules = append(p.rules, rule{true, again.target, pick(d, rulePorts)}) // for the ports to join
+		p.rules = append(p.rules, rule{allow: true, target: again.target, ports: pick(d, rulePorts)}) // for the ports to join
 	}
 	if d.oneIn(5) {
 		p.rules = append(p.rules, rule{target: pick(d, wideRanges)}) // for the allows to carve holes in
 	}
+	if d.oneIn(3) {
+		host := d.pattern()
+		for range 1 + d.IntN(2) {
+			p.rules = slices.Insert(p.rules, d.IntN(len(p.rules)/2+1), rule{allow: true, target: host, method: pick(d, []string{"GET", "POST"})})
+		}
+	}
 	var written []map[string]any
 	for _, r := range p.rules {
-		written = append(written, map[string]any{"action": actions[r.allow], "target": d.spell(r.target), "ports": r.ports})
+		fields := map[string]any{"action": actions[r.allow], "target": d.spell(r.target), "ports": r.ports}
+		if r.method != "" {
+			fields["http"] = []map[string][]string{{"methods": {r.method}}}
+		}
+		written = append(written, fields)
 	}
 	p.text = asJSON(map[string]any{"defaultAction": actions[p.defaultAllow], "egress": written})
 	return p

@@ -91,6 +91,10 @@ func newRun(t *testing.T, profile string, seed uint64, seen *tally) *run {
 		layout = lab.IPv6()
 	}
 	r.lab = lab.New(t, layout)
+	r.pod.ca = r.pod.ca && !r.pod.sidecar // a sidecar would export its CA to a folder outside the lab
+	if r.pod.ca {
+		r.lab.Intercept()
+	}
 	t.Cleanup(func() {
 		for _, s := range r.subjects {
 			s.forgetFlows(func(*openFlow) bool { return true })
@@ -257,7 +261,7 @@ func (r *run) settle(t *trial) {
 	case !passed || t.spokeLate() || t.name != "" && !t.web() || s.hasFlowLike(t):
 		t.Close()
 	default:
-		s.flows = append(s.flows, &openFlow{probe: t.probe, openedAt: r.step, relay: t.tcp && s.reference().proxied(), was: t.want})
+		s.flows = append(s.flows, &openFlow{probe: t.probe, openedAt: r.step, relay: t.tcp && s.reference().proxied(), read: s.mayRead(t.flow), was: t.want})
 	}
 }
 

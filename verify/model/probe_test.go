@@ -54,7 +54,7 @@ func (r *run) begin(s *subject, f flow) (*probe, error) {
 	p.Attempt, err = s.host.Begin(f.tcp, uint16(r.sourcePort.Add(1)), f.to)
 	p.stream = p
 	if f.form == clientHello {
-		p.stream = tls.Client(p, &tls.Config{ServerName: f.name, RootCAs: r.lab.World.CA.Pool, CurvePreferences: []tls.CurveID{tls.X25519}})
+		p.stream = tls.Client(p, &tls.Config{ServerName: f.name, RootCAs: r.lab.Roots, CurvePreferences: []tls.CurveID{tls.X25519}})
 	}
 	p.reader = bufio.NewReaderSize(p.stream, 512)
 	return p, err
@@ -62,10 +62,10 @@ func (r *run) begin(s *subject, f flow) (*probe, error) {
 
 const echoed = "\x00echo"
 
-// forbidden is the outcome of a request that the proxy has answered itself.
-const forbidden lab.Outcome = "403"
+// answered is the outcome of a request that the proxy has refused with a reply of its own.
+const answered lab.Outcome = "403 or 502"
 
-var errForbidden = errors.New(string(forbidden))
+var errAnswered = errors.New(string(answered))
 
 func (p *probe) send() error {
 	request := echoed
@@ -94,8 +94,8 @@ func (p *probe) receive() error {
 		return err
 	}
 	defer response.Body.Close()
-	if response.StatusCode == http.StatusForbidden {
-		return errForbidden
+	if response.StatusCode == http.StatusForbidden || response.StatusCode == http.StatusBadGateway {
+		return errAnswered
 	}
 	greeting, err := io.ReadAll(response.Body)
 	_, rest, _ := strings.Cut(string(greeting), " at ")
@@ -166,11 +166,15 @@ func (t *trial) start() {
 
 func (t *trial) agrees() bool {
 	if t.open != nil && t.tcp && !t.want.passes() {
-		return t.got == lab.Reset || t.got == lab.Stalled
+		return t.got == lab.Reset || t.got == lab.Stalled || t.got == answered
 	}
 	// Refusals are rate-limited, so under deny.action reject a denied flow may get one or not.
-	if t.subject.run.overlay.reject && (t.want.outcome == lab.Dropped && t.got == lab.Reset || t.want.outcome == lab.Reset && t.got == forbidden) {
-		return true
+	reject := t.subject.run.overlay.reject
+	if t.want.outcome == lab.Dropped && t.got == lab.Reset {
+		return reject
+	}
+	if t.want.outcome == lab.Reset && t.got == answered {
+		return reject || t.subject.mayRead(t.flow)
 	}
 	return t.got == t.want.outcome && (!t.want.passes() || slices.Contains(t.want.peers, t.peer))
 }

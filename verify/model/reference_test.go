@@ -12,6 +12,7 @@ import (
 // pod is what stays the same throughout a run.
 type pod struct {
 	sidecar, proxy bool
+	ca             bool     // it can decrypt
 	doh            targets  // blocked servers
 	search         []string // the pod's search domains
 	zone           zone     // what our resolver knows
@@ -19,7 +20,7 @@ type pod struct {
 }
 
 func (p *pod) String() string {
-	return fmt.Sprintf("proxy %t, DoH servers %v\n    zone %v\n    tenants' zone %v", p.proxy, p.doh, p.zone, p.tenantZone)
+	return fmt.Sprintf("proxy %t, CA %t, DoH servers %v\n    zone %v\n    tenants' zone %v", p.proxy, p.ca, p.doh, p.zone, p.tenantZone)
 }
 
 const slotRange = "172.30.0.0/24"
@@ -59,25 +60,34 @@ type nameVerdict struct {
 	allowed bool
 	by      string
 	ports   []portRange
+	methods []string // of the name's HTTP rules, if it has any
 }
+
+func (v nameVerdict) hasHTTPRules() bool { return len(v.methods) > 0 }
 
 func (r reference) name(name string) nameVerdict {
 	switch {
 	case r.overlay.denied().name(name):
-		return nameVerdict{false, byDenyAlways, nil}
+		return nameVerdict{allowed: false, by: byDenyAlways}
 	case r.overlay.allow.name(name):
-		return nameVerdict{true, byAllowAlways, nil}
+		return nameVerdict{allowed: true, by: byAllowAlways}
 	}
-	verdict := nameVerdict{r.policy.defaultAllow, byDefault, nil}
-	var joins target // later rules for this target add their ports
+	verdict := nameVerdict{allowed: r.policy.defaultAllow, by: byDefault}
+	var joins target // later rules for this target add their ports, or their methods
 	for _, rule := range r.policy.rules {
 		switch {
 		case !rule.target.names(name):
 		case verdict.by == byDefault, r.policy.dialect == allowOut && !rule.allow: // under allow_out a deny wins wherever it stands
-			verdict, joins = nameVerdict{rule.allow, byRule, rule.ports}, rule.target
+			verdict, joins = nameVerdict{allowed: rule.allow, by: byRule, ports: rule.ports}, rule.target
+			if rule.method != "" {
+				verdict.ports, verdict.methods = single(80, 443), []string{rule.method}
+			}
 		case !rule.allow:
 			joins = ""
-		case rule.target == joins && len(verdict.ports) > 0:
+		case rule.target != joins || verdict.hasHTTPRules() != (rule.method != ""):
+		case verdict.hasHTTPRules():
+			verdict.methods = append(verdict.methods, rule.method)
+		case len(verdict.ports) > 0:
 			verdict.ports = slices.Concat(verdict.ports, rule.ports)
 		}
 	}
@@ -89,7 +99,7 @@ func (r reference) through(asked nameVerdict, via []string) nameVerdict {
 	for _, link := range via {
 		hop := r.name(link)
 		if asked.allowed && !hop.allowed && (hop.by == byDenyAlways || hop.by == byRule && asked.by != byAllowAlways) {
-			return nameVerdict{false, byChain, nil}
+			return nameVerdict{allowed: false, by: byChain}
 		}
 	}
 	return asked
@@ -106,9 +116,9 @@ func (r reference) question(name string) nameVerdict {
 	case verdict.by == byDenyAlways || verdict.by == byAllowAlways:
 		return verdict
 	case r.policy.dialect == tenant && len(r.policy.servers) > 0:
-		return nameVerdict{true, byTenant, nil}
+		return nameVerdict{allowed: true, by: byTenant}
 	case r.policy.dialect == tenant, r.policy.offline && !listsResolver:
-		return nameVerdict{false, byNoDNS, nil}
+		return nameVerdict{allowed: false, by: byNoDNS}
 	}
 	return verdict
 }
@@ -173,7 +183,7 @@ type lease struct{ always, own, blocked bool }
 
 // earns is what the addresses of a name with this verdict are opened to.
 func (r reference) earns(name nameVerdict, f flow) lease {
-	opens := name.allowed && r.leasable(f.to.Addr())
+	opens := name.allowed && !name.hasHTTPRules() && r.leasable(f.to.Addr())
 	return lease{always: opens && name.by == byAllowAlways, own: opens && name.by == byRule && onPort(name.ports, f)}
 }
 
@@ -259,10 +269,14 @@ func (p *subjectPolicy) hasNames() bool {
 	return slices.ContainsFunc(p.rules, func(rule rule) bool { return rule.target.isName() })
 }
 
+func (p *subjectPolicy) hasHTTPRules() bool {
+	return slices.ContainsFunc(p.rules, func(rule rule) bool { return rule.method != "" })
+}
+
 func (r reference) proxied() bool {
 	ownNames := r.policy.hasNames()
 	operatorNames := slices.ContainsFunc(slices.Concat(r.overlay.denied(), r.overlay.allow), target.isName)
-	return ownNames && r.policy.dialect == allowOut || r.proxy && (ownNames || operatorNames)
+	return ownNames && r.policy.dialect == allowOut || r.policy.hasHTTPRules() || r.proxy && (ownNames || operatorNames)
 }
 
 func (r reference) newFlow(f flow, held lease) verdict {
@@ -274,8 +288,25 @@ func (r reference) newFlow(f flow, held lease) verdict {
 
 func reset(why string) verdict { return verdict{outcome: lab.Reset, by: "proxy: " + why} }
 
-// connection is the proxy's table.
+// connection is the proxy's table, and then the HTTP rules. Every probe with a name sends a GET.
 func (r reference) connection(f flow, held lease) verdict {
+	v, name := r.route(f, held), r.name(f.name)
+	switch {
+	case !v.passes() || !name.hasHTTPRules():
+	case !f.web() && f.form == absoluteTarget:
+		return reset("a forward proxy would get round the HTTP rule")
+	case !f.web():
+	case f.form == clientHello && !r.ca:
+		return reset("HTTP rule without a CA")
+	case !slices.Contains(name.methods, "GET"):
+		return reset("HTTP rule")
+	default:
+		v.by += ", and an HTTP rule"
+	}
+	return v
+}
+
+func (r reference) route(f flow, held lease) verdict {
 	if gate := r.table(f, lease{always: held.always}); !gate.passes() && gate.by != "11" {
 		return gate
 	}
@@ -302,6 +333,7 @@ func (r reference) connection(f flow, held lease) verdict {
 	case !f.web() && r.byAddress(f, held, "").passes():
 		return verdict{lab.Passes, "proxy: dialled early", []netip.Addr{f.to.Addr()}, true}
 	}
+	name.methods = nil // the proxy may dial the addresses of such a name, though they earn no lease
 	answers = slices.DeleteFunc(answers, func(answer netip.Addr) bool {
 		to := flow{tcp: true, to: netip.AddrPortFrom(answer, f.to.Port())}
 		v := r.table(to, r.earns(name, to))
@@ -318,7 +350,7 @@ func (r reference) nameOnPort(f flow) nameVerdict {
 	if name := r.name(f.name); onPort(name.ports, f) {
 		return name
 	}
-	return nameVerdict{r.policy.defaultAllow, byDefault, nil}
+	return nameVerdict{allowed: r.policy.defaultAllow, by: byDefault}
 }
 
 func (r reference) byAddress(f flow, held lease, why string) verdict {

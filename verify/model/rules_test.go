@@ -60,6 +60,7 @@ type rule struct {
 	allow  bool
 	target target
 	ports  []portRange
+	method string // makes it an HTTP rule, which allows requests with this method
 }
 
 // portRange is its lowest and its highest port.

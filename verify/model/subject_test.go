@@ -36,6 +36,7 @@ type openFlow struct {
 	*probe
 	openedAt int
 	relay    bool
+	read     bool // the proxy may be reading its requests
 	was      verdict
 	ended    bool
 }
@@ -45,6 +46,9 @@ func (s *subject) active() bool {
 }
 
 func (s *subject) reference() reference { return reference{s.run.pod, s.run.overlay, s.policy} }
+
+// mayRead reports whether the proxy may read a flow's requests, because of HTTP rules.
+func (s *subject) mayRead(f flow) bool { return f.web() && f.name != "" && s.policy.hasHTTPRules() }
 
 func (s *subject) addressesOf(names []string) (addrs []netip.Addr) {
 	for _, name := range names {
@@ -110,6 +114,16 @@ func (s *subject) change(dropEstablished, dropLeases bool) {
 	s.sure = s.sure.changed(r, dropLeases && !dropEstablished, s.run.step)
 	s.maybe = s.maybe.changed(r, dropLeases && !dropEstablished, s.run.step)
 	s.blocked = slices.DeleteFunc(s.blocked, func(name string) bool { return !slices.Contains(r.blockedNames(), name) })
+	// A connection whose requests are read meets every change, and an unread one is reset when its host gains
+	// a rule. So a request that an HTTP rule forbids must fail on either. What else happens to them is left open.
+	s.forgetFlows(func(f *openFlow) bool {
+		if f.ended || !f.relay || !f.read && !s.mayRead(f.flow) {
+			return false
+		}
+		name := r.name(f.name)
+		f.ended = name.hasHTTPRules() && !slices.Contains(name.methods, "GET")
+		return !f.ended
+	})
 	if !dropEstablished {
 		return
 	}
