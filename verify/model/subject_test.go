@@ -103,7 +103,7 @@ func (s *subject) close() {
 func (s *subject) replacePolicy(next *subjectPolicy, dropEstablished bool) {
 	wasActive, previous := s.active(), s.policy
 	if s.policy = next; wasActive {
-		s.change(dropEstablished || previous.dialect == allowOut, false)
+		s.change(dropEstablished || previous.dialect == allowOut || next.hasHTTPRules(), false)
 	}
 }
 
