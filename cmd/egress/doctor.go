@@ -86,6 +86,8 @@ func printFeatures(out io.Writer, s *settings, cfg nft.Config) {
 			state = "ok"
 		case slices.Contains(s.DisabledFeatures, feature):
 			state = "disabled"
+		case !slices.Contains(cfg.Without, feature):
+			state = "unused" // it builds on a feature that is missing or disabled
 		}
 		fmt.Fprintf(table, "%s\t%s\t%s\n", feature, state, feature.Needs())
 		if loss := feature.Loss(s.Scope); loss != "" && !cfg.Has(feature) {
