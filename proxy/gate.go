@@ -49,7 +49,7 @@ func (c *conn) intercept(relay policy.Relay, read reading, preamble []byte) erro
 	}
 	if err != nil {
 		c.passReset(c.client)
-		return nil //nolint:nilerr // the interceptor has recorded it
+		return nil // the interceptor has recorded it
 	}
 	for _, origin := range c.openOrigins() {
 		origin.reset()

@@ -76,7 +76,7 @@ func TestWhoGetsASecretOverPlainHTTP(t *testing.T) {
 }
 
 func TestEachRequestMeetsTheRulesOfItsMoment(t *testing.T) {
-	w, client, origin := boundPair(t, intercept.Config{}, bearer)
+	w, client, origin := boundPair(t, bearer)
 	w.setVault("rotated", bearer, "api.test")
 	client.send(request("api.test"))
 	origin.expect(get("/", "api.test", "Authorization: Bearer rotated\r\n")).send(ok)

@@ -26,8 +26,8 @@ func post(fields ...string) string {
 }
 
 // boundPair returns both ends of a decrypted connection that has carried one request.
-func boundPair(t *testing.T, cfg intercept.Config, auth string) (w *web, client, origin wire) {
-	w = newWeb(t, cfg)
+func boundPair(t *testing.T, auth string) (w *web, client, origin wire) {
+	w = newWeb(t, intercept.Config{})
 	w.setVault(secret, auth, "api.test")
 	const unbound = "OPTIONS * HTTP/1.1\r\nHost: api.test\r\n\r\n"
 	client = w.open("api.test", apiHTTPS).send(unbound)
@@ -37,7 +37,7 @@ func boundPair(t *testing.T, cfg intercept.Config, auth string) (w *web, client,
 }
 
 func TestARequestAndItsReplyGoAsTheyCame(t *testing.T) {
-	w, client, origin := boundPair(t, intercept.Config{}, bearer)
+	w, client, origin := boundPair(t, bearer)
 	const odd = "GET //a/./b%2fc{}?x=%;y HTTP/1.1\r\nzeta: 1\r\nhOST: API.test:443\r\nPragma: no-cache\r\nAlpha: \r\nzeta: 2\r\nContent-Length: 0\r\n"
 	client.send(odd + "\r\n")
 	const reply = "HTTP/1.1 299 Fine\r\nb: 1\r\nA: 2\r\ncontent-length: 6\r\n\r\n<html>"
@@ -95,7 +95,7 @@ func TestAmbiguousRequestsNeverReachTheOrigin(t *testing.T) {
 }
 
 func TestBodiesStreamBothWays(t *testing.T) {
-	_, client, origin := boundPair(t, intercept.Config{}, bearer)
+	_, client, origin := boundPair(t, bearer)
 	const chunked, expect = "Transfer-Encoding: chunked\r\n", "Expect: 100-continue\r\n"
 	client.send(post(chunked, expect))
 	origin.expect(post(chunked, expect, injected)).send("HTTP/1.1 100 Continue\r\n\r\n")
@@ -119,7 +119,7 @@ func TestBodiesStreamBothWays(t *testing.T) {
 }
 
 func TestABodyThatWasNotAskedForIsNotSentLater(t *testing.T) {
-	_, client, origin := boundPair(t, intercept.Config{}, bearer)
+	_, client, origin := boundPair(t, bearer)
 	client.send(post("Content-Length: 99\r\nExpect: 100-continue\r\n"))
 	origin.expect(post("Content-Length: 99\r\nExpect: 100-continue\r\n", injected)).send(ok)
 	client.expect(ok).expectEnd()
@@ -129,7 +129,7 @@ func TestABodyThatWasNotAskedForIsNotSentLater(t *testing.T) {
 func TestUpgrades(t *testing.T) {
 	const websocket = "Connection: Upgrade\r\nUpgrade: websocket\r\n"
 	const switched = "HTTP/1.1 101 Switching Protocols\r\n" + websocket + "\r\n"
-	w, client, origin := boundPair(t, intercept.Config{}, bearer)
+	w, client, origin := boundPair(t, bearer)
 	client.send(get("/", "api.test", "Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AA\r\n"))
 	origin.expect(get("/", "api.test", injected)).send(switched)
 	client.expectRefusal(http.StatusBadGateway, "switched protocols").expectEnd()
@@ -151,7 +151,7 @@ func TestUpgrades(t *testing.T) {
 
 func TestPlaceholdersInABody(t *testing.T) {
 	const auth = `{"type":"passthrough","substitutions":[{"credential":"key","placeholder":"KEY","in":["query","body"]}]}`
-	w, client, origin := boundPair(t, intercept.Config{}, auth)
+	w, client, origin := boundPair(t, auth)
 	filled := post(fmt.Sprintf("Content-Length: %d\r\n", len(secret)+2)) + "k=" + secret
 	for _, request := range []string{
 		post("Content-Length: 5\r\n") + "k=KEY",
@@ -168,7 +168,7 @@ func TestPlaceholdersInABody(t *testing.T) {
 	client.expect(ok)
 
 	large := "KEY" + strings.Repeat("x", 2<<20)
-	go fmt.Fprintf(client, "%s%x\r\n%s\r\n0\r\n\r\n", post("Transfer-Encoding: chunked\r\n"), len(large), large) //nolint:errcheck // the origin notices
+	go fmt.Fprintf(client, "%s%x\r\n%s\r\n0\r\n\r\n", post("Transfer-Encoding: chunked\r\n"), len(large), large) // the origin notices
 	request, err := http.ReadRequest(origin.in)
 	must(t, err)
 	if body, err := io.ReadAll(request.Body); err != nil || string(body) != large {
@@ -192,14 +192,14 @@ func TestRedactedBodies(t *testing.T) {
 
 func TestAnOriginsFailure(t *testing.T) {
 	t.Run("is a 502 that quotes nothing", func(t *testing.T) {
-		w, client, origin := boundPair(t, intercept.Config{}, bearer)
+		w, client, origin := boundPair(t, bearer)
 		client.send(get("/", "api.test"))
 		origin.expect(get("/", "api.test", injected)).send(secret + "\r\n\r\n")
 		client.expectRefusal(http.StatusBadGateway, "the origin failed: the head is malformed, or the length of the body is ambiguous\n")
 		w.wantRequests("502 GET / egress[0] [api]")
 	})
 	t.Run("within a body is a reset", func(t *testing.T) {
-		_, client, origin := boundPair(t, intercept.Config{}, bearer)
+		_, client, origin := boundPair(t, bearer)
 		client.send(get("/", "api.test"))
 		origin.expect(get("/", "api.test", injected)).send("HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\npart").Close()
 		if client.expect("HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\npart").expectEnd() {
@@ -207,7 +207,7 @@ func TestAnOriginsFailure(t *testing.T) {
 		}
 	})
 	t.Run("between requests costs nothing", func(t *testing.T) {
-		w, client, origin := boundPair(t, intercept.Config{}, bearer)
+		w, client, origin := boundPair(t, bearer)
 		origin.Close()
 		upstream := w.server.conns.all()[0].openOrigins()[0].upstream
 		eventually(t, "the proxy's socket has the close", func() bool { return !upstream.receiveQueueEmpty() })
@@ -218,7 +218,7 @@ func TestAnOriginsFailure(t *testing.T) {
 }
 
 func TestAClientThatLeavesEndsItsRequest(t *testing.T) {
-	w, client, origin := boundPair(t, intercept.Config{}, bearer)
+	w, client, origin := boundPair(t, bearer)
 	client.send(get("/poll", "api.test"))
 	origin.expect(get("/poll", "api.test", injected))
 	client.Close()

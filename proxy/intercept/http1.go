@@ -75,7 +75,7 @@ func (h *http1) serve() error {
 			}
 		}
 		if readErr != nil {
-			return nil //nolint:nilerr // between requests, any end is an orderly one
+			return nil // between requests, any end is an orderly one
 		}
 		var more bool
 		last, more = h.next()
@@ -162,16 +162,16 @@ func (h *http1) prepare(c *call) (x *exchange, err error) {
 			return x, err
 		}
 	}
-	return x, h.inject(x)
+	return x, h.rewrite(x)
 }
 
-// inject applies the credentials, and makes the head fit what has become of the request.
-func (h *http1) inject(x *exchange) error {
+// rewrite applies the credentials, and makes the head fit what has become of the request.
+func (h *http1) rewrite(x *exchange) error {
 	if x.needsBody() {
 		h.setReadTimeout(h.timeouts.body)
 		defer h.client.SetReadDeadline(time.Time{}) //nolint:errcheck // fails only once closed
 	}
-	rewritten, err := x.call.inject()
+	rewritten, err := x.inject()
 	if err != nil {
 		return err
 	}

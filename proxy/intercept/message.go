@@ -70,7 +70,7 @@ type reply struct {
 func readReply(in input, method string, charge func() error) (r reply, err error) {
 	var read *http.Response
 	r.names, err = in.readHead(charge, func(from *bufio.Reader) (err error) {
-		read, err = http.ReadResponse(from, &http.Request{Method: method})
+		read, err = http.ReadResponse(from, &http.Request{Method: method}) //nolint:bodyclose // closing would read the rest; the connection is closed instead
 		return err
 	})
 	if err != nil {
