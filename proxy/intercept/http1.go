@@ -64,8 +64,9 @@ type exchange struct {
 // serve returns an error if the client must not take what it has received for complete.
 func (h *http1) serve() error {
 	defer h.closeOrigin()
-	h.setReadTimeout(h.timeouts.idle)
+	h.setReadTimeout(idleOriginLimit)
 	var last *exchange
+	var idle time.Duration
 	for {
 		// Waiting here while the last reply is still coming notices a client that goes away.
 		_, readErr := h.in.Peek(1)
@@ -74,6 +75,13 @@ func (h *http1) serve() error {
 				return err
 			}
 		}
+		if errors.Is(readErr, os.ErrDeadlineExceeded) && idle+idleOriginLimit < h.timeouts.idle {
+			idle, last = idle+idleOriginLimit, nil
+			h.closeOrigin()
+			h.setReadTimeout(idleOriginLimit)
+			continue
+		}
+		idle = 0
 		if readErr != nil {
 			return nil // between requests, any end is an orderly one
 		}
@@ -128,7 +136,7 @@ func (h *http1) next() (_ *exchange, more bool) {
 	c.recordRefusal(refusal)
 	closes := refusal.closes || c.length != 0 || x == nil || x.asked.closes
 	_, err = h.client.Write(HTTP1Reply(refusal.status, refusal.text, closes, c.method != http.MethodHead))
-	h.setReadTimeout(h.timeouts.idle)
+	h.setReadTimeout(idleOriginLimit)
 	return nil, err == nil && !closes
 }
 
@@ -268,7 +276,7 @@ func (h *http1) send(x *exchange) bool {
 // answer passes the reply on. It is the exchange's second goroutine.
 func (h *http1) answer(x *exchange) {
 	defer close(x.done)
-	defer x.release()
+	defer x.forget()
 	out := borrowWriter(h.client)
 	defer returnWriter(out)
 	r, err := h.awaitReply(x, out)
@@ -288,8 +296,14 @@ func (h *http1) answer(x *exchange) {
 	}
 	<-x.sent
 	if x.keepAlive {
-		h.setReadTimeout(h.timeouts.idle)
+		h.setReadTimeout(idleOriginLimit)
 	}
+}
+
+// forget lets go of the request, because the exchange itself is kept until the next one begins.
+func (x *exchange) forget() {
+	x.release()
+	x.call, x.asked = nil, message{}
 }
 
 // awaitReply passes informational replies on, and returns the final one.

@@ -29,8 +29,7 @@ const (
 	// windowsPerOrigin is how many streams' download windows one origin connection may fill.
 	windowsPerOrigin = 4
 
-	maxFrame        = 16 << 10
-	idleOriginLimit = 30 * time.Second
+	maxFrame = 16 << 10
 )
 
 // quiet discards what net/http would log about a client's protocol errors.

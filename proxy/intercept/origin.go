@@ -6,6 +6,10 @@ import (
 	"time"
 )
 
+// idleOriginLimit is how long an unused origin connection is kept. It holds half of an
+// idle connection's memory, and more once a download has enlarged its TLS buffer.
+const idleOriginLimit = 30 * time.Second
+
 // handshakeError is a failure of the TLS handshake with an origin.
 type handshakeError struct{ error }
 
