@@ -59,7 +59,7 @@ const decryptedPrefix = "decrypted_"
 
 func (p *pod) decryptedNoises() (kinds []noise) {
 	for _, name := range []string{"unread_downloads", "unfinished_bodies"} {
-		kinds = append(kinds, noise{decryptedPrefix + name, everyName, holding(64, func(ctx context.Context, box *lab.Sandbox) (net.Conn, error) {
+		kinds = append(kinds, noise{decryptedPrefix + name, vaultPolicy, holding(64, func(ctx context.Context, box *lab.Sandbox) (net.Conn, error) {
 			return p.decrypted(ctx, box, boundName, stalledRequests[name]...)
 		})})
 	}

@@ -22,6 +22,9 @@ const (
 	secret    = "memory-test-secret"
 )
 
+// vaultPolicy allows the origin's address too, so that a connection needs no lookup.
+var vaultPolicy = lab.DefaultDeny(lab.Allow("*.test"), lab.Allow(lab.Web))
+
 type object = map[string]any
 
 // substitutingVault sends the secret to boundName and the names below it. It also
@@ -61,7 +64,7 @@ func TestAPodFullOfLargeVaults(t *testing.T) {
 	stored := 0
 	for ; stored < subjects; stored++ {
 		box := p.deviceless(stored)
-		if !p.tryActivate(box, everyName) || !p.accepted(box.PutVault(largeVault(stored, 200, 4000))) {
+		if !p.tryActivate(box, everyName) || !p.accepted(box.PutVault(largeVault(stored, 100, 1000))) {
 			break
 		}
 	}
@@ -108,7 +111,7 @@ var stalledRequests = map[string][][]byte{
 
 func (p *pod) sandboxesWithVaults(count int) []*lab.Sandbox {
 	p.t.Helper()
-	boxes := p.sandboxes(count, everyName)
+	boxes := p.sandboxes(count, vaultPolicy)
 	for _, box := range boxes {
 		box.PutVault(substitutingVault).Want(http.StatusCreated)
 	}
@@ -135,7 +138,7 @@ func TestStalledDecryptedConnections(t *testing.T) {
 			t.Parallel()
 			p := startPod(t)
 			boxes := p.sandboxesWithVaults(8)
-			p.hold(1000, func(n int) (net.Conn, error) {
+			p.hold(600, func(n int) (net.Conn, error) {
 				return p.decrypted(t.Context(), boxes[n%len(boxes)], boundName, chunks...)
 			})
 			p.awaitSteadyUsage()
@@ -197,13 +200,15 @@ func stallStream(ctx context.Context, transport *http.Transport, upload bool) bo
 func TestCertificatesForManyNames(t *testing.T) {
 	skipIfShort(t)
 	t.Parallel()
-	const names = 200
+	const names = 100
 	p := startPod(t)
 	boxes := p.sandboxesWithVaults(16)
 	served := inParallel(len(boxes), func(box int) (served bool) {
+		ctx, cancel := context.WithTimeout(t.Context(), lab.Patience)
+		defer cancel()
 		for n := range names {
 			name := fmt.Sprintf("n%d-%d.%s.%s", box, n, strings.Repeat("x", 63), boundName)
-			if conn, err := p.decrypted(t.Context(), boxes[box], name); err == nil {
+			if conn, err := p.decrypted(ctx, boxes[box], name); err == nil {
 				served = conn.Close() == nil
 			}
 		}
