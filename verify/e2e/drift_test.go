@@ -67,6 +67,9 @@ func TestDriftIsRepaired(t *testing.T) {
 		"add quota INET theirs { over 1 mbytes }; add map INET quotas { type ipv4_addr : quota; elements = { BOX : theirs } }",
 		"delete table INET; add table INET; add set INET revisions { type inet_service; }; add chain INET forward",
 	} {
+		if strings.Contains(change, "BRIDGE") && lab.Lacks("bridge") {
+			continue
+		}
 		before := l.Metric("egress_nftables_drift_total")
 		l.Egress.LogAfter(func() { l.Nft(names.Replace(change)) }, "rules rebuilt")
 		l.Eventually("the tables are as they were before "+change, func() bool { return normalised(l) == want })

@@ -51,7 +51,7 @@ func TestForgedSourcesGetNowhere(t *testing.T) {
 			t.Errorf("forged datagrams arrived: %v", l.World.Datagrams(lab.Web2))
 		}
 		bound.PassesUDP(lab.Web2, lab.UDPPort)
-		if l.Metric("egress_blocked_packets_total", `reason="spoof"`) == 0 {
+		if !lab.Lacks("counter") && l.Metric("egress_blocked_packets_total", `reason="spoof"`) == 0 {
 			t.Error("forged packets are not counted")
 		}
 	})

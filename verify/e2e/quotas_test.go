@@ -120,6 +120,7 @@ func TestAFloodOfFragmentsStarvesSiblingsWithNoRules(t *testing.T) {
 }
 
 func TestNoSandboxStarvesAnotherOfFragments(t *testing.T) {
+	lab.Needs(t, "limit")
 	t.Parallel()
 	lab.EachLayout(t, func(t *testing.T, l *lab.Lab) {
 		l.Egress.Start()
@@ -158,6 +159,7 @@ func conntrackEntries(t *testing.T, l *lab.Lab) (count int) {
 }
 
 func TestASlotThatIsNotActiveHoldsFewFlows(t *testing.T) {
+	lab.Needs(t, "limit")
 	t.Parallel()
 	const queries, allowed = 3000, 400 // the quota is 256, and without connlimit it refills meanwhile
 	l := started(t)
