@@ -74,8 +74,8 @@ func (ld *secureLoad) keptAliveRequests(options []string) sample {
 	}
 }
 
-// get makes one request on a new connection, which the caller closes.
-func (ld *secureLoad) get(path string) (net.Conn, *http.Response, error) {
+// get makes one request on a new connection, which the caller closes. It also returns the reply's body.
+func (ld *secureLoad) get(path string) (net.Conn, io.Reader, error) {
 	socket, err := ld.box.DialContext(context.Background(), "tcp", lab.HostPort(origin, securePort))
 	if err != nil {
 		return nil, nil, err
@@ -84,7 +84,7 @@ func (ld *secureLoad) get(path string) (net.Conn, *http.Response, error) {
 	_ = conn.SetDeadline(time.Now().Add(lab.Patience + ld.duration)) // fails only once closed
 	var response *http.Response
 	if _, err = fmt.Fprintf(conn, "GET %s HTTP/1.1\r\nHost: %s\r\n\r\n", path, lab.HostPort(originName, securePort)); err == nil {
-		response, err = http.ReadResponse(bufio.NewReader(conn), nil)
+		response, err = http.ReadResponse(bufio.NewReader(conn), nil) //nolint:bodyclose // closing it would read an endless body; the connection is closed
 	}
 	if err == nil && response.StatusCode != http.StatusOK {
 		err = fmt.Errorf("a request got %s", response.Status)
@@ -93,16 +93,16 @@ func (ld *secureLoad) get(path string) (net.Conn, *http.Response, error) {
 		conn.Close()
 		return nil, nil, err
 	}
-	return conn, response, nil
+	return conn, response.Body, nil
 }
 
 // open returns a connection that has carried one whole request and its reply.
 func (ld *secureLoad) open() (net.Conn, error) {
-	conn, response, err := ld.get("/")
+	conn, body, err := ld.get("/")
 	if err != nil {
 		return nil, err
 	}
-	if _, err := io.Copy(io.Discard, response.Body); err != nil {
+	if _, err := io.Copy(io.Discard, body); err != nil {
 		conn.Close()
 		return nil, err
 	}
@@ -133,12 +133,12 @@ func (ld *secureLoad) handshakesPerSecond() float64 {
 
 // bitsPerSecond is one download.
 func (ld *secureLoad) bitsPerSecond() float64 {
-	conn, response, err := ld.get(endlessPath)
+	conn, body, err := ld.get(endlessPath)
 	ld.must(err)
 	defer conn.Close()
 	total, chunk, began := 0, make([]byte, chunkSize), time.Now()
 	for total == 0 || time.Since(began) < ld.duration {
-		n, err := response.Body.Read(chunk)
+		n, err := body.Read(chunk)
 		ld.must(err)
 		total += n
 	}

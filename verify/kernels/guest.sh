@@ -61,7 +61,7 @@ case $(uname -r) in
 	;;
 esac
 run verify/kernels 'TestFeatures|TestEnforces'
-run verify/e2e TestBridgePortFlagsStandInForTheBridgeTable
+run verify/e2e TestBridgePortFlagsStandInForTheBridgeTable/pod/br_netfilter_off
 
 stage="with all modules"
 unset LAB_DISABLE LAB_MISSING

@@ -81,10 +81,10 @@ func newPod(t *testing.T, limits lab.Limits) *pod {
 }
 
 // startPod has no limit on processor time, which would only make a test longer.
-func startPod(t *testing.T, settings ...lab.Settings) *pod {
+func startPod(t *testing.T) *pod {
 	t.Helper()
 	p := newPod(t, lab.Limits{Memory: memoryLimit})
-	p.start(settings...)
+	p.start()
 	return p
 }
 

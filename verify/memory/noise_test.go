@@ -101,7 +101,7 @@ func floodLookups(ctx context.Context, box *lab.Sandbox, number int) bool {
 }
 
 // floodFlows sends each datagram to a new port, so that each asks for a conntrack entry.
-func floodFlows(ctx context.Context, box *lab.Sandbox, number int) bool {
+func floodFlows(ctx context.Context, box *lab.Sandbox, _ int) bool {
 	return box.Do(func() error {
 		conn, err := net.ListenUDP("udp4", nil)
 		if err != nil {
