@@ -228,7 +228,7 @@ func (s *Server) succeed(l *lookup) {
 
 // followA turns the answer to an A lookup into the reply to an AAAA question.
 func (s *Server) followA(l *lookup) {
-	l.verdict.Verdict = l.subject.Rules.Through(l.verdict.Verdict, l.answer.Resolution.Via())
+	l.verdict.Verdict = l.subject.Rules.CheckCNAMEs(l.verdict.Verdict, l.answer.Resolution.Via())
 	switch {
 	case !l.verdict.Allowed:
 		s.deny(l)

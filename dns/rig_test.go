@@ -91,7 +91,7 @@ func (f *fakeSubjects) Admit(ctx context.Context, subject policy.Subject, answer
 	f.admits.Add(1)
 	f.lastAdmitted.Store(&answer)
 	verdict := subject.Rules.Lookup(answer.Name)
-	verdict.Verdict = subject.Rules.Chain(answer.Name, answer.Via())
+	verdict.Verdict = subject.Rules.LookupViaCNAMEs(answer.Name, answer.Via())
 	if f.onAdmit != nil {
 		if err := f.onAdmit(ctx, &verdict); err != nil {
 			return verdict, err

@@ -33,7 +33,7 @@ func (c *conn) dialEarly() {
 func (c *conn) onPortForHTTP() bool {
 	subject, ok := c.subject()
 	readsRequests := ok && (subject.Rules.Intercepted() || subject.Rules.Policy.HasHTTPRules())
-	return policy.WebPort(c.destination.Port()) || readsRequests && subject.Rules.Pod.Intercepts(c.destination.Port())
+	return policy.IsWebPort(c.destination.Port()) || readsRequests && subject.Rules.Pod.Intercepts(c.destination.Port())
 }
 
 // connect makes sure that the connection has an upstream that the current rules allow for the relay.

@@ -59,7 +59,7 @@ type Description struct {
 	UID, Name, Namespace string
 	State                State
 	Addr, Gateway        netip.Addr
-	Port                 string
+	HostVeth             string
 	Revision             uint64
 	Sealed, Degraded     bool
 	Proxied              bool
@@ -77,7 +77,7 @@ func describe(v *state.View, s *state.Subject) Description {
 	rules := v.RulesOf(s)
 	return Description{
 		UID: s.UID, Name: s.Name, Namespace: s.Namespace, State: stateOf(s),
-		Addr: s.Network.Addr, Gateway: s.Network.Gateway, Port: s.Network.HostVeth,
+		Addr: s.Network.Addr, Gateway: s.Network.Gateway, HostVeth: s.Network.HostVeth,
 		Revision: s.Revision, Sealed: s.Sealed, Degraded: s.Degraded, Proxied: s.Active() && rules.Proxied(),
 		Rules: rules, Book: cmp.Or(s.Book, noLeases),
 	}

@@ -30,7 +30,7 @@ func (l Lookups) Ask(source netip.Addr, name policy.Name, wantsAddress bool) (po
 		return asker, asker.Rules.Lookup(name)
 	}
 	lookup := s.Book.Lookup(asker.Rules, name, time.Now())
-	if lookup.Reason == policy.ReasonRule && !lookup.Allowed && asker.Rules.Blocks(name) {
+	if lookup.Reason == policy.ReasonRule && !lookup.Allowed && asker.Rules.DeniesAddressesOf(name) {
 		l.OnDeniedName(s.UID, name)
 	}
 	return asker, lookup

@@ -89,8 +89,8 @@ func (p *Policy) ExactLeases() bool { return p.dialect == AllowOut }
 // flows again without being asked to.
 func (p *Policy) AlwaysDropsEstablished() bool { return p.dialect == AllowOut }
 
-// Blocks reports whether the addresses of name are to be looked up and denied.
-func (e Evaluator) Blocks(name Name) bool {
+// DeniesAddressesOf reports whether the addresses of name are to be looked up and denied.
+func (e Evaluator) DeniesAddressesOf(name Name) bool {
 	rank, exact := e.Policy.names.exact[name]
 	return e.Policy.dialect == AllowOut && exact && !e.Policy.nameRules[rank].allow && e.Name(name).Reason == ReasonRule
 }
@@ -99,7 +99,7 @@ func (e Evaluator) Blocks(name Name) bool {
 func (e Evaluator) BlockedNames() []Name {
 	var names []Name
 	for name := range e.Policy.names.exact {
-		if !(Pattern{Name: name}).HasStar() && e.Blocks(name) {
+		if !(Pattern{Name: name}).HasStar() && e.DeniesAddressesOf(name) {
 			names = append(names, name)
 		}
 	}

@@ -6,9 +6,9 @@ import (
 	"slices"
 )
 
-// WebPort reports whether clients are expected to name their host on port. There,
+// IsWebPort reports whether clients are expected to name their host on port. There,
 // a lease does not admit a connection that could be a nameless web request.
-func WebPort(port uint16) bool { return port == PortHTTP || port == PortHTTPS }
+func IsWebPort(port uint16) bool { return port == PortHTTP || port == PortHTTPS }
 
 // Preamble is the kind of a connection's first bytes, as far as the rules tell kinds apart.
 type Preamble uint8
@@ -115,7 +115,7 @@ func (e Evaluator) routeByPreamble(r Relay, lease Lease) Route {
 	switch {
 	case r.Preamble == ProxyRequest && r.namesAHost():
 		return Route{Verdict: e.proxyRequest(r, lease)}
-	case r.Name == "" && r.Preamble != Greeting && WebPort(r.Destination.Port()):
+	case r.Name == "" && r.Preamble != Greeting && IsWebPort(r.Destination.Port()):
 		return Route{Verdict: e.byAddress(r.Destination, Lease{Blocked: lease.Blocked})}
 	case r.Name == "":
 		return Route{Verdict: e.byAddress(r.Destination, lease)}
@@ -203,14 +203,14 @@ func (r Relay) FallbackNames(leased []Name) []Name {
 // Answer judges one address of a name that Route sends ByName. via holds
 // the CNAME targets that led to it.
 func (e Evaluator) Answer(name Name, via []Name, answer netip.AddrPort) Verdict {
-	verdict := e.Through(e.Name(name), via)
+	verdict := e.CheckCNAMEs(e.Name(name), via)
 	if !verdict.Allowed {
 		return verdict
 	}
 	flow := tcpFlow(answer)
 	opens := verdict
 	opens.HTTPOnly = false // such a name earns no lease, but the proxy may dial it
-	switch address := e.Flow(flow, e.Earns(opens, flow.Addr)); {
+	switch address := e.Flow(flow, e.LeaseFor(opens, flow.Addr)); {
 	case address.Reason == ReasonDefault && !e.leasable(flow.Addr):
 		return Verdict{Reason: ReasonInternal}
 	case !address.Allowed:
@@ -240,7 +240,7 @@ func (e Evaluator) Relay(r Relay, lease Lease) Verdict {
 	if address := e.byAddress(peer, lease); !address.Allowed {
 		return address
 	}
-	return e.Through(route.Verdict, r.Via)
+	return e.CheckCNAMEs(route.Verdict, r.Via)
 }
 
 func (e Evaluator) byAddress(to netip.AddrPort, lease Lease) Verdict {

@@ -53,7 +53,7 @@ type Flow struct {
 // Flow judges a new flow that is not redirected, given the lease that the
 // subject holds for the flow's address. The kernel gives the same answer.
 func (e Evaluator) Flow(f Flow, lease Lease) Verdict {
-	if verdict, decided := e.Floor(f); decided {
+	if verdict, decided := e.FixedDenial(f); decided {
 		return verdict
 	}
 	if place, ok := e.Overlay.Allow.MatchAddr(f.Addr); ok {
@@ -76,8 +76,8 @@ func (e Evaluator) Flow(f Flow, lease Lease) Verdict {
 	return Verdict{Allowed: e.Policy.defaultAllow, Reason: ReasonDefault}
 }
 
-// Floor applies the denials that no policy, lease or allow.always lifts.
-func (e Evaluator) Floor(f Flow) (verdict Verdict, denied bool) {
+// FixedDenial applies the denials that no policy, lease or allow.always lifts.
+func (e Evaluator) FixedDenial(f Flow) (verdict Verdict, denied bool) {
 	switch {
 	case f.Port == PortDNS:
 		return Verdict{Reason: ReasonDNSPort}, true
@@ -130,9 +130,9 @@ func (l Lease) Join(other Lease) Lease {
 	return Lease{l.Always || other.Always, l.Open || other.Open, ports, l.Blocked || other.Blocked}
 }
 
-// Earns returns the lease that a subject gets when a name resolves to addr. name is
-// the verdict that Chain gave for the lookup.
-func (e Evaluator) Earns(name Verdict, addr netip.Addr) Lease {
+// LeaseFor returns the lease that a subject gets when a name resolves to addr. name is
+// the verdict that LookupViaCNAMEs gave for the lookup.
+func (e Evaluator) LeaseFor(name Verdict, addr netip.Addr) Lease {
 	switch {
 	case !name.Allowed || !e.leasable(addr):
 		return Lease{}

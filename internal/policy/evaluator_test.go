@@ -54,7 +54,7 @@ func TestLookups(t *testing.T) {
 			chain = append(chain, policy.Name(name))
 		}
 		rules := evaluatorOf(c.rules)
-		lookup, verdict := rules.Lookup(chain[0]), rules.Chain(chain[0], chain[1:])
+		lookup, verdict := rules.Lookup(chain[0]), rules.LookupViaCNAMEs(chain[0], chain[1:])
 		got := verdict.String()
 		switch {
 		case lookup.Fault != nil:
@@ -133,7 +133,7 @@ func TestANameOpensNoInternalAddress(t *testing.T) {
 		true: "10.8.0.1 11.0.0.0 100.63.255.255 100.128.0.0 172.32.0.0 192.0.2.1 198.19.0.1 223.255.255.255 2001:db8::1 64:ff9b::c000:201",
 	} {
 		for address := range strings.FieldsSeq(addresses) {
-			own, always := rules.Earns(rules.Name("a.test"), addr(address)), rules.Earns(rules.Name("always.test"), addr(address))
+			own, always := rules.LeaseFor(rules.Name("a.test"), addr(address)), rules.LeaseFor(rules.Name("always.test"), addr(address))
 			if own.Open != want || always.Always != want {
 				t.Errorf("%s earns %+v and %+v", address, own, always)
 			}

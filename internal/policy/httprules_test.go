@@ -58,7 +58,7 @@ func TestAnHTTPRuleOpensNothingElse(t *testing.T) {
 	if !name.Allowed || !slices.Equal(name.Ports, policy.PortsOf(80, 443, 8443)) || !rules.Proxied() {
 		t.Errorf("%v on %v, proxied %t", name, name.Ports, rules.Proxied())
 	}
-	if keys := rules.LeaseKeys(addr("192.0.2.1"), rules.Earns(name, addr("192.0.2.1"))); len(keys) > 0 {
+	if keys := rules.LeaseKeys(addr("192.0.2.1"), rules.LeaseFor(name, addr("192.0.2.1"))); len(keys) > 0 {
 		t.Errorf("its lookup opens %v", keys)
 	}
 	rules.Pod.NamesOnly = true

@@ -42,7 +42,7 @@ func (e Evaluator) Intercepted() bool { return e.Vault != nil || e.Pod.Intercept
 
 // Intercepts reports whether a port is one of InterceptedPorts.
 func (p *Pod) Intercepts(port uint16) bool {
-	return WebPort(port) || p.Interception.ExtraPorts.Contains(port)
+	return IsWebPort(port) || p.Interception.ExtraPorts.Contains(port)
 }
 
 // JudgesByAddress reports whether the subject's connections reach the proxy only because of a vault

@@ -68,15 +68,15 @@ func (e Evaluator) listsResolver() bool {
 	})
 }
 
-// Chain judges a lookup of asked that led through the CNAME targets via.
-func (e Evaluator) Chain(asked Name, via []Name) Verdict {
-	return e.Through(e.Lookup(asked).Verdict, via)
+// LookupViaCNAMEs judges a lookup of asked that led through the CNAME targets via.
+func (e Evaluator) LookupViaCNAMEs(asked Name, via []Name) Verdict {
+	return e.CheckCNAMEs(e.Lookup(asked).Verdict, via)
 }
 
-// Through applies a name's CNAME targets to its verdict. A target in deny.always denies
+// CheckCNAMEs applies a name's CNAME targets to its verdict. A target in deny.always denies
 // the name. So does a target that one of the subject's rules denies, unless the name
 // is in allow.always.
-func (e Evaluator) Through(verdict Verdict, via []Name) Verdict {
+func (e Evaluator) CheckCNAMEs(verdict Verdict, via []Name) Verdict {
 	if !verdict.Allowed {
 		return verdict
 	}

@@ -34,7 +34,7 @@ func (t terms) verdict(c *chain) policy.Verdict {
 		return verdict
 	}
 	if lookup := t.rules.Lookup(c.name); len(lookup.Servers) == 0 && lookup.Fault == nil {
-		verdict = t.rules.Through(lookup.Verdict, c.via)
+		verdict = t.rules.CheckCNAMEs(lookup.Verdict, c.via)
 	}
 	if t.verdicts != nil {
 		t.verdicts[c] = verdict
@@ -71,9 +71,9 @@ func (t terms) endsWithTTL(kind policy.LeaseKind) bool {
 // earns is what a mapping gives its address, as long as it is live.
 func (t terms) earns(m mapping, addr netip.Addr) policy.Lease {
 	if m.blocks {
-		return policy.Lease{Blocked: t.rules.Blocks(m.name)}
+		return policy.Lease{Blocked: t.rules.DeniesAddressesOf(m.name)}
 	}
-	return t.rules.Earns(t.verdict(m.chain), addr)
+	return t.rules.LeaseFor(t.verdict(m.chain), addr)
 }
 
 // want notes the lease keys that a mapping needs now, and until when.

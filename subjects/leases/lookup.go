@@ -36,7 +36,7 @@ func (b *Book) Lookup(rules policy.Evaluator, name policy.Name, now time.Time) p
 func (b *Book) judge(t terms, answer Answer, chains []chain) (policy.Lookup, []chain) {
 	rules := t.rules
 	if answer.Blocks {
-		if rules.Blocks(answer.Name) {
+		if rules.DeniesAddressesOf(answer.Name) {
 			chains = append(chains, chain{name: answer.Name})
 		}
 		return policy.Lookup{}, chains
@@ -44,7 +44,7 @@ func (b *Book) judge(t terms, answer Answer, chains []chain) (policy.Lookup, []c
 	via := answer.Via()
 	lookup := rules.Lookup(answer.Name)
 	byDefault := lookup.Reason == policy.ReasonDefault
-	lookup.Verdict = rules.Through(lookup.Verdict, via)
+	lookup.Verdict = rules.CheckCNAMEs(lookup.Verdict, via)
 	if len(lookup.Servers) > 0 || lookup.Fault != nil {
 		return lookup, chains // a tenant's own servers can say anything, so their word earns nothing
 	}
@@ -60,9 +60,9 @@ func (b *Book) judge(t terms, answer Answer, chains []chain) (policy.Lookup, []c
 		}
 		whole := chain{alias.name, slices.Concat(alias.via, via)}
 		// An alias lifts only the default, even if the name behind it is in allow.always.
-		verdict := rules.Through(policy.Verdict{Allowed: true, Reason: policy.ReasonAlias}, via)
+		verdict := rules.CheckCNAMEs(policy.Verdict{Allowed: true, Reason: policy.ReasonAlias}, via)
 		if verdict.Allowed {
-			verdict = rules.Chain(whole.name, whole.via)
+			verdict = rules.LookupViaCNAMEs(whole.name, whole.via)
 		}
 		if verdict.Allowed {
 			chains = append(chains, whole)

@@ -31,12 +31,12 @@ func TestTheKernelHoldsWhatTheNamesEarn(t *testing.T) {
 		lookUp := func(t *rapid.T) {
 			addr, ttl := anyAddr.Draw(t, "addr"), anyTTL.Draw(t, "ttl")
 			answer := r.answer(strings.Join(anyChain.Draw(t, "chain"), " "), ttl, addr)
-			verdict := r.rules.Chain(answer.Name, answer.Via())
+			verdict := r.rules.LookupViaCNAMEs(answer.Name, answer.Via())
 			if allowed := r.admit(answer); allowed != verdict.Allowed && verdict.Reason != policy.ReasonDefault {
 				t.Fatalf("allowed: %t, but %s", allowed, verdict)
 			}
 			due := r.now.Add(ttl + grace - 2*time.Second)
-			for _, key := range r.rules.LeaseKeys(addr, r.rules.Earns(verdict, addr)) {
+			for _, key := range r.rules.LeaseKeys(addr, r.rules.LeaseFor(verdict, addr)) {
 				if ttl > 0 && r.rules.Policy.ExactLeases() && r.kernel[key].Before(r.now.Add(ttl)) {
 					t.Fatalf("the answer left with %+v held until %v, before the end of its TTL", key, r.kernel[key])
 				}

@@ -50,7 +50,7 @@ func (b *Book) LeasedNames(rules policy.Evaluator, addr netip.Addr, now time.Tim
 func (t terms) leadsTo(m mapping, addr netip.Addr) bool {
 	verdict := t.verdict(m.chain)
 	verdict.HTTPOnly = false
-	lease := t.rules.Earns(verdict, addr)
+	lease := t.rules.LeaseFor(verdict, addr)
 	return !m.blocks && (lease.Always || lease.Open || len(lease.Ports) > 0)
 }
 

@@ -76,7 +76,7 @@ func (e *entry) orSame(old *entry) *entry {
 
 func (t terms) reworkAddress(old *entry, addr netip.Addr, mode Mode) *entry {
 	e, w := old.clone(), wanted{}
-	e.mappings = slices.DeleteFunc(e.mappings, func(m mapping) bool { return m.blocks && !t.rules.Blocks(m.name) })
+	e.mappings = slices.DeleteFunc(e.mappings, func(m mapping) bool { return m.blocks && !t.rules.DeniesAddressesOf(m.name) })
 	_, deniedAddress := t.rules.Overlay.Deny.MatchAddr(addr)
 	for i := range e.mappings {
 		switch m := &e.mappings[i]; {

@@ -35,12 +35,12 @@ func (o Subjects) NeedsAddressRule(connection events.Event) bool {
 	case connection.Name != "":
 		return !isLeasable(v, to.Addr())
 	}
-	return policy.WebPort(to.Port()) || !openedByLookup(v, s, to.Addr())
+	return policy.IsWebPort(to.Port()) || !openedByLookup(v, s, to.Addr())
 }
 
 // isLeasable reports whether addr would get a lease as the answer to an allowed name.
 func isLeasable(v *state.View, addr netip.Addr) bool {
-	return v.Rules(policy.DenyAll).Earns(policy.Verdict{Allowed: true}, addr).Open
+	return v.Rules(policy.DenyAll).LeaseFor(policy.Verdict{Allowed: true}, addr).Open
 }
 
 func openedByLookup(v *state.View, s *state.Subject, addr netip.Addr) bool {

@@ -108,7 +108,7 @@ func (r *Refresher) serve(ctx context.Context, req request) {
 		for _, name := range rules.BlockedNames() {
 			r.addName(req.uid, denyUnasked, name)
 		}
-	case req.purpose == keepLease && s.Book.Lookup(rules, req.Name, time.Now()).Allowed, req.purpose != keepLease && rules.Blocks(req.Name):
+	case req.purpose == keepLease && s.Book.Lookup(rules, req.Name, time.Now()).Allowed, req.purpose != keepLease && rules.DeniesAddressesOf(req.Name):
 		r.lookUp(ctx, v.Public(s), req)
 	}
 }

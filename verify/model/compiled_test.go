@@ -59,10 +59,10 @@ func compiledLease(e policy.Evaluator, b book, addr netip.Addr) (held policy.Lea
 		if !c.live() || c.addr != addr {
 			continue
 		}
-		name := e.Chain(policy.Name(c.name), asNames(c.via))
-		held = held.Join(e.Earns(name, addr))
+		name := e.LookupViaCNAMEs(policy.Name(c.name), asNames(c.via))
+		held = held.Join(e.LeaseFor(name, addr))
 		name.HTTPOnly = false // a name with HTTP rules is listed too
-		if earned := e.Earns(name, addr); earned.Always || earned.Open || len(earned.Ports) > 0 {
+		if earned := e.LeaseFor(name, addr); earned.Always || earned.Open || len(earned.Ports) > 0 {
 			names = append(names, policy.Name(c.name))
 		}
 	}
@@ -123,10 +123,10 @@ func checkCompiled(r reference, b book, flows []flow) error {
 	e := compile(r)
 	for _, name := range hostNames {
 		via, _ := r.zone.resolve(name, false)
-		if got, want := e.Chain(policy.Name(name), asNames(via)), r.through(r.question(name), via); got.Allowed != want.allowed {
+		if got, want := e.LookupViaCNAMEs(policy.Name(name), asNames(via)), r.through(r.question(name), via); got.Allowed != want.allowed {
 			return fmt.Errorf("%s via %v: the evaluator says %s, want %+v", name, via, got, want)
 		}
-		if got := e.Blocks(policy.Name(name)); got != slices.Contains(r.blockedNames(), name) {
+		if got := e.DeniesAddressesOf(policy.Name(name)); got != slices.Contains(r.blockedNames(), name) {
 			return fmt.Errorf("%s: the evaluator says that its addresses are closed: %t", name, got)
 		}
 	}

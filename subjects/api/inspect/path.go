@@ -130,7 +130,7 @@ func (q *explainer) lease(addr netip.Addr) leaseState {
 	// An alias's leases belong to the name that was first asked.
 	if q.Name != "" && (q.lookup.Reason != policy.ReasonAlias || !named) {
 		s.name, s.cause = q.Name, q.lookup.Verdict
-		earned = q.rules.Earns(s.cause, addr)
+		earned = q.rules.LeaseFor(s.cause, addr)
 	}
 	s.Lease = s.held.Join(earned)
 	throughAnother := !q.opens(earned) && q.opens(s.held) || s.held.Blocked || s.held.Always && !earned.Always
@@ -146,7 +146,7 @@ func (q *explainer) opens(lease policy.Lease) bool {
 
 // isInternal reports whether addr is internal and outside leasable.cidrs, so that no name opens it.
 func (q *explainer) isInternal(addr netip.Addr) bool {
-	return !q.rules.Earns(policy.Verdict{Allowed: true, Reason: policy.ReasonAllowAlways}, addr).Always
+	return !q.rules.LeaseFor(policy.Verdict{Allowed: true, Reason: policy.ReasonAllowAlways}, addr).Always
 }
 
 func (q *explainer) leaseLayer(addr netip.Addr, s leaseState) Layer {
@@ -202,7 +202,7 @@ func (q *explainer) throughProxy(addr netip.Addr, lease policy.Lease) (policy.Ve
 	nameless := q.rules.Connection(to, "", lease).Verdict
 	if q.Name == "" {
 		detail := "with no SNI or Host, judged by its address"
-		if policy.WebPort(q.Port) && !q.rules.JudgesByAddress() {
+		if policy.IsWebPort(q.Port) && !q.rules.JudgesByAddress() {
 			detail += "; no lease counts on this port, except for SSH"
 		}
 		return nameless, q.layer(LayerProxy, nameless, detail)
@@ -226,7 +226,7 @@ func (q *explainer) throughProxy(addr netip.Addr, lease policy.Lease) (policy.Ve
 		return named, q.layer(LayerProxy, named, "no credential is bound to the host, so the address and its lease decide")
 	case named.Allowed && route.Read && q.rules.Vault != nil && q.rules.Vault.Binds(q.TLS, name):
 		return named, q.layer(LayerProxy, named, "a credential is bound to the host, so the proxy reads its requests")
-	case !named.Allowed && nameless.Allowed && !policy.WebPort(q.Port):
+	case !named.Allowed && nameless.Allowed && !policy.IsWebPort(q.Port):
 		return nameless, q.layer(LayerProxy, nameless, "only if the client sends no SNI or Host; with this one it is "+named.String())
 	case route.ByName:
 		return named, q.layer(LayerProxy, named, "by its SNI or Host, which the proxy resolves itself")

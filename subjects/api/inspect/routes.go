@@ -91,7 +91,7 @@ func (p Parts) list(*http.Request) (SubjectList, error) {
 
 func (p Parts) summary(d subjects.Description, leaseCount int) Subject {
 	return Subject{
-		UID: d.UID, Name: d.Name, Namespace: d.Namespace, State: d.State, Address: d.Addr, Device: d.Port, Revision: d.Revision,
+		UID: d.UID, Name: d.Name, Namespace: d.Namespace, State: d.State, Address: d.Addr, Device: d.HostVeth, Revision: d.Revision,
 		Sealed: d.Sealed, Degraded: d.Degraded, Proxied: d.Proxied, LeaseCount: leaseCount, Counters: p.Events.Counters(d.UID),
 	}
 }

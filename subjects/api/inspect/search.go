@@ -31,7 +31,7 @@ func (q *explainer) try(ctx context.Context, name policy.Name) attempt {
 		a.addrs = append(a.addrs, answer.Addr.Unmap())
 	}
 	a.via = found.Via()
-	a.lookup.Verdict = q.rules.Through(a.lookup.Verdict, a.via)
+	a.lookup.Verdict = q.rules.CheckCNAMEs(a.lookup.Verdict, a.via)
 	return a
 }
 
