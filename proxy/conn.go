@@ -50,6 +50,7 @@ type conn struct {
 	mu       sync.Mutex
 	ended    bool
 	origins  map[*conn]struct{}
+	upgrade  *policy.Request // the last request that asked to switch protocols
 	tuners   []*tuner
 	upstream *socket
 	relay    policy.Relay   // what admit last allowed

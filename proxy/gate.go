@@ -6,6 +6,7 @@ import (
 	"maps"
 	"net"
 	"slices"
+	"strings"
 	"time"
 
 	"fastlet-egress/internal/budget"
@@ -171,6 +172,13 @@ func requestRefusal(err error) error {
 	return intercept.Busy(r.cause)
 }
 
+func (g gate) NoteUpgrade(request policy.Request) {
+	request.Path = strings.Clone(request.Path) // or it would keep the whole request line
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.upgrade = &request
+}
+
 func (g gate) Vault() *credentials.Vault {
 	subject, active := g.subject()
 	if !active {
@@ -197,6 +205,7 @@ func (g gate) Record(event events.Event) {
 
 // belongsToName reports whether the upstream is an address of the relay's name. If the name does
 // not exist in DNS, an address will do that the policy lists alone, as its author has then chosen it.
+// That needs a binding for exactly this name, because under a wildcard the sandbox can invent one.
 func (c *conn) belongsToName() bool {
 	relay := c.relay
 	subject, active := c.subject()
@@ -213,5 +222,5 @@ func (c *conn) belongsToName() bool {
 	}
 	ctx, cancel := context.WithDeadline(resolver.WithSubject(c.ctx, c.uid), deadline)
 	defer cancel()
-	return subject.Rules.ListsAlone(peerOf(relay)) && c.server.resolver.IsNXDomain(ctx, relay.Name)
+	return subject.Rules.ListsAlone(peerOf(relay)) && c.server.subjects.Vault(subject).NamesHost(relay.Name) && c.server.resolver.IsNXDomain(ctx, relay.Name)
 }

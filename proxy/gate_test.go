@@ -49,7 +49,7 @@ func TestAnOriginMustProveItsNameToGetASecret(t *testing.T) {
 func TestWhoGetsASecretOverPlainHTTP(t *testing.T) {
 	w := newWeb(t, intercept.Config{})
 	w.setPolicy(`{"egress":[{"action":"allow","target":"*.test"},{"action":"allow","target":"192.0.2.0/25"},{"action":"allow","target":"192.0.2.9"}]}`)
-	w.setVault(secret, bearer, "api.test", "unlisted.test", "empty.test")
+	w.setVault(secret, bearer, "api.test", "unlisted.test", "empty.test", "*.wild.test")
 	w.publish("empty.test")
 	for _, c := range []struct {
 		host, to string
@@ -62,6 +62,7 @@ func TestWhoGetsASecretOverPlainHTTP(t *testing.T) {
 		{"unlisted.test", "192.0.2.9:80", true},
 		{"unlisted.test", "192.0.2.8:80", false},
 		{"empty.test", "192.0.2.9:80", false},
+		{"invented.wild.test", "192.0.2.9:80", false},
 	} {
 		w.open(c.host, c.to).send(request(c.host))
 		w.acceptPlain().expect(get("/", c.host, map[bool]string{true: injected}[c.gets]))
@@ -118,7 +119,7 @@ func TestHTTPRulesCannotBeEvaded(t *testing.T) {
 	w := newWeb(t, intercept.Config{}, shortSilence)
 	w.setPolicy(readOnly)
 	w.lease("192.0.2.1", "other.test")
-	client := w.open("api.test", apiHTTPS).send(get("/", "api.test", "X-HTTP-Method-Override: DELETE\r\nX_Method_Override: DELETE\r\n"))
+	client := w.open("api.test", apiHTTPS).send(get("/", "api.test", "X-HTTP-Method-Override: DELETE\r\nX_Method_Override: DELETE\r\nConnection: Content-Length\r\n"))
 	w.acceptTLS("api.test").expect(request("api.test")).send(ok)
 	client.expect(ok).send(remove).expectRefusal(http.StatusForbidden, "egress[0]")
 	client.send(get("/", "api.test", "Upgrade: websocket\r\n")).expectRefusal(http.StatusForbidden, "upgrade")
@@ -150,6 +151,23 @@ func TestAHostThatGainsAnHTTPRuleLosesItsUnreadRelays(t *testing.T) {
 	api.expectReset()
 	plain.expectReset()
 	talk(other, otherOrigin)
+}
+
+func TestAnUpgradedConnectionEndsWhenARuleForbidsTheUpgrade(t *testing.T) {
+	const upgrade, switched = "Upgrade: websocket\r\n", "HTTP/1.1 101 Switching Protocols\r\n\r\n"
+	w := newWeb(t, intercept.Config{})
+	w.setVault(secret, bearer, "api.test")
+	client := w.open("api.test", apiHTTPS).send(get("/", "api.test", upgrade))
+	w.acceptTLS("api.test").expect(get("/", "api.test", upgrade, injected)).send(switched)
+	client.expect(switched)
+	w.setPolicy(`{"egress":[{"action":"allow","target":"api.test","http":[{"upgrade":true}]}]}`)
+	if ended := w.server.ResetUnread(boxA); ended != 0 {
+		t.Fatal("a rule that allows the upgrade ended the connection")
+	}
+	w.setPolicy(readOnly)
+	if ended := w.server.ResetUnread(boxA); ended != 1 {
+		t.Fatalf("%d connections ended", ended)
+	}
 }
 
 func TestAVaultAloneNarrowsNothing(t *testing.T) {

@@ -148,3 +148,23 @@ func TestHTTP2AsGRPCUsesIt(t *testing.T) {
 		t.Errorf("got %q with %v: %v", rest, answer.Trailer, err)
 	}
 }
+
+func TestHTTP2RequestsThatCannotBeForwardedSafely(t *testing.T) {
+	answer := func(w http.ResponseWriter, r *http.Request) { _, _ = io.Copy(w, r.Body) }
+	forBothOrigins(t, answer, func(t *testing.T, _ *web, client *http.Transport) {
+		withTrailers := func(count int) *http.Request {
+			request := newRequest(t, http.MethodGet, "/", io.MultiReader(strings.NewReader("body")))
+			request.Trailer = http.Header{}
+			for n := range count {
+				request.Trailer.Set(fmt.Sprint("T", n), "x")
+			}
+			return request
+		}
+		if _, body, err := fetch(client, withTrailers(64)); err != nil || body != "body" {
+			t.Errorf("with 64 trailers: %q, %v", body, err)
+		}
+		if reply, _, err := fetch(client, withTrailers(65)); err == nil {
+			t.Errorf("with 65 trailers: %s", reply.Status)
+		}
+	})
+}

@@ -130,11 +130,21 @@ func (c *conn) rejudge() (ended bool) {
 }
 
 // resetIfUnread resets a relay that has passed unread, if an HTTP rule now needs its requests read.
+// It also resets a connection that has switched protocols, if such a rule would now refuse the switch.
 func (c *conn) resetIfUnread() (ended bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	subject, active := c.subject()
-	if c.ended || !active || !c.relay.Unread || !subject.Rules.MustRead(c.relay) {
+	if c.ended || !active {
+		return false
+	}
+	if c.upgrade != nil {
+		if verdict, governed := subject.Rules.Request(*c.upgrade); governed && !verdict.Allowed {
+			c.cutLocked(verdict.Verdict)
+			return true
+		}
+	}
+	if !c.relay.Unread || !subject.Rules.MustRead(c.relay) {
 		return false
 	}
 	c.cutLocked(c.judge(c.relay))

@@ -11,6 +11,7 @@ type matcher struct {
 	texts      []string // sorted, with no repeats and none empty
 	prefixOf   []int    // for each text, the index of the longest other text that it starts with, or -1
 	firstBytes [256]bool
+	longest    int
 }
 
 func newMatcher(texts []string) *matcher {
@@ -18,7 +19,7 @@ func newMatcher(texts []string) *matcher {
 	slices.Sort(texts)
 	m := &matcher{texts: slices.Clone(slices.Compact(texts))}
 	for i, text := range m.texts {
-		m.firstBytes[text[0]] = true
+		m.firstBytes[text[0]], m.longest = true, max(m.longest, len(text))
 		m.prefixOf = append(m.prefixOf, m.longestFrom(i-1, text))
 	}
 	return m

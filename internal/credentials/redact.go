@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
-	"io"
 	"net/http"
 	"slices"
 	"strings"
@@ -114,7 +113,7 @@ func (r Redactor) Header(header http.Header) {
 // Text returns a text with Redacted for each secret.
 func (r Redactor) Text(text string) string {
 	scan := scanner{secrets: r.secrets}
-	out, _ := scan.redact(nil, text, true)
+	out, _ := scan.redact(nil, text, 0, true)
 	return string(out)
 }
 
@@ -126,10 +125,10 @@ type scanner struct {
 	hidden  int // how many of the next bytes belong to a secret that has been found
 }
 
-// redact appends the redacted input to out. Unless the input is the last, it stops where
-// a secret may have begun, and returns the rest for the next call.
-func (s *scanner) redact(out []byte, input string, last bool) (_ []byte, rest string) {
-	for ; input != ""; input = input[1:] {
+// redact appends the redacted input to out, and returns at least its final keep bytes for the
+// next call. Unless the input is the last, it also stops where a secret may have begun.
+func (s *scanner) redact(out []byte, input string, keep int, last bool) (_ []byte, rest string) {
+	for ; len(input) > keep; input = input[1:] {
 		longest := 0
 		for _, secrets := range s.secrets {
 			length, partial := secrets.match(input)
@@ -148,36 +147,5 @@ func (s *scanner) redact(out []byte, input string, last bool) (_ []byte, rest st
 			out = append(out, input[0])
 		}
 	}
-	return out, ""
-}
-
-// Body redacts a body while it streams, so its length may change. It holds back only the
-// bytes that could be the start of a secret, and drops them if the body fails there.
-func (r Redactor) Body(body io.Reader) io.Reader {
-	return &redactingReader{body: body, scanner: scanner{secrets: r.secrets}}
-}
-
-type redactingReader struct {
-	body io.Reader
-	scanner
-	held  string
-	ready []byte
-	err   error
-}
-
-func (r *redactingReader) Read(buf []byte) (int, error) {
-	for len(r.ready) == 0 && r.err == nil && len(buf) > 0 {
-		var n int
-		n, r.err = r.body.Read(buf)
-		var rest string
-		r.ready, rest = r.redact(make([]byte, 0, n), r.held+string(buf[:n]), r.err == io.EOF) //nolint:errorlint // a wrapped EOF is a failure
-		r.held = strings.Clone(rest)
-	}
-	n := copy(buf, r.ready)
-	r.ready = r.ready[n:]
-	if len(r.ready) > 0 {
-		return n, nil
-	}
-	r.ready = nil // an idle stream keeps no buffer
-	return n, r.err
+	return out, input
 }

@@ -143,16 +143,13 @@ func TestHeadersAreRedacted(t *testing.T) {
 	}
 }
 
-func TestABodyIsHeldOnlyWhereASecretMayHaveBegun(t *testing.T) {
+func TestABodyNeverShowsTheStartOfASecret(t *testing.T) {
 	redactor := vaultOf(t, bindingOf("a", onAPI, bearer)).Redactor()
 	pieces := func(last io.Reader) io.Reader {
 		return redactor.Body(io.MultiReader(strings.NewReader("data: 1\n\n"), strings.NewReader("x s3c"), strings.NewReader("ret y s3cre"), last))
 	}
-	body, buf := pieces(strings.NewReader("")), make([]byte, 100)
-	for _, want := range []string{"data: 1\n\n", "x ", "[REDACTED] y ", "s3cre"} {
-		n, _ := body.Read(buf)
-		same(t, string(buf[:n]), want)
-	}
+	whole, _ := io.ReadAll(pieces(strings.NewReader("")))
+	same(t, string(whole), "data: 1\n\nx [REDACTED] y s3cre")
 	got, err := io.ReadAll(pieces(iotest.ErrReader(io.ErrUnexpectedEOF)))
 	if string(got) != "data: 1\n\nx [REDACTED] y " || !errors.Is(err, io.ErrUnexpectedEOF) {
 		t.Errorf("a body that was cut gave %q, %v", got, err)

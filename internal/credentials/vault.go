@@ -200,6 +200,11 @@ func (v *Vault) Binds(tls bool, host policy.Name) bool {
 	return v != nil && slices.ContainsFunc(v.bindings, func(b *binding) bool { return b.hasScheme(tls) && b.matchHost(host) != noHost })
 }
 
+// NamesHost reports whether a binding lists a host itself, and not only a wildcard that covers it.
+func (v *Vault) NamesHost(host policy.Name) bool {
+	return v != nil && slices.ContainsFunc(v.bindings, func(b *binding) bool { return b.matchHost(host) == exactly })
+}
+
 // CheckPolicy returns an error unless the rules allow every bound host and none is
 // on the pass-through list. A host that only the default allows gets a warning.
 func (v *Vault) CheckPolicy(rules policy.Evaluator) (warnings []string, err error) {

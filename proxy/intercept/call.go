@@ -95,13 +95,18 @@ func (c *call) judge() error {
 	path, _, _ := strings.Cut(pathAndQuery, "?")
 	c.upgrade = c.header["Upgrade"] != nil
 	port := c.to.Relay.Destination.Port()
-	verdict, governed := c.to.Rules.Request(policy.Request{Host: c.to.Relay.Name, Port: port, Method: c.method, Path: path, Upgrade: c.upgrade})
+	judged := policy.Request{Host: c.to.Relay.Name, Port: port, Method: c.method, Path: path, Upgrade: c.upgrade}
+	verdict, governed := c.to.Rules.Request(judged)
 	if governed {
 		if !verdict.Allowed {
 			return &Refusal{status: http.StatusForbidden, text: DenialText(verdict.Verdict) + ": " + verdict.Cause.Error(), rule: verdict.Rule()}
 		}
 		c.notable, c.event.Rule = true, verdict.Rule()
 		removeOverrides(c.header)
+		removeNamedHopByHop(c.header)
+	}
+	if c.upgrade {
+		c.gate.NoteUpgrade(judged)
 	}
 
 	// Over TLS, the origin proves only the name that the client wrote.
@@ -121,7 +126,10 @@ func (c *call) judge() error {
 	if !c.to.Rules.Name(host).Allowed {
 		return nil // only its address is allowed
 	}
-	c.prefix = strings.TrimSuffix(c.target, pathAndQuery)
+	if authority, _, _ := splitTarget(c.target); authority != "" {
+		scheme, _, _ := strings.Cut(c.target, "://")
+		c.prefix = scheme + "://" + authority
+	}
 	c.match, err = vault.Match(c.credentialRequest(pathAndQuery))
 	return vaultRefusal(err)
 }
@@ -157,6 +165,14 @@ func hostOf(authority string) string {
 		return host
 	}
 	return strings.Trim(authority, "[]")
+}
+
+// removeNamedHopByHop keeps a proxy in front of the origin from removing the fields that
+// Connection names. Without its length a body would become a request, and a credential could be stripped.
+func removeNamedHopByHop(header http.Header) {
+	removeTokens(header, "Connection", func(token string) bool {
+		return !slices.Contains([]string{"", "close", "keep-alive", "upgrade", "te"}, token)
+	})
 }
 
 func removeOverrides(header http.Header) {
@@ -209,10 +225,7 @@ func (c *call) inject() (rewritten bool, err error) {
 		return false, nil
 	}
 	c.event.Bindings = c.match.Bindings()
-	// A proxy in front of the origin would remove whatever Connection names.
-	removeTokens(c.header, "Connection", func(token string) bool {
-		return !slices.Contains([]string{"", "close", "keep-alive", "upgrade", "te"}, token)
-	})
+	removeNamedHopByHop(c.header)
 	needsBody := c.needsBody()
 	_, pathAndQuery, _ := splitTarget(c.target) // judge has checked it
 	r := c.credentialRequest(pathAndQuery)

@@ -75,6 +75,9 @@ func (h *http1) serve() error {
 				return err
 			}
 		}
+		if readErr == nil {
+			readErr = skipBlankLines(h.in)
+		}
 		if errors.Is(readErr, os.ErrDeadlineExceeded) && idle+idleOriginLimit < h.timeouts.idle {
 			idle, last = idle+idleOriginLimit, nil
 			h.closeOrigin()

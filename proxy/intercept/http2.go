@@ -95,6 +95,16 @@ func (h *http2) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	c := h.newCall()
 	defer c.release()
 	c.request = request{method: r.Method, target: r.RequestURI, authority: r.Host, header: r.Header, body: r.Body, length: r.ContentLength}
+	// net/http keeps the request until the reply has been sent, which may be after its charge has ended.
+	c.header = maps.Clone(r.Header)
+	clear(r.Header)
+	control := http.NewResponseController(w)
+	defer func() { _ = control.SetWriteDeadline(time.Now().Add(h.timeouts.body)) }() // HTTP/2 supports it
+	if err := h.openStream(c, r); err != nil {
+		c.recordRefusal(originFailed(err))
+		panic(http.ErrAbortHandler) // a reply could be left waiting for the client, with nothing charged for it
+	}
+	defer h.closeStream()
 	err := h.forward(c, w, r)
 	if err == nil {
 		return
@@ -110,17 +120,12 @@ func (h *http2) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Connection", "close") // net/http turns this into a GOAWAY
 	}
 	http.Error(w, refusal.text, refusal.status)
+	_ = control.SetWriteDeadline(time.Now().Add(h.timeouts.body))
+	_ = control.Flush() // here, so that the request stays charged while a client that does not read holds it up
 }
 
 // forward returns an error only while the client can still be given a reply.
 func (h *http2) forward(c *call, w http.ResponseWriter, r *http.Request) error {
-	if err := c.start(); err != nil {
-		return err
-	}
-	if err := h.openStream(c); err != nil {
-		return err
-	}
-	defer h.closeStream()
 	if err := c.judge(); err != nil {
 		return err
 	}
@@ -130,6 +135,9 @@ func (h *http2) forward(c *call, w http.ResponseWriter, r *http.Request) error {
 	}
 	if _, err := c.inject(); err != nil {
 		return err
+	}
+	if path, _, _ := strings.Cut(c.target, "?"); strings.HasPrefix(path, "//") && rawURL("", path).EscapedPath() != path {
+		return Malformed(errors.New("a path that starts with // must have its special characters escaped"))
 	}
 	_ = control.SetReadDeadline(time.Time{})
 	answer, err := h.roundTrip(c, w, r)
@@ -155,10 +163,17 @@ func (h *http2) forward(c *call, w http.ResponseWriter, r *http.Request) error {
 }
 
 // openStream charges for what the stream's windows let either side send ahead.
-func (h *http2) openStream(c *call) error {
+func (h *http2) openStream(c *call, r *http.Request) error {
+	if len(r.Trailer) > maxDeclaredTrailers {
+		return Malformed(errHeadTooLarge)
+	}
+	if err := c.start(); err != nil {
+		return err
+	}
+	const perField = 64
 	var size int
 	for name, values := range c.header {
-		size += len(name)
+		size += perField + len(name)
 		for _, value := range values {
 			size += len(value)
 		}
@@ -221,6 +236,10 @@ func (h *http2) roundTrip(c *call, w http.ResponseWriter, r *http.Request) (*htt
 	out := &http.Request{
 		Method: c.method, URL: rawURL(string(h.serverName), c.target), Host: c.authority,
 		Header: c.header, ContentLength: c.length, Trailer: r.Trailer,
+	}
+	if c.length < 0 {
+		// Otherwise the transport probes the body on another goroutine, whose end fills Trailer while the transport reads that map.
+		out.TransferEncoding = []string{"chunked"}
 	}
 	if c.length != 0 {
 		// Closing must interrupt a read, or a reply that ends first would wait for the client.
@@ -297,9 +316,9 @@ func writeReply(c *call, w http.ResponseWriter, answer *http.Response, hasBody b
 		answer.Header.Add("Trailer", name)
 	}
 	writeHeader(c, w, answer.StatusCode, answer.Header)
-	// A reply with no body must end with its HEADERS frame, which is how gRPC reports an error.
+	// gRPC reports an error in a reply that ends with its HEADERS frame, so that one is left to net/http.
 	flush := http.NewResponseController(w).Flush
-	if hasBody {
+	if hasBody || answer.Header["Grpc-Status"] == nil {
 		if err := flush(); err != nil {
 			return writeError{err}
 		}

@@ -70,6 +70,9 @@ type Gate interface {
 	// Dial connects to an address that the rules allow for the target.
 	Dial(Target) (Origin, error)
 
+	// NoteUpgrade remembers a request after which the connection may pass unread, so that a new HTTP rule can end it.
+	NoteUpgrade(policy.Request)
+
 	// Vault returns the subject's vault as it is now, or nil.
 	Vault() *credentials.Vault
 

@@ -33,11 +33,24 @@ type message struct {
 	trailers func() head // call it once body has ended
 }
 
+// maxDeclaredTrailers bounds the names in a request's Trailer field, each of which becomes a map entry.
+const maxDeclaredTrailers = 64
+
+// skipBlankLines waits for the first byte of a request. Some clients send a blank line after a body.
+func skipBlankLines(in input) error {
+	for {
+		next, err := in.Peek(1)
+		if err != nil || next[0] != '\r' && next[0] != '\n' {
+			return err
+		}
+		_, _ = in.Discard(1)
+	}
+}
+
 // readRequest refuses whatever two servers could read as different requests.
 func readRequest(in input, charge func() error) (r request, m message, err error) {
-	// Some clients send a blank line after a body.
-	for next, _ := in.Peek(1); string(next) == "\r" || string(next) == "\n"; next, _ = in.Peek(1) {
-		_, _ = in.Discard(1)
+	if err := skipBlankLines(in); err != nil {
+		return r, m, err
 	}
 	var read *http.Request
 	m.names, err = in.readHead(charge, func(from *bufio.Reader) (err error) {
@@ -46,6 +59,9 @@ func readRequest(in input, charge func() error) (r request, m message, err error
 	})
 	if err != nil {
 		return r, m, err
+	}
+	if len(read.Trailer) > maxDeclaredTrailers {
+		return r, m, errHeadTooLarge
 	}
 	m.header, m.version, m.closes, m.body, m.length = read.Header, read.Proto, read.Close, read.Body, read.ContentLength
 	m.trailers = func() head { return trailersOf(read.Trailer) }
