@@ -98,7 +98,7 @@ test-clients: ## Run pip, npm, go, apt, git, psql, gRPC and Chromium under polic
 
 soak: ## Run the model, endurance and noisy-neighbour tests at full length
 	@verify/need-tools.sh $(TEST_TOOLS)
-	SOAK=1 go test -count=1 -timeout 60m $(TESTFLAGS) ./verify/model/... ./verify/endurance/...
+	SOAK=1 go test -count=1 -timeout 60m $(TESTFLAGS) ./verify/model/... ./verify/vault/... ./verify/endurance/...
 	SOAK=1 CGO_ENABLED=0 go test -count=1 -timeout 60m -tags memory -run TestNoisyNeighbours $(TESTFLAGS) ./verify/memory
 
 bench: ## Measure the daemon beside references (BENCHFLAGS=-h lists options)

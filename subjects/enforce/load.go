@@ -7,12 +7,15 @@ import (
 )
 
 const (
-	// loadHalfLife is how fast the writer forgets the time that it spent on a user. A
-	// heavy user that is kept waiting thus turns light, and is never starved.
-	loadHalfLife = 250 * time.Millisecond
+	// loadHalfLife is how fast the writer forgets the time that it spent on a user. It is far
+	// longer than a turn of all busy users, or each would look quiet by the time its turn came.
+	loadHalfLife = 10 * time.Second
 
-	// lightLoad is about a twentieth of the writer's time.
-	lightLoad = 20 * time.Millisecond
+	// roundTime is about how long jobs that share a transaction may take together.
+	roundTime = 20 * time.Millisecond
+
+	// operatorWeight gives reloads, which concern every subject, the time of this many subjects.
+	operatorWeight = 16
 )
 
 // user is who a job's time is counted against. A subject's leases count apart from
@@ -26,15 +29,16 @@ func (j *job) user() user { return user{j.uid, j.operation == opLease} }
 
 // load is the writer's time that a user had taken lately, as of an instant.
 type load struct {
-	spent time.Duration
-	asOf  time.Time
+	spent   time.Duration
+	asOf    time.Time
+	lastJob time.Duration // the guess for its next one
 }
 
 func (l load) at(now time.Time) time.Duration {
 	return time.Duration(float64(l.spent) * math.Exp2(-float64(now.Sub(l.asOf))/float64(loadHalfLife)))
 }
 
-// charge counts the writer's time against a job's user.
+// charge counts the time of a job's plan and commit against its user.
 func (q *queue) charge(j *job, spent time.Duration) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -43,5 +47,8 @@ func (q *queue) charge(j *job, spent time.Duration) {
 		maps.DeleteFunc(q.loads, func(_ user, l load) bool { return l.at(now) < time.Millisecond })
 		q.loadsPruned = now
 	}
-	q.loads[j.user()] = load{q.loads[j.user()].at(now) + spent, now}
+	if j.uid == "" {
+		spent /= operatorWeight
+	}
+	q.loads[j.user()] = load{q.loads[j.user()].at(now) + spent, now, spent}
 }

@@ -25,6 +25,8 @@ type job struct {
 	// The tables are then rebuilt until they match.
 	closes bool
 
+	rank time.Duration // only nextRound uses it
+
 	done chan struct{} // closed once err is set
 	err  error
 }
@@ -84,30 +86,27 @@ func (q *queue) do(jobs ...*job) (err error) {
 	return err
 }
 
-// nextRound takes the jobs for one transaction. Light users' jobs go first, in the
-// order in which they came, and share a transaction if they concern different subjects.
-// A heavy user's job runs alone, and only when no lighter one waits. So a quiet
-// sandbox waits for at most one heavy job, however many sandboxes are noisy.
+// nextRound takes the jobs for one transaction. Jobs that close go first, and then those whose users
+// have lately had the least of the writer's time. They share a transaction while they concern different
+// subjects and are expected to be quick. So a quiet sandbox waits for about one large job, however many are noisy.
 func (q *queue) nextRound() (round []*job) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if len(q.jobs) == 0 {
-		return nil
-	}
 	now := time.Now()
-	excess := func(j *job) time.Duration {
+	for _, j := range q.jobs {
+		j.rank = q.loads[j.user()].at(now)
 		if j.closes {
-			return 0
+			j.rank = -1
 		}
-		return max(q.loads[j.user()].at(now)-lightLoad, 0)
 	}
-	first := slices.MinFunc(q.jobs, func(a, b *job) int { return cmp.Compare(excess(a), excess(b)) })
-	shared := first.uid != "" && excess(first) == 0
-	taken := map[string]bool{"": true}
+	slices.SortStableFunc(q.jobs, func(a, b *job) int { return cmp.Compare(a.rank, b.rank) })
+	taken := map[string]bool{}
+	var expected time.Duration
 	q.jobs = slices.DeleteFunc(q.jobs, func(j *job) bool {
-		take := j == first || shared && !taken[j.uid] && excess(j) == 0
+		guess := q.loads[j.user()].lastJob
+		take := len(round) == 0 || j.uid != "" && !taken[""] && !taken[j.uid] && expected+guess <= roundTime
 		if take {
-			round, taken[j.uid] = append(round, j), true
+			round, taken[j.uid], expected = append(round, j), true, expected+guess
 		}
 		return take
 	})

@@ -22,9 +22,17 @@ func TestQuietSubjectsGoAheadOfNoisyOnes(t *testing.T) {
 			}
 		}
 
+		// A noisy subject that has waited for its turn is still noisy. One that has stopped is forgiven in time.
+		q.charge(quiet, 5*time.Millisecond)
+		time.Sleep(5 * time.Second)
 		q.push(noisiest, quiet)
-		time.Sleep(6 * loadHalfLife)
-		if got := q.nextRound(); !slices.Equal(got, []*job{noisiest, quiet}) {
+		if got := q.nextRound(); !slices.Equal(got, []*job{quiet}) {
+			t.Errorf("after 5 s the round is %v", got)
+		}
+		time.Sleep(10 * loadHalfLife)
+		q.charge(quiet, 5*time.Millisecond)
+		q.push(quiet)
+		if got := q.nextRound(); got[0] != noisiest {
 			t.Errorf("a noisy subject that has waited is still held back: %v", got)
 		}
 	})

@@ -75,6 +75,7 @@ func (w *writer) run(ctx context.Context) {
 type plannedJob struct {
 	*job
 	step
+	planTime time.Duration
 }
 
 // commitRound runs jobs as one transaction. If that fails, each job is tried
@@ -121,17 +122,19 @@ func (w *writer) plan(jobs ...*job) (planned []plannedJob) {
 	for _, j := range jobs {
 		start := time.Now()
 		s, err := j.plan(w.current.Load())
-		w.queue.charge(j, time.Since(start))
 		if err != nil {
+			w.queue.charge(j, time.Since(start))
 			j.finish(err)
 		} else {
-			planned = append(planned, plannedJob{j, s})
+			planned = append(planned, plannedJob{j, s, time.Since(start)})
 		}
 	}
 	return planned
 }
 
 func (w *writer) send(planned []plannedJob) error {
+	var spent time.Duration
+	defer func() { w.charge(planned, spent) }()
 	var changes []nft.Change
 	for _, p := range planned {
 		if !p.change.Empty() {
@@ -147,7 +150,8 @@ func (w *writer) send(planned []plannedJob) error {
 	}
 	start := time.Now()
 	err := w.table.Commit(changes...)
-	w.chargeCommit(planned, time.Since(start))
+	spent = time.Since(start)
+	w.metrics.commitSeconds.Observe(spent.Seconds())
 	switch {
 	case err == nil:
 		w.metrics.commits.Inc()
@@ -164,9 +168,8 @@ func (w *writer) send(planned []plannedJob) error {
 	return err
 }
 
-// chargeCommit divides a transaction's time between its jobs, by the size of their changes.
-func (w *writer) chargeCommit(planned []plannedJob, spent time.Duration) {
-	w.metrics.commitSeconds.Observe(spent.Seconds())
+// charge divides a transaction's time between its jobs, by the size of their changes.
+func (w *writer) charge(planned []plannedJob, spent time.Duration) {
 	size := func(p plannedJob) int {
 		size := 1 + len(p.change.Grant) + len(p.change.Revoke)
 		for _, s := range p.change.Put {
@@ -181,7 +184,7 @@ func (w *writer) chargeCommit(planned []plannedJob, spent time.Duration) {
 		total += size(p)
 	}
 	for _, p := range planned {
-		w.queue.charge(p.job, spent*time.Duration(size(p))/time.Duration(total))
+		w.queue.charge(p.job, p.planTime+spent*time.Duration(size(p))/time.Duration(total))
 	}
 }
 
