@@ -44,12 +44,14 @@ const (
 // shares gives each use, in percent of the usable memory, the part that is kept
 // for it alone and the most that it may take. What is kept lets an operator edit
 // the rules while sandboxes are busy, and lets sandboxes work beside a large feed.
-var shares = map[Use]struct{ kept, most Bytes }{
+// The spare part stays free for a use however much it holds, so that other uses
+// cannot take the reserve of its quotas.
+var shares = map[Use]struct{ kept, spare, most Bytes }{
 	Rules:    {kept: 10, most: 75},
 	Policies: {kept: 3, most: 35},
-	Leases:   {kept: 4, most: 35},
-	Lookups:  {kept: 3, most: 15},
-	Relays:   {kept: 4, most: 45},
+	Leases:   {kept: 4, spare: 1, most: 35},
+	Lookups:  {kept: 3, spare: 1, most: 15},
+	Relays:   {kept: 4, spare: 2, most: 45},
 	Events:   {kept: 1, most: 8},
 	Requests: {kept: 0, most: 15},
 }
@@ -75,7 +77,7 @@ type Budget struct {
 
 	// mu guards the fields below and each account's held. No other lock is taken while it is held.
 	mu          sync.Mutex
-	committed   Bytes // by all accounts, each counting at least what is kept for it
+	committed   Bytes // the claims of all accounts
 	kernel      Bytes // held by all accounts
 	kernelKnown Bytes // what the last call of setHeapLimit allowed for
 }
@@ -84,9 +86,10 @@ type Budget struct {
 func New(limit Bytes, setHeapLimit func(Bytes)) *Budget {
 	b := &Budget{limit: limit, usable: Usable(limit), accounts: map[Use]*Account{}, setHeapLimit: setHeapLimit}
 	for use, share := range shares {
-		account := &Account{budget: b, use: use, kept: b.usable / 100 * share.kept, most: b.usable / 100 * share.most}
+		percent := b.usable / 100
+		account := &Account{budget: b, use: use, kept: percent * share.kept, spare: percent * share.spare, most: percent * share.most}
 		b.accounts[use] = account
-		b.committed += account.kept
+		b.committed += account.claim()
 	}
 	b.tellCollector()
 	return b
@@ -120,9 +123,9 @@ func (b *Budget) tellCollector() {
 
 // Account is the memory that one use holds. A nil account has no limit.
 type Account struct {
-	budget     *Budget
-	use        Use
-	kept, most Bytes
+	budget            *Budget
+	use               Use
+	kept, spare, most Bytes
 
 	held     Bytes
 	refusals atomic.Uint64
@@ -201,15 +204,18 @@ func (a *Account) Held() Bytes {
 }
 
 func (a *Account) left() Bytes {
-	uncommitted := max(a.budget.usable-a.budget.committed, 0)
-	return max(min(a.most-a.held, uncommitted+max(a.kept-a.held, 0)), 0)
+	claimedByOthers := a.budget.committed - a.claim()
+	return max(min(a.most, max(a.budget.usable-claimedByOthers, a.kept))-a.held, 0)
 }
+
+// claim is what the other accounts have to leave to this one.
+func (a *Account) claim() Bytes { return max(a.held+a.spare, a.kept) }
 
 func (a *Account) add(cost Cost) {
 	b := a.budget
-	b.committed -= max(a.held, a.kept)
+	b.committed -= a.claim()
 	a.held += cost.Total()
-	b.committed += max(a.held, a.kept)
+	b.committed += a.claim()
 	b.kernel += cost.Kernel
 	b.tellCollector()
 }

@@ -130,3 +130,19 @@ func TestMemoryQuotaKeepsOneChargeForEachSubject(t *testing.T) {
 		t.Errorf("%s are still held, and the heap's limit is %s", account.Held(), heapLimit)
 	}
 }
+
+func TestNeitherOtherQuotasNorOtherUsesTakeTheReserve(t *testing.T) {
+	b := New(256*MiB, nil)
+	newQuota := func() *Quota {
+		return NewQuota(Limits{Minimum: 2, Guaranteed: 1 << 20, Account: b.Account(Relays), UnitCost: Cost{Heap: 256 * KiB}})
+	}
+	for range 4 {
+		_, _ = takeAll(newQuota(), "noisy")
+	}
+	for _, use := range []Use{Rules, Policies} {
+		b.Account(use).Force(Cost{Heap: b.Account(use).Left()})
+	}
+	if got, err := takeAll(newQuota(), "late"); got < 2 {
+		t.Errorf("a subject that came late got %d, and then %v", got, err)
+	}
+}

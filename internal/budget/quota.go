@@ -78,7 +78,18 @@ func (q *Quota) Room(uid string) int {
 func (q *Quota) room(uid string, total int) int {
 	most := cmp.Or(q.limits.Max, math.MaxInt)
 	within := func(forSubject, forAll int) int { return min(min(forSubject, most)-q.held[uid], forAll-q.inUse) }
-	return max(0, within(max(q.limits.Minimum, 1), total), within(q.limits.Guaranteed, total-total/reserveDivisor), within(most, total/2))
+	unreserved := min(total-total/reserveDivisor, q.affordableBesideReserve())
+	return max(0, within(max(q.limits.Minimum, 1), total), within(q.limits.Guaranteed, unreserved), within(most, min(total/2, unreserved)))
+}
+
+// affordableBesideReserve leaves an eighth of the whole account, which other quotas may share.
+func (q *Quota) affordableBesideReserve() int {
+	account, unit := q.limits.Account, q.limits.UnitCost.Total()
+	if account == nil || unit == 0 {
+		return math.MaxInt
+	}
+	left := account.Left()
+	return q.inUse + int((left-(account.Held()+left)/reserveDivisor)/unit)
 }
 
 // Force counts units that a subject has already, whatever the limits say.
