@@ -121,6 +121,9 @@ func (d *daemon) bindHTTP() (err error) {
 	if d.api, err = api.Listen(d.HTTPAddr, d.memory.Account(budget.Requests), d.log); err != nil {
 		return fmt.Errorf("%sHTTP_ADDR: %w", envPrefix, err)
 	}
+	if d.Scope == nft.ScopeSidecar && d.Token != "" {
+		d.api.ExpectStrangers()
+	}
 	if d.MetricsAddr == "" {
 		return nil
 	}

@@ -42,6 +42,8 @@ type connections struct {
 	account *budget.Account
 	limit   int
 	open    atomic.Int64
+
+	strangers *strangers
 }
 
 func newConnections(account *budget.Account, most int) *connections {
@@ -64,12 +66,14 @@ func (c *connections) listen(address string) (net.Listener, error) {
 	return netutil.LimitListener(listener, c.limit), nil
 }
 
-func (c *connections) track(_ net.Conn, state http.ConnState) {
+func (c *connections) track(conn net.Conn, state http.ConnState) {
 	if state == http.StateNew {
 		c.open.Add(1)
+		c.strangers.add(conn)
 		c.account.Force(connectionCost)
 	} else if state == http.StateClosed {
 		c.open.Add(-1)
+		c.strangers.remove(conn)
 		c.account.Release(connectionCost)
 	}
 }

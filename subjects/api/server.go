@@ -55,6 +55,11 @@ func listen(address string, connections *connections, log *zap.Logger) (*Server,
 	return &Server{listener: listener, connections: connections, log: log, opened: make(chan struct{})}, nil
 }
 
+// ExpectStrangers keeps half of the connections for callers that have the token. Call it before Serve.
+func (s *Server) ExpectStrangers() {
+	s.connections.strangers = &strangers{limit: s.connections.limit / 2}
+}
+
 // Port is the port that the server is bound to.
 func (s *Server) Port() uint16 { return s.listener.Addr().(*net.TCPAddr).AddrPort().Port() }
 
@@ -90,7 +95,8 @@ func (s *Server) Serve(ctx context.Context) error {
 	server := &http.Server{
 		Handler: handler(s.route), ErrorLog: errorLog, MaxHeaderBytes: maxHeaderSize,
 		ReadHeaderTimeout: headerTimeout, ReadTimeout: readTimeout, WriteTimeout: writeTimeout, IdleTimeout: idleTimeout,
-		ConnState: s.connections.track, BaseContext: func(net.Listener) context.Context { return ctx },
+		ConnState: s.connections.track, ConnContext: s.connections.strangers.connContext,
+		BaseContext: func(net.Listener) context.Context { return ctx },
 	}
 	failed := make(chan error, 1)
 	go func() { failed <- server.Serve(s.listener) }()

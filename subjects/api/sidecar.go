@@ -59,7 +59,9 @@ func Sidecar(cfg SidecarConfig, registry *subjects.Registry, operator func(*http
 		if r.URL.Path == activeVaultPath {
 			return refuse(http.StatusForbidden, "forbidden")
 		}
-		if r.URL.Path != "/healthz" && !s.authorised(r) {
+		if s.authorised(r) {
+			trustConnection(r)
+		} else if r.URL.Path != "/healthz" {
 			return refuse(http.StatusUnauthorized, "unauthorized")
 		}
 		limited.ServeHTTP(w, r)
