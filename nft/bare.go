@@ -13,18 +13,18 @@ import (
 
 // CloseBare closes the sandboxes, or a sidecar's workload, for a process that cannot install its
 // ruleset. It needs nothing of the kernel but nf_tables itself. If an earlier process has left
-// its rules, they stay as they are. The next Rebuild removes what CloseBare has added.
-func CloseBare(cfg Config) error {
+// its rules, they stay as they are, and hadRules says so. The next Rebuild removes what CloseBare has added.
+func CloseBare(cfg Config) (hadRules bool, err error) {
 	s, err := dial()
 	if err != nil {
-		return err
+		return false, err
 	}
 	defer s.close()
 	t := &Table{layout: newLayout(cfg), socket: s}
 	if exists, _ := t.exists(); exists {
-		return nil
+		return true, nil
 	}
-	return t.closeBare()
+	return false, t.closeBare()
 }
 
 // closeBare only adds base chains that drop. Whatever the tables hold, that cannot open anything.

@@ -270,7 +270,10 @@ func TestARefusedRulesetLeavesWorkingRules(t *testing.T) {
 	if r.table.Rebuild(&policy.Overlay{}, state) == nil {
 		t.Fatal("the kernel took the ruleset")
 	}
-	r.must(r.Pod.Do(func() error { return nft.CloseBare(r.cfg) }))
+	r.must(r.Pod.Do(func() error {
+		_, err := nft.CloseBare(r.cfg)
+		return err
+	}))
 	r.passes(box, lab.Web)
 	r.dropped(box, lab.Other)
 

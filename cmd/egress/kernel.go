@@ -58,7 +58,12 @@ func closeBare(cfg nft.Config, cause error) error {
 	if errors.Is(cause, unix.EPERM) {
 		return nil
 	}
-	return nft.CloseBare(cfg)
+	hadRules, err := nft.CloseBare(cfg)
+	if hadRules || cfg.Scope != nft.ScopeNode {
+		return err
+	}
+	// A bare chain would close all of a node's bridges, so port flags keep the slots apart.
+	return errors.Join(err, devices.NewGuard(cfg.SlotInterface).Refresh())
 }
 
 func (d *daemon) openTable(cfg nft.Config) (err error) {
