@@ -109,12 +109,15 @@ func (l *layout) refillRefuse(b *batch, reject bool) {
 	w.add("deny.action", isOriginal, l.profile.fromActiveSubject(), goTo(chainSendRefusal))
 }
 
-func (l *layout) fillSendRefusal(w chainWriter) {
-	if l.refusals.rates != nil {
-		w.add("", isIPv4, l.refusals.rates.meter(refusalRate.exceeded()), drop)
-	} else {
-		w.add("", clause{refusalRate.exceeded()}, drop)
+func (l *layout) overRefusalRate() clause {
+	if l.refusals.rates == nil {
+		return clause{refusalRate.exceeded()}
 	}
+	return slices.Concat(isIPv4, l.refusals.rates.meter(refusalRate.exceeded()))
+}
+
+func (l *layout) fillSendRefusal(w chainWriter) {
+	w.add("", l.overRefusalRate(), drop)
 	if !l.Has(FeatureMangle) {
 		w.add("br_netfilter would not translate a reset", isBridgedDNAT, sendProhibited)
 	}
@@ -153,6 +156,7 @@ func (l *layout) dropInvalid(w chainWriter) {
 // copy of a segment on a healthy connection, but only a stuck sender keeps repeating its data.
 func (l *layout) fillInvalidTCP(w chainWriter) {
 	awaitsAck := tcpFlags.masked([]byte{tcpPSH | tcpFIN}).isNot(0)
+	w.add("one subject must not fill the set", isTCP, awaitsAck, l.overRefusalRate(), dropFor(DropInvalid))
 	w.add("", isTCP, awaitsAck, l.refusals.invalidTCP.meter(thirdCopy.exceeded()), goTo(chainResetStray))
 	w.add("", dropFor(DropInvalid))
 }
