@@ -19,13 +19,19 @@ func (e *Enforcer) Reload(ctx context.Context, overlay *policy.Overlay) (rejudge
 	}
 	// Each step of the staging is a job of its own, so that lookups get their leases in between.
 	var staged *nft.StagedOverlay
+	var filled bool // only the writer may look into staged
 	err = e.writer.withTable(opApply, func(table Table) (err error) {
 		staged, err = table.Stage(overlay)
+		filled = err == nil && staged.Filled()
 		return err
 	})
-	for err == nil && !staged.Filled() {
+	for err == nil && !filled {
 		if err = ctx.Err(); err == nil {
-			err = e.writer.withTable(opApply, func(table Table) error { return table.Fill(staged) })
+			err = e.writer.withTable(opApply, func(table Table) error {
+				err := table.Fill(staged)
+				filled = staged.Filled()
+				return err
+			})
 		}
 	}
 	if err != nil {
