@@ -11,6 +11,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -111,6 +112,10 @@ func churn(t *testing.T, slots []*slot, cycles int) {
 	must(t, workers.Wait())
 }
 
+// learntFromPorts matches what the kernel notes about the slots' bridge ports. That belongs
+// to the slots, which outlive the subjects, and it expires by itself.
+var learntFromPorts = regexp.MustCompile(`(flags dynamic,timeout\n\s*timeout \w+\n(?:\s*comment .*\n)?)\s*elements = \{ "[^}]*\}\n`)
+
 var churnPolicy = lab.DefaultDeny(lab.Allow("allowed.test"), lab.Allow(lab.Web), lab.Deny(deniedNet))
 
 func (s *slot) cycle(query []byte) error {
@@ -146,7 +151,7 @@ type traces struct {
 
 func tracesIn(t *testing.T, l *lab.Lab) (found traces) {
 	t.Helper()
-	found.Ruleset = strings.Split(l.Nft("--stateless", "list", "ruleset"), "\n")
+	found.Ruleset = strings.Split(learntFromPorts.ReplaceAllString(l.Nft("--stateless", "list", "ruleset"), "$1"), "\n")
 	must(t, filepath.WalkDir(l.Egress.StateDir, func(path string, entry fs.DirEntry, err error) error {
 		// The overlay's copy changes its name just after the start.
 		if err == nil && !entry.IsDir() && !strings.HasPrefix(entry.Name(), "overlay.") {

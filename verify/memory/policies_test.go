@@ -49,6 +49,7 @@ func (p *pod) deviceless(n int) *lab.Sandbox {
 }
 
 func TestPoliciesWithManyPortRules(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	const sandboxes = 8
 	p := startPod(t)

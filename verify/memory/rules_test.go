@@ -54,6 +54,7 @@ func (p *pod) publish(rules lab.Rules) bool {
 }
 
 func TestEditsBesideALargeFeed(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	rules := withFeed(feed(300_000, address))
 	p := newPod(t, lab.Limits{Memory: memoryLimit})
@@ -127,6 +128,7 @@ func compress(text string) string {
 
 // Behind "kubectl exec", the script's commands count against the daemon's limit.
 func TestTheVerifyScriptBesideALargeFeed(t *testing.T) {
+	skipIfShort(t)
 	t.Parallel()
 	p := newPod(t, lab.Limits{Memory: memoryLimit})
 	rules := p.Baseline()
