@@ -26,6 +26,11 @@ linters:
   exclusions:
     presets:
       - std-error-handling
+    rules:
+      # A test reads better if it names its subject, even where every test names the same one.
+      - path: _test\.go
+        linters: [unparam]
+        text: always receives
 
 formatters:
   enable:

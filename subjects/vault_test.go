@@ -54,32 +54,30 @@ func TestVaultIsStoredFirstAndOutlastsARestart(t *testing.T) {
 
 func TestVaultGoesWithItsSubject(t *testing.T) {
 	next := state.Fence{Incarnation: "second", Attachment: "second"}
-	rebind := func(r *rig) error {
+	rebind := func(r *rig) {
 		_, err := r.Bind(r.t.Context(), subjects.Binding{UID: "a", Fence: next, Network: slot, Input: new(wide)})
-		return err
+		r.must(err)
 	}
-	for name, end := range map[string]func(*rig) error{
-		"removal":  func(r *rig) error { return r.Remove("a", fence) },
-		"takeover": func(r *rig) error { return r.bind("heir", wide) },
+	for name, end := range map[string]func(*rig){
+		"removal":  func(r *rig) { r.must(r.Remove("a", fence)) },
+		"takeover": func(r *rig) { r.must(r.bind("heir", wide)) },
 		"rebind":   rebind,
-		"rebind after a lost removal": func(r *rig) error {
+		"rebind after a lost removal": func(r *rig) {
 			r.fakes.adoptNone = true
 			r.restart()
-			return rebind(r)
+			rebind(r)
 		},
-		"a day without a replay": func(r *rig) error {
+		"a day without a replay": func(r *rig) {
 			r.restart()
 			r.pass(26 * time.Hour)
-			return nil
 		},
-		"removal while the disk fails": func(r *rig) error {
+		"removal while the disk fails": func(r *rig) {
 			r.fakes.fail("unlink", syscall.EIO)
 			r.expect(r.Remove("a", fence) != nil, "the caller hears of the disk")
 			r.create("a")
 			r.expect(r.secret() == noVault, "the file that is left counts as gone")
 			r.fakes.fail("unlink", nil)
 			r.pass(time.Second)
-			return nil
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -88,7 +86,7 @@ func TestVaultGoesWithItsSubject(t *testing.T) {
 				r.must(r.putVault("one"))
 				r.must(r.Vaults().Export(t.Context(), subjects.Transfer{UID: "a", Fence: fence, Path: filepath.Join(t.TempDir(), "v")}, true))
 				r.expect(r.stored("vault/a.json") && r.stored("vault/a.json.sealed"), "the vault and its seal are stored")
-				r.must(end(r))
+				end(r)
 				r.expect(!r.stored("vault/a.json") && !r.stored("vault/a.json.sealed") && r.secret() != "one", "they have gone")
 			})
 		})

@@ -67,14 +67,16 @@ func (c *connections) listen(address string) (net.Listener, error) {
 }
 
 func (c *connections) track(conn net.Conn, state http.ConnState) {
-	if state == http.StateNew {
+	switch state {
+	case http.StateNew:
 		c.open.Add(1)
 		c.strangers.add(conn)
 		c.account.Force(connectionCost)
-	} else if state == http.StateClosed {
+	case http.StateClosed:
 		c.open.Add(-1)
 		c.strangers.remove(conn)
 		c.account.Release(connectionCost)
+	default: // nothing else changes what is open
 	}
 }
 
