@@ -6,7 +6,7 @@
 # It sees this machine's files but cannot change them, and starts in the same folder.
 #
 #   CPUS=1       the guest's processors; more than one are slow on a busy machine
-#   LIMIT=900    seconds after which the guest is ended
+#   LIMIT=1500   seconds after which the guest is ended
 #   PRELOAD      files and folders that the command uses often
 set -euo pipefail
 PATH=$PATH:/usr/sbin:/sbin
@@ -63,7 +63,7 @@ mke2fs -q -t ext4 -O ^has_journal,^metadata_csum "$job/disk" 2G >/dev/null
 # The processor is emulated, as nested KVM cannot be relied on. On a busy machine the
 # guest would fail to measure its clock and fall back to a slow one, so it is told the rate.
 clock=$(awk '/^cpu MHz/ { printf "tsc_early_khz=%d", $4 * 1000; exit }' /proc/cpuinfo)
-timeout --foreground -k 5 "${LIMIT:-900}" qemu-system-x86_64 -accel tcg -cpu qemu64 -smp "${CPUS:-1}" -m 3G \
+timeout --foreground -k 5 "${LIMIT:-1500}" qemu-system-x86_64 -accel tcg -cpu qemu64 -smp "${CPUS:-1}" -m 3G \
 	-nodefaults -nic none -display none -no-reboot \
 	-kernel "$kernel/vmlinuz" -initrd "$job/initrd.cpio" \
 	-append "console=ttyS0 loglevel=5 panic=-1 mitigations=off nokaslr tsc=reliable $clock no_timer_check cryptomgr.notests" \

@@ -20,6 +20,8 @@ core_sidecar='TestVerdicts/IPv6|TestProxyMode/IPv4'
 
 # These take minutes under emulation.
 too_slow='TestManyPortRulesTakeFewSetsAndRules|TestSubjectCostCoversTheCompiledPolicy|TestAMillionEntries'
+# This takes half of nft's time, so only the oldest kernel runs it.
+[[ $(uname -r) == 5.10.* ]] || too_slow+='|TestARepairClosesBeforeItRefills'
 
 failed=()
 # run PACKAGE [PATTERN] runs a package's tests in its folder, as go test does.
