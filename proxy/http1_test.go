@@ -209,7 +209,10 @@ func TestAnOriginsFailure(t *testing.T) {
 	t.Run("between requests costs nothing", func(t *testing.T) {
 		w, client, origin := boundPair(t, bearer)
 		origin.Close()
-		upstream := w.server.conns.all()[0].openOrigins()[0].upstream
+		toOrigin := w.server.conns.all()[0].openOrigins()[0]
+		toOrigin.mu.Lock()
+		upstream := toOrigin.upstream
+		toOrigin.mu.Unlock()
 		eventually(t, "the proxy's socket has the close", func() bool { return !upstream.receiveQueueEmpty() })
 		client.send(post("Content-Length: 1\r\n") + "x")
 		w.acceptTLS("api.test").expect(post("Content-Length: 1\r\n", injected) + "x").send(ok)

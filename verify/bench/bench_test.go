@@ -1,7 +1,6 @@
 package main
 
 import (
-	"os/exec"
 	"slices"
 	"testing"
 	"time"
@@ -13,13 +12,13 @@ func TestMain(m *testing.M) { lab.Main(m) }
 
 // The experiments have to work. How fast is not for a test to say.
 func TestEveryRowIsMeasured(t *testing.T) {
-	p := plan{duration: 20 * time.Millisecond, changes: 1, subjects: 2, leases: 4, ruleLines: 10, idleConnections: 50}
+	p := plan{duration: 250 * time.Millisecond, changes: 1, subjects: 2, leases: 4, ruleLines: 10, idleConnections: 50}
 	for _, e := range slices.Concat(experiments(p), growth(p)[3:]) {
+		if e.reference.name == "mitmproxy" {
+			continue // only "make bench" installs it, and our side is the same as beside HAProxy
+		}
 		t.Run(e.name, func(t *testing.T) {
 			t.Parallel()
-			if _, err := exec.LookPath("mitmdump"); err != nil && e.reference.name == "mitmproxy" {
-				e.reference = contender{} // only "make bench" installs it
-			}
 			ours, _ := e.measure(t, 1)
 			for _, r := range e.rows {
 				mayBeZero := r.quantity == lost || r.quantity == memoryEach // a few connections can fit in free memory
