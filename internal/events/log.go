@@ -23,6 +23,25 @@ const (
 	podLinesPerSecond = 200
 )
 
+// Identity is what the Fastlet calls a sandbox. Both parts may be empty.
+type Identity struct{ Name, Namespace string }
+
+// SubjectFields returns the fields by which every log line names its subject. It leaves out the empty ones.
+func SubjectFields(uid string, id Identity) []zap.Field {
+	return appendTexts(nil, text{"subject", uid}, text{"sandbox.name", id.Name}, text{"sandbox.namespace", id.Namespace})
+}
+
+type text struct{ key, value string }
+
+func appendTexts(fields []zap.Field, texts ...text) []zap.Field {
+	for _, each := range texts {
+		if each.value != "" {
+			fields = append(fields, zap.String(each.key, each.value))
+		}
+	}
+	return fields
+}
+
 // logSink writes events to the log.
 type logSink struct {
 	log        *zap.Logger
