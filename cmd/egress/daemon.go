@@ -16,6 +16,7 @@ import (
 	"fastlet-egress/dns"
 	"fastlet-egress/internal/background"
 	"fastlet-egress/internal/budget"
+	"fastlet-egress/internal/cpu"
 	"fastlet-egress/internal/events"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/internal/resolver"
@@ -38,6 +39,7 @@ type daemon struct {
 	log     *zap.Logger
 	metrics *prometheus.Registry
 	memory  *budget.Budget
+	pacer   *cpu.Pacer // nil without a CPU limit
 
 	table     *nft.Table
 	guarded   *guardedTable
@@ -106,6 +108,7 @@ func (d *daemon) open() error {
 		d.log.Warn(warning)
 	}
 	d.openBudget()
+	d.pacer = cpu.NewPacer(cpu.ReadLimit(os.DirFS("/")))
 	for _, step := range []func() error{
 		d.bindHTTP, d.openState, d.openInterception, d.openResolver, d.openEnforcer, d.openChain, d.openEvents, d.listenDNS, d.listenProxy, d.openRegistry,
 	} {
