@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 	"sync/atomic"
 
 	"github.com/google/nftables"
@@ -17,6 +18,9 @@ type Monitor struct {
 	events *listener
 	fd     int // of events
 
+	subscribe    func() error // does its work once
+	subscribedAt uint32       // the kernel's count of transactions just after that
+
 	foreign atomic.Uint32 // counts the transactions of other programs that events have described
 
 	// Only Check uses these.
@@ -28,7 +32,7 @@ type Monitor struct {
 //
 // While anybody subscribes to nftables events, the kernel builds an event for every rule and
 // element, which doubles the time of a rebuild. So before the first Rebuild the subscription
-// is left to Run, and Check finds a transaction that comes in between.
+// is left to Subscribe or Run, and Check finds a transaction that comes in between.
 func (t *Table) Monitor() (_ *Monitor, err error) {
 	// This socket filter makes the kernel discard the events of our own transactions.
 	const senderOffset = 12
@@ -44,20 +48,51 @@ func (t *Table) Monitor() (_ *Monitor, err error) {
 	}
 	m.events, err = listen(func(s *socket) error {
 		m.fd = s.fd
-		err := unix.SetsockoptSockFprog(s.fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &unix.SockFprog{Len: uint16(len(notOurs)), Filter: &notOurs[0]})
-		if err != nil || t.overlay == nil || t.overlay.rules == noOverlayYet {
-			return err
-		}
-		return m.subscribe()
+		return unix.SetsockoptSockFprog(s.fd, unix.SOL_SOCKET, unix.SO_ATTACH_FILTER, &unix.SockFprog{Len: uint16(len(notOurs)), Filter: &notOurs[0]})
 	})
 	if err != nil {
+		return nil, fmt.Errorf("watching nftables: %w", err)
+	}
+	if err := m.prepareSubscription(); err != nil {
+		m.events.file.Close()
 		return nil, fmt.Errorf("watching nftables: %w", err)
 	}
 	return m, nil
 }
 
-func (m *Monitor) subscribe() error {
-	return unix.SetsockoptInt(m.fd, unix.SOL_NETLINK, unix.NETLINK_ADD_MEMBERSHIP, unix.NFNLGRP_NFTABLES)
+// prepareSubscription also subscribes, if the first Rebuild is over.
+func (m *Monitor) prepareSubscription() error {
+	// Run cannot use the table's socket, which belongs to the goroutine that commits.
+	spare, err := dial()
+	if err != nil {
+		return err
+	}
+	m.subscribe = sync.OnceValue(func() error {
+		defer spare.close()
+		return m.joinGroup(&Table{socket: spare})
+	})
+	if overlay := m.table.overlay; overlay == nil || overlay.rules == noOverlayYet {
+		return nil
+	}
+	return m.subscribe()
+}
+
+// Subscribe makes sure that Run reports every transaction from now on, however late Run is called.
+func (m *Monitor) Subscribe() error { return m.subscribe() }
+
+func (m *Monitor) joinGroup(counter *Table) error {
+	err := unix.SetsockoptInt(m.fd, unix.SOL_NETLINK, unix.NETLINK_ADD_MEMBERSHIP, unix.NFNLGRP_NFTABLES)
+	if err == nil {
+		m.subscribedAt, err = counter.rulesetGeneration()
+	}
+	return err
+}
+
+// sawWhole reports whether the transaction that an event ends began after the subscription.
+// Of one that was under way, the events about our tables may be missing, so it is left to Check.
+func (m *Monitor) sawWhole(end message) bool {
+	generation := uint32(end.attributes().get(unix.NFTA_GEN_ID).number())
+	return int32(generation-m.subscribedAt) > 0
 }
 
 // Run calls changed for each foreign transaction that touches our tables, and
@@ -78,7 +113,9 @@ func (m *Monitor) Run(ctx context.Context, changed func(what string)) error {
 		switch {
 		case event.kind&0xff == unix.NFT_MSG_NEWGEN:
 			const processName = 3 // NFTA_GEN_PROC_NAME
-			m.foreign.Add(1)
+			if m.sawWhole(event) {
+				m.foreign.Add(1)
+			}
 			if what != "" {
 				report(fmt.Sprintf("%s, by process %q", what, event.attributes().get(processName).text()), false)
 			}

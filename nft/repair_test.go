@@ -78,6 +78,7 @@ func (r *rig) refill() {
 // watch returns a function that runs nft, and waits until the table's monitor has reported the change.
 func (r *rig) watch() (damage func(command string)) {
 	monitor, changes := r.monitor(), make(chan string, 100)
+	r.must(monitor.Subscribe()) // or the change could come before the goroutine has started
 	r.background(func(ctx context.Context) error { return monitor.Run(ctx, func(what string) { changes <- what }) })
 	return func(command string) {
 		r.t.Helper()
