@@ -7,6 +7,7 @@ info:
 
     An error is one line of plain text. A wrong method gets 405 with `Allow`, and every GET also takes HEAD.
     A body has at most 1 MiB and a request 10 s. A failure that a route does not list is 500.
+    Case, hyphens and underscores make no difference in the name of a query parameter.
 servers:
   - url: http://127.0.0.1:18080
 tags:
@@ -34,13 +35,15 @@ paths:
       operationId: act
       tags: [fast-sandbox]
       summary: Perform one call of Sandbox Actions v1
+      parameters:
+        - $ref: "#/components/parameters/DryRun"
       requestBody:
         required: true
         content: {application/json: {schema: {$ref: "#/components/schemas/Envelope"}}}
       responses:
         "200":
           description: The action is done, or there was nothing left to do.
-          content: {application/json: {schema: {$ref: "#/components/schemas/ActionReply"}}}
+          content: {application/json: {schema: {$ref: "#/components/schemas/Remarks"}}}
         "400": {$ref: "#/components/responses/Invalid"}
         "403": {$ref: "#/components/responses/Relayed"}
         "404": {description: "POLICY_IMPORT or VAULT_IMPORT found no file.", content: {text/plain: {}}}
@@ -71,6 +74,7 @@ paths:
       tags: [fast-sandbox]
       summary: Replace a subject's policy
       parameters:
+        - $ref: "#/components/parameters/DryRun"
         - $ref: "#/components/parameters/DropEstablished"
       requestBody:
         required: true
@@ -94,8 +98,10 @@ paths:
       tags: [fast-sandbox]
       summary: Replace a subject's policy with default deny
       parameters:
+        - $ref: "#/components/parameters/DryRun"
         - $ref: "#/components/parameters/DropEstablished"
       responses:
+        "200": {$ref: "#/components/responses/DeletedWithWarnings"}
         "204": {description: Done. An active subject stays active.}
         "400": {$ref: "#/components/responses/Invalid"}
         "403": {description: "X-Sandbox-Uid names another subject.", content: {text/plain: {}}}
@@ -136,6 +142,8 @@ paths:
       summary: Store a tenant config
       description: >-
         Running subjects keep the copy that they were bound with.
+      parameters:
+        - $ref: "#/components/parameters/DryRun"
       requestBody:
         required: true
         content: {application/json: {schema: {$ref: "#/components/schemas/Config"}}}
@@ -155,7 +163,10 @@ paths:
       operationId: deleteConfig
       tags: [fast-sandbox]
       summary: Delete a tenant config
+      parameters:
+        - $ref: "#/components/parameters/DryRun"
       responses:
+        "200": {$ref: "#/components/responses/DeletedWithWarnings"}
         "204": {description: Deleted.}
         "400": {$ref: "#/components/responses/Invalid"}
         "403": {$ref: "#/components/responses/Relayed"}
@@ -184,6 +195,7 @@ paths:
         An empty body is default deny.
       security: [{token: []}, {}]
       parameters:
+        - $ref: "#/components/parameters/DryRun"
         - $ref: "#/components/parameters/DropEstablished"
       requestBody:
         required: false
@@ -204,6 +216,7 @@ paths:
       summary: The same as PUT
       security: [{token: []}, {}]
       parameters:
+        - $ref: "#/components/parameters/DryRun"
         - $ref: "#/components/parameters/DropEstablished"
       requestBody:
         required: false
@@ -226,6 +239,7 @@ paths:
         Of rules with the same target and ports, the first is kept.
       security: [{token: []}, {}]
       parameters:
+        - $ref: "#/components/parameters/DryRun"
         - $ref: "#/components/parameters/DropEstablished"
       requestBody:
         required: true
@@ -248,6 +262,7 @@ paths:
         The body is a JSON list of targets that is not empty. `""` stands for the rules with only ports.
       security: [{token: []}, {}]
       parameters:
+        - $ref: "#/components/parameters/DryRun"
         - $ref: "#/components/parameters/DropEstablished"
       responses:
         "200":
@@ -298,6 +313,8 @@ paths:
       tags: [fast-sandbox, sidecar]
       summary: Close a subject and end its flows, whatever its policy
       security: [{token: []}, {}]
+      parameters:
+        - $ref: "#/components/parameters/DryRun"
       responses:
         "200":
           description: Closed until it is released.
@@ -314,6 +331,8 @@ paths:
       tags: [fast-sandbox, sidecar]
       summary: End a quarantine
       security: [{token: []}, {}]
+      parameters:
+        - $ref: "#/components/parameters/DryRun"
       responses:
         "200":
           description: Its policy holds again, with no leases.
@@ -409,6 +428,8 @@ paths:
       operationId: createVault
       tags: [fast-sandbox]
       summary: Give a subject its first vault
+      parameters:
+        - $ref: "#/components/parameters/DryRun"
       requestBody:
         required: true
         content: {application/json: {schema: {$ref: "#/components/schemas/Vault"}}}
@@ -427,6 +448,8 @@ paths:
       operationId: putVault
       tags: [fast-sandbox]
       summary: Replace a subject's vault
+      parameters:
+        - $ref: "#/components/parameters/DryRun"
       requestBody:
         required: true
         content: {application/json: {schema: {$ref: "#/components/schemas/VaultReplacement"}}}
@@ -448,7 +471,10 @@ paths:
       operationId: deleteVault
       tags: [fast-sandbox]
       summary: Delete a subject's vault
+      parameters:
+        - $ref: "#/components/parameters/DryRun"
       responses:
+        "200": {$ref: "#/components/responses/DeletedWithWarnings"}
         "204": {description: Deleted. The policy stays.}
         "400": {$ref: "#/components/responses/Invalid"}
         "403": {description: "X-Sandbox-Uid names another subject.", content: {text/plain: {}}}
@@ -476,6 +502,8 @@ paths:
       tags: [sidecar]
       summary: Give the pod its vault
       security: [{token: []}, {}]
+      parameters:
+        - $ref: "#/components/parameters/DryRun"
       requestBody:
         required: true
         content: {application/json: {schema: {$ref: "#/components/schemas/Vault"}}}
@@ -496,6 +524,8 @@ paths:
       description: >-
         Entries are deleted, then replaced, then added, and the result is validated as a whole.
       security: [{token: []}, {}]
+      parameters:
+        - $ref: "#/components/parameters/DryRun"
       requestBody:
         required: true
         content: {application/json: {schema: {$ref: "#/components/schemas/VaultPatch"}}}
@@ -515,8 +545,12 @@ paths:
       tags: [sidecar]
       summary: Delete the pod's vault
       security: [{token: []}, {}]
+      parameters:
+        - $ref: "#/components/parameters/DryRun"
       responses:
+        "200": {$ref: "#/components/responses/DeletedWithWarnings"}
         "204": {description: Deleted.}
+        "400": {$ref: "#/components/responses/Invalid"}
         "401": {$ref: "#/components/responses/Unauthorized"}
         "404": {$ref: "#/components/responses/NoVault"}
         "412": {$ref: "#/components/responses/VaultForbidden"}
@@ -634,9 +668,13 @@ components:
     Subject: {name: subject, in: query, required: true, description: "A UID, an address, a sandbox's name, or namespace/name.", schema: {type: string}}
     VerifiedUID: {name: X-Sandbox-Uid, in: header, description: The UID that the Fastlet's relay has verified., schema: {type: string}}
     Incarnation: {name: X-Fast-Sandbox-Incarnation, in: header, description: Must be the subject's runtimeInstanceId., schema: {type: string}}
+    DryRun: {name: dryRun, in: query, description: "Check the change, answer as if it had been made, and change nothing.", schema: {type: boolean}}
     DropEstablished: {name: dropEstablished, in: query, description: End the open flows that the new policy forbids., schema: {type: boolean}}
 
   responses:
+    DeletedWithWarnings:
+      description: As 204, but the query has an unknown parameter.
+      content: {application/json: {schema: {$ref: "#/components/schemas/Remarks"}}}
     Invalid: {description: The request is malformed. The line names the field., content: {text/plain: {}}}
     Unauthorized: {description: The sidecar's token is missing or wrong., content: {text/plain: {}}}
     Relayed: {description: "The request has X-Sandbox-Uid, and a relayed request may only concern its policy or its vault.", content: {text/plain: {}}}
@@ -663,7 +701,8 @@ components:
     UID: {type: string, minLength: 1, maxLength: 128, description: "At most 128 bytes with no slash, backslash or control character; not . or .."}
     ConfigID: {type: string, pattern: "^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"}
     Action: {type: string, description: "allow or deny, in any case. Missing or empty is deny."}
-    Warnings: {type: array, items: {type: string}, description: Rules that have no effect or may match more than was meant. Left out when there are none.}
+    Warnings: {type: array, items: {type: string}, description: "Unknown query parameters, and rules that have no effect or may match more than was meant. Left out when there are none."}
+    DryRun: {type: boolean, description: Only in the reply to a dry run.}
     Policy:
       description: In one dialect; see policies.md.
       anyOf:
@@ -739,6 +778,7 @@ components:
         revision: {type: integer, minimum: 1}
         policy: {$ref: "#/components/schemas/Policy"}
         warnings: {$ref: "#/components/schemas/Warnings"}
+        dryRun: {$ref: "#/components/schemas/DryRun"}
     Envelope:
       description: Other fields are ignored, except `owner`, which is an error.
       type: object
@@ -790,11 +830,12 @@ components:
           properties:
             path: {type: string, description: "Absolute, outside the state folder, and missing or a regular file."}
             seal: {type: boolean, default: true}
-    ActionReply:
+    Remarks:
       type: object
       additionalProperties: false
       properties:
         warnings: {$ref: "#/components/schemas/Warnings"}
+        dryRun: {$ref: "#/components/schemas/DryRun"}
     ActionsStatus:
       type: object
       additionalProperties: false
@@ -837,6 +878,8 @@ components:
           required: [network_policy]
           properties:
             network_policy: {$ref: "#/components/schemas/Policy"}
+        dryRun: {$ref: "#/components/schemas/DryRun"}
+        warnings: {$ref: "#/components/schemas/Warnings"}
     ConfigList:
       type: object
       additionalProperties: false
@@ -855,6 +898,7 @@ components:
         policy: {$ref: "#/components/schemas/Policy"}
         droppedEstablished: {type: integer, description: About how many TCP flows ended. Only with dropEstablished.}
         warnings: {$ref: "#/components/schemas/Warnings"}
+        dryRun: {$ref: "#/components/schemas/DryRun"}
     SubjectList:
       type: object
       additionalProperties: false
@@ -909,6 +953,8 @@ components:
       properties:
         uid: {type: string}
         state: {type: string, enum: [denying, active, quarantined, absent]}
+        dryRun: {$ref: "#/components/schemas/DryRun"}
+        warnings: {$ref: "#/components/schemas/Warnings"}
     Explanation:
       type: object
       additionalProperties: false
@@ -1093,6 +1139,8 @@ components:
         revision: {type: integer}
         credentials: {type: array, items: {$ref: "#/components/schemas/CredentialState"}}
         bindings: {type: array, items: {$ref: "#/components/schemas/BindingState"}}
+        dryRun: {$ref: "#/components/schemas/DryRun"}
+        warnings: {$ref: "#/components/schemas/Warnings"}
     CredentialList:
       type: object
       additionalProperties: false

@@ -25,6 +25,9 @@ type Target struct {
 
 	// Incarnation, if set, must be the subject's runtimeInstanceId.
 	Incarnation string
+
+	// DryRun makes a change stop after its checks, and return what it would have returned.
+	DryRun bool
 }
 
 func (t Target) check(s *state.Subject) error {
@@ -62,6 +65,10 @@ func (r *Registry) Policy(t Target) (Revision, error) {
 type Replacement struct {
 	Policy *policy.Policy
 
+	// Edit, if set, makes the new policy out of the current one, which must exist. No other change
+	// of the subject comes in between. If Edit returns the current policy, no revision is made.
+	Edit func(current policy.Evaluator) (*policy.Policy, error)
+
 	// Expected, if set, must be the current revision.
 	Expected *uint64
 
@@ -72,41 +79,68 @@ type Replacement struct {
 	DropEstablished bool
 }
 
+func (with Replacement) check(s *state.Subject) error {
+	switch {
+	case s.Policy == nil && (with.MustExist || with.Edit != nil):
+		return errNoPolicy
+	case with.Expected == nil:
+	case s.Policy == nil:
+		return refuse(ErrPrecondition, "expected revision %d, but the subject has no policy", *with.Expected)
+	case *with.Expected != s.Revision:
+		return refuse(ErrPrecondition, "expected revision %d, but it is %d", *with.Expected, s.Revision)
+	}
+	return nil
+}
+
 // Replace stores and enforces a policy. A subject that is not active keeps it for when it is.
 func (r *Registry) Replace(ctx context.Context, t Target, with Replacement) (now Revision, created bool, err error) {
-	err = r.withSubject(ctx, t.UID, func(s *state.Subject) error {
+	err = r.withSubject(ctx, t.UID, func(s *state.Subject) (err error) {
 		if err := t.checkPolicy(s); err != nil {
 			return err
 		}
-		switch created = s.Policy == nil; {
-		case created && with.MustExist:
-			return errNoPolicy
-		case with.Expected == nil:
-		case created:
-			return refuse(ErrPrecondition, "expected revision %d, but the subject has no policy", *with.Expected)
-		case *with.Expected != s.Revision:
-			return refuse(ErrPrecondition, "expected revision %d, but it is %d", *with.Expected, s.Revision)
-		}
-		p, err := r.resolve(with.Policy)
-		if err == nil {
-			err = cmp.Or(p.CheckReplaces(s.Policy), r.checkBoundHosts(s, p))
-		}
-		if err != nil {
-			return refuse(ErrInvalid, "policy: %v", err)
-		}
-		next := s.Registration
-		next.Revise(p, with.DropEstablished)
-		result, err := r.change(ctx, s, next)
-		if err != nil {
+		if err := with.check(s); err != nil {
 			return err
 		}
-		now = Revision{next.Revision, p, r.view().Rules(p).Warnings(), result.ended}
-		r.logWarnings(s.UID, now.Warnings)
-		r.logPodPolicy("egress.updated", p)
-		r.logf(s.UID, "policy replaced (revision=%d rules=%d dropEstablished=%t)", next.Revision, p.Len(), with.DropEstablished)
-		return nil
+		created = s.Policy == nil
+		if with.Edit != nil {
+			if with.Policy, err = with.Edit(r.view().RulesOf(s)); err != nil {
+				return err
+			}
+			if with.Policy == s.Policy && !with.DropEstablished {
+				now = Revision{Number: s.Revision, Policy: s.Policy}
+				return nil
+			}
+		}
+		now, err = r.revise(ctx, s, with, t.DryRun)
+		return err
 	})
 	return now, created, err
+}
+
+// revise gives a subject the next revision of its policy. It needs the key lock.
+func (r *Registry) revise(ctx context.Context, s *state.Subject, with Replacement, dryRun bool) (Revision, error) {
+	p, err := r.resolve(with.Policy)
+	if err == nil {
+		err = cmp.Or(p.CheckReplaces(s.Policy), r.checkBoundHosts(s, p))
+	}
+	if err != nil {
+		return Revision{}, refuse(ErrInvalid, "policy: %v", err)
+	}
+	next := s.Registration
+	next.Revise(p, with.DropEstablished)
+	now := Revision{Number: next.Revision, Policy: p, Warnings: r.view().Rules(p).Warnings()}
+	if dryRun {
+		return now, r.checkMemory(&next)
+	}
+	result, err := r.change(ctx, s, next)
+	if err != nil {
+		return Revision{}, err
+	}
+	now.Ended = result.ended
+	r.logWarnings(s.UID, now.Warnings)
+	r.logPodPolicy("egress.updated", p)
+	r.logf(s.UID, "policy replaced (revision=%d rules=%d dropEstablished=%t)", next.Revision, p.Len(), with.DropEstablished)
+	return now, nil
 }
 
 // resolve is resolveConfig, and also checks what only the current overlay can tell.

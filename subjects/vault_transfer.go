@@ -112,12 +112,14 @@ func (v Vaults) seal(ctx context.Context, s *state.Subject) error {
 	return nil
 }
 
+var errNoVaultDir = errors.New("vaults cannot be imported without OPENSANDBOX_EGRESS_VAULT_DIR")
+
 // Import takes a subject's vault from a snapshot, unless the subject has a higher revision,
 // and unseals it. Before the binding, which is the usual case, the vault is only stored.
 func (v Vaults) Import(ctx context.Context, t Transfer) error {
 	return v.r.transfer(ctx, t, func(s *state.Subject, snapshot store.Snapshot) error {
 		if v.Dir == "" {
-			return errors.New("vaults cannot be imported without OPENSANDBOX_EGRESS_VAULT_DIR")
+			return errNoVaultDir
 		}
 		// The sandbox resumes even if the import fails, and its owner must then be able to write a new vault.
 		if err := v.unseal(ctx, t.UID, s); err != nil {
@@ -131,18 +133,24 @@ func (v Vaults) Import(ctx context.Context, t Transfer) error {
 			return v.importWaiting(t, imported)
 		}
 		s = v.r.view().Subject(t.UID)
-		if err := checkReadable(s.Vault); err != nil || s.Vault.Current != nil && s.Vault.Current.Revision() > imported.Revision {
-			return err
-		}
-		var next *credentials.Vault
-		if next, err = v.compile(&s.Registration, imported.Document, imported.Revision); err != nil {
-			return err
-		}
-		if err := v.checkPolicy(&s.Registration, next); err != nil {
+		next, err := v.importedFor(s, imported)
+		if err != nil || next == nil {
 			return err
 		}
 		return v.apply(ctx, s, next, "vault imported")
 	})
+}
+
+// importedFor compiles and checks an imported vault. It returns nil if the subject's own is newer.
+func (v Vaults) importedFor(s *state.Subject, imported vault.Record) (*credentials.Vault, error) {
+	if err := checkReadable(s.Vault); err != nil || s.Vault.Current != nil && s.Vault.Current.Revision() > imported.Revision {
+		return nil, err
+	}
+	next, err := v.compile(&s.Registration, imported.Document, imported.Revision)
+	if err != nil {
+		return nil, err
+	}
+	return next, v.checkPolicy(&s.Registration, next)
 }
 
 func (v Vaults) unseal(ctx context.Context, uid string, s *state.Subject) error {

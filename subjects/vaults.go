@@ -131,18 +131,42 @@ func (v Vaults) edit(ctx context.Context, t Target, write func(*state.Subject) (
 		if next, err = write(s); err != nil {
 			return err
 		}
-		if next == nil {
-			return v.apply(ctx, s, nil, "vault deleted")
+		what := "vault deleted"
+		if next != nil {
+			what = "vault written"
+			if err := v.checkUsable(s, next); err != nil {
+				return err
+			}
 		}
-		if err := v.checkPolicy(&s.Registration, next); err != nil {
-			return err
+		if t.DryRun {
+			trial := s.Registration
+			trial.Vault = state.Vault{Current: next}
+			return cmp.Or(v.r.checkMemory(&trial), v.checkSize(s, next))
 		}
-		if err := v.CheckCA(); err != nil && next.HasHTTPS() {
-			return refuse(ErrUnavailable, "a binding for https needs a certificate authority: %v", err)
-		}
-		return v.apply(ctx, s, next, "vault written")
+		return v.apply(ctx, s, next, what)
 	})
 	return next, err
+}
+
+func (v Vaults) checkUsable(s *state.Subject, next *credentials.Vault) error {
+	if err := v.checkPolicy(&s.Registration, next); err != nil {
+		return err
+	}
+	if err := v.CheckCA(); err != nil && next.HasHTTPS() {
+		return refuse(ErrUnavailable, "a binding for https needs a certificate authority: %v", err)
+	}
+	return nil
+}
+
+// checkSize refuses a vault that save would find too large.
+func (v Vaults) checkSize(s *state.Subject, next *credentials.Vault) error {
+	if v.Dir == "" || next == nil {
+		return nil
+	}
+	if _, err := vault.RecordOf(next, s.Fence).Encode(); err != nil {
+		return refuse(ErrInvalid, "%v", err)
+	}
+	return nil
 }
 
 func (v Vaults) compile(s *state.Registration, document credentials.Document, revision int64) (*credentials.Vault, error) {

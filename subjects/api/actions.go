@@ -48,11 +48,11 @@ func FastSandbox(parts FastSandboxParts) http.Handler {
 	s := &fastSandbox{parts.Registry, parts.CAFingerprint, "egress-" + strings.ToLower(rand.Text()), parts.Log, rate.NewLimiter(1, 20)}
 	mux := http.NewServeMux()
 	mux.Handle("GET /_fastlet/v1/actions/status", handler(s.status))
-	mux.Handle("POST /_fastlet/v1/actions", handler(s.action))
+	mux.Handle("POST /_fastlet/v1/actions", changing(s.action))
 	mux.Handle("GET /healthz", probe(s.registry.Status, state.Enforcing, s.caFingerprint))
 	mux.Handle("GET /policy/{uid}", handler(s.getPolicy))
-	mux.Handle("PUT /policy/{uid}", handler(s.putPolicy))
-	mux.Handle("DELETE /policy/{uid}", handler(s.deletePolicy))
+	mux.Handle("PUT /policy/{uid}", changing(s.putPolicy, DropEstablished))
+	mux.Handle("DELETE /policy/{uid}", changing(s.deletePolicy, DropEstablished))
 	mux.Handle("/policy", http.RedirectHandler("/policy/", http.StatusPermanentRedirect))
 	configRoutes(mux, parts.Configs)
 	s.vaultRoutes(mux)
@@ -93,21 +93,17 @@ func (s *fastSandbox) status(w http.ResponseWriter, _ *http.Request) error {
 	return reply(w, http.StatusOK, now)
 }
 
-type actionReply struct {
-	Warnings []string `json:"warnings,omitempty"`
-}
-
-func (s *fastSandbox) action(w http.ResponseWriter, r *http.Request) error {
+func (s *fastSandbox) action(w http.ResponseWriter, r *http.Request, options Options) error {
 	e, err := readJSON[envelope](w, r, policy.AnyFields)
 	var warnings []string
 	if err == nil {
-		warnings, err = s.perform(r.Context(), &e)
+		warnings, err = s.perform(r.Context(), &e, options)
 	}
 	if err == nil {
-		return reply(w, http.StatusOK, actionReply{warnings})
+		return reply(w, http.StatusOK, options.Remarks(warnings...))
 	}
 	// The Fastlet ignores the body, so the log is the one place where a person sees why.
-	if s.refusals.Allow() {
+	if !options.DryRun && s.refusals.Allow() {
 		s.log.Warn("a call of the Fastlet failed", zap.String("operation", clip(string(e.Operation))),
 			zap.String("subject", clip(e.Sandbox.UID)), zap.Int("status", statusOf(err)), zap.Error(err))
 	}
@@ -117,15 +113,18 @@ func (s *fastSandbox) action(w http.ResponseWriter, r *http.Request) error {
 // clip bounds text that has not been checked.
 func clip(text string) string { return text[:min(len(text), maxUIDSize)] }
 
-func (s *fastSandbox) perform(ctx context.Context, e *envelope) (warnings []string, err error) {
+func (s *fastSandbox) perform(ctx context.Context, e *envelope, options Options) (warnings []string, err error) {
 	if err := e.check(); err != nil {
 		return nil, Invalid("%w", err)
+	}
+	if options.DryRun {
+		return s.rehearse(ctx, e)
 	}
 	switch e.Operation {
 	case setBinding:
 		return s.registry.Bind(ctx, e.binding())
 	case lifecycleHook:
-		return nil, s.hook(ctx, e)
+		return nil, s.hook(ctx, e, s.registry.Activate)
 	case removeBinding:
 		return nil, s.registry.Remove(e.Sandbox.UID, e.fence())
 	case policyExport:
@@ -137,15 +136,38 @@ func (s *fastSandbox) perform(ctx context.Context, e *envelope) (warnings []stri
 	case vaultImport:
 		return nil, s.registry.Vaults().Import(ctx, e.transfer())
 	}
-	return nil, Invalid("operation: %s is not an operation of %s", policy.Quote(string(e.Operation)), ActionsVersion)
+	return nil, unknownOperation(e)
 }
 
-func (s *fastSandbox) hook(ctx context.Context, e *envelope) error {
+// rehearse is the dry run of perform.
+func (s *fastSandbox) rehearse(ctx context.Context, e *envelope) (warnings []string, err error) {
+	switch e.Operation {
+	case setBinding:
+		return s.registry.CheckBind(ctx, e.binding())
+	case lifecycleHook:
+		return nil, s.hook(ctx, e, s.registry.CheckActivate)
+	case removeBinding:
+		return nil, nil // a removal is never refused
+	case policyExport, vaultExport:
+		return nil, s.registry.CheckExport(ctx, e.transfer())
+	case policyImport:
+		return nil, s.registry.CheckImport(ctx, e.transfer())
+	case vaultImport:
+		return nil, s.registry.Vaults().CheckImport(ctx, e.transfer())
+	}
+	return nil, unknownOperation(e)
+}
+
+func unknownOperation(e *envelope) error {
+	return Invalid("operation: %s is not an operation of %s", policy.Quote(string(e.Operation)), ActionsVersion)
+}
+
+func (s *fastSandbox) hook(ctx context.Context, e *envelope, activate func(context.Context, string, state.Fence) error) error {
 	switch e.Hook.Name {
 	case runtimeReady:
 		return s.registry.Confirm(ctx, e.Sandbox.UID, e.fence())
 	case dataPlaneReady:
-		return s.registry.Activate(ctx, e.Sandbox.UID, e.fence())
+		return activate(ctx, e.Sandbox.UID, e.fence())
 	}
 	return Invalid("hook.name: want %q or %q, got %s", runtimeReady, dataPlaneReady, policy.Quote(string(e.Hook.Name)))
 }

@@ -41,36 +41,40 @@ func configRoutes(mux *http.ServeMux, set *configs.Set) {
 		listConfigs(w, set.List())
 		return nil
 	}))
-	one := func(method string, handle func(w http.ResponseWriter, r *http.Request, id string) error) {
-		mux.Handle(method+" /sandbox-configs/{id...}", handler(func(w http.ResponseWriter, r *http.Request) error {
-			return handle(w, r, r.PathValue("id"))
-		}))
-	}
-	one(http.MethodGet, func(w http.ResponseWriter, _ *http.Request, id string) error {
-		if c, found := set.Get(id); found {
+	mux.Handle("GET /sandbox-configs/{id...}", handler(func(w http.ResponseWriter, r *http.Request) error {
+		if c, found := set.Get(r.PathValue("id")); found {
 			return reply(w, http.StatusOK, c)
 		}
 		return configs.ErrNotFound
-	})
-	one(http.MethodPut, func(w http.ResponseWriter, r *http.Request, id string) error {
-		body, err := readBody(w, r)
+	}))
+	mux.Handle("PUT /sandbox-configs/{id...}", changing(func(w http.ResponseWriter, r *http.Request, options Options) error {
+		c, err := parseBody(w, r, func(body []byte) (configs.Config, error) { return configs.Parse(r.PathValue("id"), body) })
 		if err != nil {
 			return err
 		}
-		c, err := configs.Parse(id, body)
-		if err != nil {
-			return Invalid("%w", err)
+		put := set.Put
+		if options.DryRun {
+			put = set.CheckPut
 		}
-		created, err := set.Put(c)
+		created, err := put(c)
 		if err != nil {
 			return err
 		}
-		return reply(w, createdOrOK(created), c)
-	})
-	one(http.MethodDelete, func(w http.ResponseWriter, _ *http.Request, id string) error {
-		if err := set.Delete(id); err != nil {
+		return reply(w, createdOrOK(created), configReply{c, options.Remarks()})
+	}))
+	mux.Handle("DELETE /sandbox-configs/{id...}", changing(func(w http.ResponseWriter, r *http.Request, options Options) error {
+		remove := set.Delete
+		if options.DryRun {
+			remove = set.CheckDelete
+		}
+		if err := remove(r.PathValue("id")); err != nil {
 			return err
 		}
-		return noContent(w)
-	})
+		return deleted(w, options)
+	}))
+}
+
+type configReply struct {
+	configs.Config
+	Remarks
 }

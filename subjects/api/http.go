@@ -123,18 +123,3 @@ func encodeJSON[T any](value T) []byte {
 	_ = encoder.Encode(value) // the types of our replies always encode
 	return policy.EscapeJSON(text.Bytes())
 }
-
-func noContent(w http.ResponseWriter) error {
-	w.WriteHeader(http.StatusNoContent)
-	return nil
-}
-
-// dropEstablished refuses a value that it does not understand: a caller who
-// misspells "true" would believe that open flows have ended.
-func dropEstablished(r *http.Request) (bool, error) {
-	drop, err := policy.ParseSwitch(r.URL.Query().Get("dropEstablished"))
-	if err != nil {
-		return false, Invalid("dropEstablished: %w", err)
-	}
-	return drop, nil
-}

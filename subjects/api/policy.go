@@ -40,18 +40,18 @@ func openToRelays(path string) bool {
 	return path == "/policy" || path == "/healthz" || strings.HasPrefix(path, "/vault-state/") || strings.HasPrefix(path, "/credential-vault")
 }
 
-func targetOf(r *http.Request) subjects.Target {
-	return subjects.Target{UID: r.PathValue("uid"), Incarnation: r.Header.Get("X-Fast-Sandbox-Incarnation")}
+func targetOf(r *http.Request, options Options) subjects.Target {
+	return subjects.Target{UID: r.PathValue("uid"), Incarnation: r.Header.Get("X-Fast-Sandbox-Incarnation"), DryRun: options.DryRun}
 }
 
 type revisionReply struct {
 	Revision uint64         `json:"revision"`
 	Policy   *policy.Policy `json:"policy"`
-	Warnings []string       `json:"warnings,omitempty"`
+	Remarks
 }
 
 func (s *fastSandbox) getPolicy(w http.ResponseWriter, r *http.Request) error {
-	now, err := s.registry.Policy(targetOf(r))
+	now, err := s.registry.Policy(targetOf(r, Options{}))
 	if err != nil {
 		return err
 	}
@@ -64,29 +64,36 @@ type replaceRequest struct {
 	Revision uint64          `json:"revision"` // so that the reply to a GET can be edited and put back
 }
 
-func (s *fastSandbox) putPolicy(w http.ResponseWriter, r *http.Request) error {
+// ReadReplacement reads the body of a request that replaces a policy. parse reads the field "policy".
+func ReadReplacement(w http.ResponseWriter, r *http.Request, parse func(json.RawMessage) (*policy.Policy, error)) (with subjects.Replacement, err error) {
 	body, err := readJSON[replaceRequest](w, r, policy.KnownFields)
 	if err != nil {
-		return err
+		return with, err
 	}
-	with := subjects.Replacement{Expected: body.Expected}
+	with.Expected = body.Expected
 	if body.Revision != 0 {
 		if body.Expected != nil && *body.Expected != body.Revision {
-			return Invalid("revision and expectedRevision disagree")
+			return with, Invalid("revision and expectedRevision disagree")
 		}
 		with.Expected = &body.Revision
 	}
-	if with.Policy, err = policy.ParseFieldLenient(body.Policy); err != nil {
-		return Invalid("policy: %w", err)
+	if with.Policy, err = parse(body.Policy); err != nil {
+		return with, Invalid("policy: %w", err)
 	}
-	if with.DropEstablished, err = dropEstablished(r); err != nil {
-		return err
-	}
-	now, created, err := s.registry.Replace(r.Context(), targetOf(r), with)
+	return with, nil
+}
+
+func (s *fastSandbox) putPolicy(w http.ResponseWriter, r *http.Request, options Options) error {
+	with, err := ReadReplacement(w, r, policy.ParseFieldLenient)
 	if err != nil {
 		return err
 	}
-	return reply(w, createdOrOK(created), revisionReply{now.Number, now.Policy, now.Warnings})
+	with.DropEstablished = options.DropEstablished
+	now, created, err := s.registry.Replace(r.Context(), targetOf(r, options), with)
+	if err != nil {
+		return err
+	}
+	return reply(w, createdOrOK(created), revisionReply{now.Number, now.Policy, options.Remarks(now.Warnings...)})
 }
 
 func createdOrOK(created bool) int {
@@ -96,13 +103,10 @@ func createdOrOK(created bool) int {
 	return http.StatusOK
 }
 
-func (s *fastSandbox) deletePolicy(w http.ResponseWriter, r *http.Request) error {
-	drop, err := dropEstablished(r)
-	if err == nil {
-		_, _, err = s.registry.Replace(r.Context(), targetOf(r), subjects.Replacement{Policy: policy.DenyAll, MustExist: true, DropEstablished: drop})
-	}
-	if err != nil {
+func (s *fastSandbox) deletePolicy(w http.ResponseWriter, r *http.Request, options Options) error {
+	reset := subjects.Replacement{Policy: policy.DenyAll, MustExist: true, DropEstablished: options.DropEstablished}
+	if _, _, err := s.registry.Replace(r.Context(), targetOf(r, options), reset); err != nil {
 		return err
 	}
-	return noContent(w)
+	return deleted(w, options)
 }

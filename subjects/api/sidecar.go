@@ -8,7 +8,6 @@ import (
 	"errors"
 	"net/http"
 	"net/netip"
-	"sync"
 
 	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
@@ -37,10 +36,11 @@ type SidecarConfig struct {
 type sidecar struct {
 	SidecarConfig
 	registry *subjects.Registry
-	writing  sync.Mutex // an edit reads the policy that it replaces
 }
 
-var thePod = subjects.Target{UID: state.PodUID}
+func thePod(options Options) subjects.Target {
+	return subjects.Target{UID: state.PodUID, DryRun: options.DryRun}
+}
 
 // Sidecar returns the routes of the sidecar profile. operator adds those of the commands.
 func Sidecar(cfg SidecarConfig, registry *subjects.Registry, operator func(*http.ServeMux), memory *budget.Account) http.Handler {
@@ -90,7 +90,7 @@ type sidecarReply struct {
 	Reason          string         `json:"reason,omitempty"`
 	Policy          *policy.Policy `json:"policy,omitempty"`
 	Dropped         *int           `json:"droppedEstablished,omitempty"`
-	Warnings        []string       `json:"warnings,omitempty"`
+	Remarks
 }
 
 func (s *sidecar) replyFor(p *policy.Policy) sidecarReply {
@@ -104,7 +104,7 @@ func (s *sidecar) replyFor(p *policy.Policy) sidecarReply {
 }
 
 func (s *sidecar) get(w http.ResponseWriter, _ *http.Request) error {
-	now, err := s.registry.Policy(thePod)
+	now, err := s.registry.Policy(thePod(Options{}))
 	if err != nil {
 		return err
 	}
@@ -121,52 +121,59 @@ const (
 	reasonNoMatch = "no matching targets found"
 )
 
+// ErrNamesOnly refuses DropEstablished where no flow is judged.
+var ErrNamesOnly = refuse(http.StatusNotImplemented, "dropEstablished needs MODE=dns+nft")
+
+// CheckRuleCount holds a policy to MAX_RULES, which is zero if there is no such limit.
+func CheckRuleCount(p *policy.Policy, maxRules int) error {
+	if maxRules > 0 && p.Len() > maxRules {
+		return refuse(http.StatusRequestEntityTooLarge, "the policy would have %d rules, and MAX_RULES is %d", p.Len(), maxRules)
+	}
+	return nil
+}
+
 func (s *sidecar) write(edit edit) handler {
-	return func(w http.ResponseWriter, r *http.Request) error {
-		drop, err := dropEstablished(r)
-		if err != nil {
-			return err
-		} else if drop && s.NamesOnly {
-			return refuse(http.StatusNotImplemented, "dropEstablished needs MODE=dns+nft")
+	return changing(func(w http.ResponseWriter, r *http.Request, options Options) error {
+		if options.DropEstablished && s.NamesOnly {
+			return ErrNamesOnly
 		}
 		body, err := readBody(w, r)
 		if err != nil {
 			return err
 		}
-		answer, err := s.apply(r, edit, body, drop)
+		answer, err := s.apply(r, edit, body, options)
 		if err != nil {
 			return err
 		}
 		return reply(w, http.StatusOK, answer)
-	}
+	}, DropEstablished)
 }
 
-func (s *sidecar) apply(r *http.Request, edit edit, body []byte, drop bool) (sidecarReply, error) {
-	s.writing.Lock()
-	defer s.writing.Unlock()
-	now, err := s.registry.Policy(thePod)
+func (s *sidecar) apply(r *http.Request, edit edit, body []byte, options Options) (sidecarReply, error) {
+	var reason string
+	with := subjects.Replacement{DropEstablished: options.DropEstablished}
+	with.Edit = func(current policy.Evaluator) (next *policy.Policy, err error) {
+		next, reason, err = edit(current.Policy, body)
+		switch {
+		case errors.Is(err, policy.ErrTooManyRules):
+			return nil, refusal{http.StatusRequestEntityTooLarge, err}
+		case err != nil:
+			return nil, Invalid("%w", err)
+		case r.Method == http.MethodDelete:
+			return next, nil
+		}
+		return next, CheckRuleCount(next, s.MaxRules)
+	}
+	now, _, err := s.registry.Replace(r.Context(), thePod(options), with)
 	if err != nil {
 		return sidecarReply{}, err
 	}
-	next, reason, err := edit(now.Policy, body)
-	switch {
-	case errors.Is(err, policy.ErrTooManyRules):
-		return sidecarReply{}, refusal{http.StatusRequestEntityTooLarge, err}
-	case err != nil:
-		return sidecarReply{}, Invalid("%w", err)
-	case s.MaxRules > 0 && next.Len() > s.MaxRules && r.Method != http.MethodDelete:
-		return sidecarReply{}, refuse(http.StatusRequestEntityTooLarge, "the policy would have %d rules, and MAX_RULES is %d", next.Len(), s.MaxRules)
-	}
-	if reason != reasonNoMatch || drop {
-		if now, _, err = s.registry.Replace(r.Context(), thePod, subjects.Replacement{Policy: next, DropEstablished: drop}); err != nil {
-			return sidecarReply{}, err
-		}
-	}
 	answer := s.replyFor(now.Policy)
-	if answer.Reason, answer.Warnings = reason, now.Warnings; reason == reasonReset {
+	answer.Reason, answer.Remarks = reason, options.Remarks(now.Warnings...)
+	if reason == reasonReset {
 		answer.EnforcementMode = "" // as OpenSandbox's egress has it
 	}
-	if drop {
+	if options.DropEstablished && !options.DryRun {
 		answer.Dropped = &now.Ended
 	}
 	return answer, nil
@@ -174,7 +181,7 @@ func (s *sidecar) apply(r *http.Request, edit edit, body []byte, drop bool) (sid
 
 func replacePolicy(current *policy.Policy, body []byte) (*policy.Policy, string, error) {
 	if len(bytes.TrimSpace(body)) == 0 {
-		return policy.DenyAll, reasonReset, nil
+		return policy.MustParse("{}"), reasonReset, nil // not DenyAll, which may be the current policy: a reset is always stored
 	}
 	next, err := policy.ParseLenient(body)
 	if err != nil {

@@ -15,8 +15,8 @@ const activeVaultPath = "/credential-vault/_active"
 
 func (s *sidecar) vaultRoutes(mux *http.ServeMux) {
 	mux.Handle("GET /credential-vault", readVault(s, func(state credentials.State, _ string) (credentials.State, bool) { return state, true }))
-	mux.Handle("POST /credential-vault", s.vaultWrite(func(w http.ResponseWriter, r *http.Request) error {
-		return createVault(w, r, s.registry.Vaults(), thePod)
+	mux.Handle("POST /credential-vault", s.vaultWrite(func(w http.ResponseWriter, r *http.Request, options Options) error {
+		return createVault(w, r, options, s.registry.Vaults(), thePod(options))
 	}))
 	mux.Handle("PATCH /credential-vault", s.vaultWrite(s.patchVault))
 	mux.Handle("DELETE /credential-vault", s.vaultWrite(s.deleteVault))
@@ -55,7 +55,7 @@ func find[T any](list []T, matches func(T) bool) (item T, found bool) {
 // readVault answers with the part of the vault's state that pick chooses.
 func readVault[T any](s *sidecar, pick func(state credentials.State, name string) (T, bool)) handler {
 	return func(w http.ResponseWriter, r *http.Request) error {
-		vault, err := s.registry.Vaults().Get(thePod)
+		vault, err := s.registry.Vaults().Get(thePod(Options{}))
 		if err != nil {
 			return err
 		}
@@ -69,7 +69,7 @@ func readVault[T any](s *sidecar, pick func(state credentials.State, name string
 }
 
 // vaultWrite refuses a write before its body is read, if the secrets in it would be useless or exposed.
-func (s *sidecar) vaultWrite(write handler) handler {
+func (s *sidecar) vaultWrite(write change) handler {
 	return func(w http.ResponseWriter, r *http.Request) error {
 		switch {
 		case s.Token == "":
@@ -83,7 +83,7 @@ func (s *sidecar) vaultWrite(write handler) handler {
 		case s.VaultRequiresTLS && !s.cameEncrypted(r):
 			return refuse(http.StatusUpgradeRequired, "a write to the credential vault must come over TLS, through a trusted proxy, or from loopback")
 		}
-		return write(w, r)
+		return changing(write)(w, r)
 	}
 }
 
@@ -94,21 +94,21 @@ func (s *sidecar) cameEncrypted(r *http.Request) bool {
 	return r.TLS != nil || addr.IsLoopback() || trusted && strings.EqualFold(strings.TrimSpace(r.Header.Get("X-Forwarded-Proto")), "https")
 }
 
-func (s *sidecar) patchVault(w http.ResponseWriter, r *http.Request) error {
+func (s *sidecar) patchVault(w http.ResponseWriter, r *http.Request, options Options) error {
 	patch, err := parseBody(w, r, credentials.ParsePatch)
 	if err != nil {
 		return err
 	}
-	vault, err := s.registry.Vaults().Patch(r.Context(), thePod, patch)
+	vault, err := s.registry.Vaults().Patch(r.Context(), thePod(options), patch)
 	if err != nil {
 		return err
 	}
-	return reply(w, http.StatusOK, vault.State())
+	return reply(w, http.StatusOK, vaultReply{vault.State(), options.Remarks()})
 }
 
-func (s *sidecar) deleteVault(w http.ResponseWriter, r *http.Request) error {
-	if err := s.registry.Vaults().Delete(r.Context(), thePod); err != nil {
+func (s *sidecar) deleteVault(w http.ResponseWriter, r *http.Request, options Options) error {
+	if err := s.registry.Vaults().Delete(r.Context(), thePod(options)); err != nil {
 		return err
 	}
-	return noContent(w)
+	return deleted(w, options)
 }

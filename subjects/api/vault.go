@@ -10,9 +10,9 @@ import (
 // vaultRoutes adds the vault's routes of the fast-sandbox profile.
 func (s *fastSandbox) vaultRoutes(mux *http.ServeMux) {
 	mux.Handle("GET /vault/{uid}", handler(s.getVault))
-	mux.Handle("POST /vault/{uid}", handler(s.postVault))
-	mux.Handle("PUT /vault/{uid}", handler(s.putVault))
-	mux.Handle("DELETE /vault/{uid}", handler(s.deleteVault))
+	mux.Handle("POST /vault/{uid}", changing(s.postVault))
+	mux.Handle("PUT /vault/{uid}", changing(s.putVault))
+	mux.Handle("DELETE /vault/{uid}", changing(s.deleteVault))
 }
 
 // revealedVault is the one reply that holds secrets. OpenSandbox's server merges a PATCH into it.
@@ -22,7 +22,7 @@ type revealedVault struct {
 }
 
 func (s *fastSandbox) getVault(w http.ResponseWriter, r *http.Request) error {
-	vault, err := s.registry.Vaults().Get(targetOf(r))
+	vault, err := s.registry.Vaults().Get(targetOf(r, Options{}))
 	if err != nil {
 		return err
 	}
@@ -30,11 +30,17 @@ func (s *fastSandbox) getVault(w http.ResponseWriter, r *http.Request) error {
 	return reply(w, http.StatusOK, revealedVault{vault.Revision(), vault.Document().Reveal()})
 }
 
-func (s *fastSandbox) postVault(w http.ResponseWriter, r *http.Request) error {
-	return createVault(w, r, s.registry.Vaults(), targetOf(r))
+// vaultReply answers a write.
+type vaultReply struct {
+	credentials.State
+	Remarks
 }
 
-func createVault(w http.ResponseWriter, r *http.Request, vaults subjects.Vaults, target subjects.Target) error {
+func (s *fastSandbox) postVault(w http.ResponseWriter, r *http.Request, options Options) error {
+	return createVault(w, r, options, s.registry.Vaults(), targetOf(r, options))
+}
+
+func createVault(w http.ResponseWriter, r *http.Request, options Options, vaults subjects.Vaults, target subjects.Target) error {
 	document, err := parseBody(w, r, credentials.ParseDocument)
 	if err != nil {
 		return err
@@ -43,10 +49,10 @@ func createVault(w http.ResponseWriter, r *http.Request, vaults subjects.Vaults,
 	if err != nil {
 		return err
 	}
-	return reply(w, http.StatusCreated, vault.State())
+	return reply(w, http.StatusCreated, vaultReply{vault.State(), options.Remarks()})
 }
 
-func (s *fastSandbox) putVault(w http.ResponseWriter, r *http.Request) error {
+func (s *fastSandbox) putVault(w http.ResponseWriter, r *http.Request, options Options) error {
 	var expected *int64
 	document, err := parseBody(w, r, func(body []byte) (document credentials.Document, err error) {
 		document, expected, err = credentials.ParseReplacement(body)
@@ -55,16 +61,16 @@ func (s *fastSandbox) putVault(w http.ResponseWriter, r *http.Request) error {
 	if err != nil {
 		return err
 	}
-	vault, err := s.registry.Vaults().Replace(r.Context(), targetOf(r), document, expected)
+	vault, err := s.registry.Vaults().Replace(r.Context(), targetOf(r, options), document, expected)
 	if err != nil {
 		return err
 	}
-	return reply(w, createdOrOK(vault.Revision() == 1), vault.State())
+	return reply(w, createdOrOK(vault.Revision() == 1), vaultReply{vault.State(), options.Remarks()})
 }
 
-func (s *fastSandbox) deleteVault(w http.ResponseWriter, r *http.Request) error {
-	if err := s.registry.Vaults().Delete(r.Context(), targetOf(r)); err != nil {
+func (s *fastSandbox) deleteVault(w http.ResponseWriter, r *http.Request, options Options) error {
+	if err := s.registry.Vaults().Delete(r.Context(), targetOf(r, options)); err != nil {
 		return err
 	}
-	return noContent(w)
+	return deleted(w, options)
 }

@@ -143,19 +143,40 @@ func (s *Set) List() []Config {
 	return list
 }
 
+// reserve checks that c may take the place of old, which may be zero, and charges for that. It needs writing.
+func (s *Set) reserve(old, c Config) error {
+	switch {
+	case old.ReadOnly:
+		return ErrReadOnly
+	case old.ID == "" && len(s.stored) >= MaxConfigs, s.size-old.size()+c.size() > MaxTotalSize:
+		return ErrFull
+	}
+	return s.memory.Resize(old.cost(), c.cost())
+}
+
+func (s *Set) unreserve(old, c Config) {
+	s.memory.Release(c.cost())
+	s.memory.Force(old.cost())
+}
+
+// CheckPut is the dry run of Put.
+func (s *Set) CheckPut(c Config) (created bool, err error) {
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	old, replaces := s.Get(c.ID)
+	if err := s.reserve(old, c); err != nil {
+		return false, err
+	}
+	s.unreserve(old, c)
+	return !replaces, nil
+}
+
 // Put stores a config. If it fails, the one before stays.
 func (s *Set) Put(c Config) (created bool, err error) {
 	s.writing.Lock()
 	defer s.writing.Unlock()
 	old, replaces := s.Get(c.ID)
-	size := s.size - old.size() + c.size()
-	switch {
-	case old.ReadOnly:
-		return false, ErrReadOnly
-	case !replaces && len(s.stored) >= MaxConfigs, size > MaxTotalSize:
-		return false, ErrFull
-	}
-	if err := s.memory.Resize(old.cost(), c.cost()); err != nil {
+	if err := s.reserve(old, c); err != nil {
 		return false, err
 	}
 	data, err := encode(c)
@@ -164,13 +185,12 @@ func (s *Set) Put(c Config) (created bool, err error) {
 		err = s.files.Write(fileOf(c.ID), data, store.PowerLoss)
 	}
 	if err != nil {
-		s.memory.Release(c.cost())
-		s.memory.Force(old.cost())
+		s.unreserve(old, c)
 		return false, fmt.Errorf("storing the config: %w", err)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.stored[c.ID], s.size = c.uncompiled(), size
+	s.stored[c.ID], s.size = c.uncompiled(), s.size-old.size()+c.size()
 	return !replaces, nil
 }
 
@@ -182,17 +202,25 @@ func encode(c Config) ([]byte, error) {
 	return data.Bytes(), err
 }
 
-// Delete removes a stored config.
-func (s *Set) Delete(id string) error {
-	s.writing.Lock()
-	defer s.writing.Unlock()
-	old, found := s.Get(id)
-	switch {
+// CheckDelete is the dry run of Delete.
+func (s *Set) CheckDelete(id string) error {
+	switch old, found := s.Get(id); {
 	case !found:
 		return ErrNotFound
 	case old.ReadOnly:
 		return ErrReadOnly
 	}
+	return nil
+}
+
+// Delete removes a stored config.
+func (s *Set) Delete(id string) error {
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	if err := s.CheckDelete(id); err != nil {
+		return err
+	}
+	old, _ := s.Get(id)
 	if err := s.files.Remove(fileOf(id)); err != nil {
 		return fmt.Errorf("deleting the config: %w", err)
 	}

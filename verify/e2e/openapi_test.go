@@ -56,6 +56,7 @@ func callConfigRoutes(s *spec, l *lab.Lab) {
 	s.call(l.API, 200, "PUT", path+"/ci", someConfig)
 	s.call(l.API, 200, "GET", path+"/ci", "")
 	s.call(l.API, 200, "GET", path, "")
+	s.call(l.API, 200, "DELETE", path+"/ci?dryRun=true&misspelt", "")
 	s.call(l.API, 204, "DELETE", path+"/ci", "")
 	for _, method := range []string{"GET", "PUT", "DELETE"} {
 		s.call(l.API, 400, method, path+"/-", someConfig)
@@ -90,6 +91,7 @@ func callSubjectRoutes(s *spec, l *lab.Lab, box *lab.Sandbox) {
 		s.call(l.API, 200, "PUT", path+"?dropEstablished=true", `{"policy":`+policy+`}`)
 		s.call(l.API, 200, "GET", path, "")
 	}
+	s.call(l.API, 200, "DELETE", path+"?dryRun=true&misspelt", "")
 	s.call(l.API, 204, "DELETE", path, "")
 	s.act(l, 200, box.BindingEnvelope(new(lab.DefaultDeny(lab.Allow("a.test", 443), lab.Deny("a.test"), lab.Deny("", 25)))))
 	s.act(l, 200, box.Reset("absent").Envelope("REMOVE_BINDING"))
@@ -119,7 +121,7 @@ func callOperatorRoutes(s *spec, l *lab.Lab, box *lab.Sandbox) {
 		for who, want := range map[string]int{"a": 200, "nobody": 404, "twin": 409} {
 			s.call(l.API, want, method, quarantinePath(who), "")
 		}
-		s.call(l.API, 400, method, quarantinePath("a")+"?misspelt", "")
+		s.call(l.API, 400, method, quarantinePath("a")+"?dryRun=maybe", "")
 	}
 }
 

@@ -41,6 +41,7 @@ func callVaultRoutes(s *spec) {
 	s.call(l.API, 409, "POST", path, everyKindOfBinding)
 	s.call(l.API, 200, "GET", path, "")
 	s.call(l.API, 200, "PUT", path, l.API.Get(path).OK().Body)
+	s.call(l.API, 200, "DELETE", path+"?dryRun=true&misspelt", "")
 	s.call(l.API, 204, "DELETE", path, "")
 	s.call(l.API, 201, "PUT", path, lab.BearerVault("s3cret", "a.test"))
 
@@ -91,14 +92,18 @@ func callSidecarVaultRoutes(s *spec) {
 	s.call(l.API, 404, "PATCH", path, patch, token)
 	s.call(l.API, 404, "DELETE", path, "", token)
 	s.call(l.API, 400, "POST", path, `{"misspelt":1}`, token)
+	s.call(l.API, 201, "POST", path+"?dryRun=true", everyKindOfBinding, token)
 	s.call(l.API, 201, "POST", path, everyKindOfBinding, token)
 	s.call(l.API, 409, "POST", path, everyKindOfBinding, token)
 	s.call(l.API, 400, "PATCH", path, `{"misspelt":1}`, token)
+	s.call(l.API, 200, "PATCH", path+"?dryRun=true", patch, token)
 	s.call(l.API, 200, "PATCH", path, patch, token)
 	s.call(l.API, 409, "PATCH", path, patch, token)
 	for _, part := range parts {
 		s.call(l.API, 200, "GET", path+part, "", token)
 	}
+	s.call(l.API, 400, "DELETE", path+"?dryRun=maybe", "", token)
+	s.call(l.API, 200, "DELETE", path+"?dryRun=true&misspelt", "", token)
 	s.call(l.API, 204, "DELETE", path, "", token)
 	for _, method := range writes {
 		s.call(l.World.Client(lab.HostPort(lab.PodAddress, 18080)), 426, method, path, "{}", token)

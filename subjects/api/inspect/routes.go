@@ -6,10 +6,7 @@ package inspect
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"net/http"
-	"net/url"
-	"slices"
 	"strconv"
 	"time"
 
@@ -36,41 +33,11 @@ type Parts struct {
 func Routes(mux *http.ServeMux, p Parts) {
 	mux.Handle("GET "+Prefix+"subjects", route(p.list))
 	mux.Handle("GET "+Prefix+"subjects/{who}", route(p.detail))
-	mux.Handle("PUT "+Prefix+"subjects/{who}/quarantine", route(p.quarantine))
-	mux.Handle("DELETE "+Prefix+"subjects/{who}/quarantine", route(p.quarantine))
+	mux.Handle("PUT "+Prefix+"subjects/{who}/quarantine", change(p.quarantine))
+	mux.Handle("DELETE "+Prefix+"subjects/{who}/quarantine", change(p.quarantine))
 	mux.Handle("GET "+Prefix+"explain", route(p.explain, "subject", "target", "protocol", "method"))
 	mux.Handle("GET "+Prefix+"events", route(p.events, "subject", "denied", "after", "tail"))
 	mux.Handle("GET "+Prefix+"suggest", route(p.suggest, "subject", "dialect"))
-}
-
-// route refuses parameters that it does not know, so that a misspelt filter is not ignored.
-func route[T any](answer func(*http.Request) (T, error), parameters ...string) http.HandlerFunc {
-	return func(w http.ResponseWriter, r *http.Request) {
-		var body T
-		err := checkQuery(r.URL.RawQuery, parameters)
-		if err == nil {
-			body, err = answer(r)
-		}
-		if err != nil {
-			api.WriteError(w, err)
-			return
-		}
-		w.Header().Set("Content-Type", "application/json")
-		_ = writeJSON(w, body) // a client that has gone needs no answer
-	}
-}
-
-func checkQuery(raw string, known []string) error {
-	query, err := url.ParseQuery(raw)
-	if err != nil {
-		return api.Invalid("query: %v", err)
-	}
-	for name := range query {
-		if !slices.Contains(known, name) {
-			return api.Invalid("%s: unknown parameter", policy.Quote(name))
-		}
-	}
-	return nil
 }
 
 func (p Parts) subjectOf(r *http.Request) (subjects.Description, error) {
@@ -127,25 +94,6 @@ func leaseOf(s leases.Summary, now time.Time) Lease {
 		lease.Opens, lease.Ports = OpensPorts, s.Lease.Ports.String()
 	}
 	return lease
-}
-
-func (p Parts) quarantine(r *http.Request) (Quarantine, error) {
-	uid := r.PathValue("who")
-	d, err := p.Registry.Find(uid)
-	if err == nil {
-		uid = d.UID
-	} else if !errors.Is(err, subjects.ErrNotFound) { // an absent UID may have a record, or a marker file
-		return Quarantine{}, err
-	}
-	if r.Method == http.MethodPut {
-		err = p.Registry.Quarantine(uid)
-	} else {
-		err = p.Registry.Release(r.Context(), uid)
-	}
-	if d, missing := p.Registry.Find(uid); missing == nil && d.UID == uid {
-		return Quarantine{uid, d.State}, err
-	}
-	return Quarantine{uid, Absent}, err
 }
 
 func (p Parts) explain(r *http.Request) (Explanation, error) {

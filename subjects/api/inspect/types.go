@@ -8,6 +8,7 @@ import (
 	"fastlet-egress/internal/events"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/subjects"
+	"fastlet-egress/subjects/api"
 )
 
 // Prefix is the common path of the routes. {who} and the parameter "subject" take a UID,
@@ -80,7 +81,8 @@ const (
 // Quarantine is a subject's state after a quarantine or a release.
 type Quarantine struct {
 	UID   string         `json:"uid"`
-	State subjects.State `json:"state"` // or Absent
+	State subjects.State `json:"state"` // or Absent; after a dry run, the state that it still has
+	api.Remarks
 }
 
 // Absent is the state of a UID that is not bound. A quarantine waits for it.

@@ -1,0 +1,120 @@
+package subjects
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+
+	"fastlet-egress/subjects/state"
+	"fastlet-egress/subjects/store"
+)
+
+// The methods in this file are the dry runs of the Fastlet's calls and of quarantines. Each returns the refusal that
+// the call itself would get. None of them can tell whether the disk and the kernel would take the change.
+
+// CheckBind is the dry run of Bind. Unlike Bind, it removes no predecessor.
+func (r *Registry) CheckBind(ctx context.Context, b Binding) (warnings []string, err error) {
+	err = r.withSubject(ctx, b.UID, func(s *state.Subject) error {
+		input, err := b.parse()
+		if err != nil {
+			return refuse(ErrInvalid, "%v", err)
+		}
+		v := r.view()
+		switch again, hasNetwork := s != nil && s.Fence == b.Fence, b.Network.Addr.IsValid(); {
+		case again && hasNetwork && b.Network != s.Network:
+			return refuse(ErrConflict, "attachment.network differs from the one bound under this fence")
+		case s != nil && !again && !hasNetwork:
+			return refuse(ErrInvalid, "attachment.network: required under a new fence")
+		case s == nil && hasNetwork && v.At(b.Network.Addr) == nil && v.Len() >= state.MaxSubjects:
+			return refuse(ErrConflict, "this pod already has its limit of %d subjects", state.MaxSubjects)
+		case input == nil:
+			return nil
+		}
+		if input, err = r.resolve(input); err != nil {
+			return refuse(ErrInvalid, "binding.input: %v", err)
+		}
+		warnings = v.Rules(input).Warnings()
+		next := state.Registration{UID: b.UID}
+		next.Policy = input
+		return r.checkMemory(&next)
+	})
+	return warnings, err
+}
+
+// CheckActivate is the dry run of Activate.
+func (r *Registry) CheckActivate(ctx context.Context, uid string, fence state.Fence) error {
+	return r.withSubject(ctx, uid, func(s *state.Subject) error {
+		if err := checkFence(s, fence); err != nil || s.Policy != nil {
+			return err
+		}
+		return refuse(ErrConflict, "the sandbox has no policy")
+	})
+}
+
+// CheckExport is the dry run of the export of a policy or a vault.
+func (r *Registry) CheckExport(ctx context.Context, t Transfer) error {
+	return r.transfer(ctx, t, func(*state.Subject, store.Snapshot) error { return nil })
+}
+
+// CheckImport is the dry run of Import. Unlike Import, it does not close a subject whose snapshot is bad.
+func (r *Registry) CheckImport(ctx context.Context, t Transfer) error {
+	return r.transfer(ctx, t, func(_ *state.Subject, snapshot store.Snapshot) error {
+		switch _, err := snapshot.Read(); {
+		case errors.Is(err, fs.ErrNotExist):
+			return refuse(ErrNotFound, "snapshot.path: there is no file %q", t.Path)
+		case errors.Is(err, store.ErrUnreadable):
+			return refuse(ErrInvalid, "snapshot.path: %v", err)
+		case err != nil:
+			return fmt.Errorf("reading the snapshot: %w", err)
+		}
+		return nil
+	})
+}
+
+// CheckImport is the dry run of Import.
+func (v Vaults) CheckImport(ctx context.Context, t Transfer) error {
+	return v.r.transfer(ctx, t, func(s *state.Subject, snapshot store.Snapshot) error {
+		if v.Dir == "" {
+			return errNoVaultDir
+		}
+		imported, err := readVaultSnapshot(snapshot, t)
+		if err != nil {
+			return err
+		}
+		if s == nil {
+			_, err := v.compile(&state.Registration{}, imported.Document, imported.Revision)
+			return err
+		}
+		_, err = v.importedFor(s, imported)
+		return err
+	})
+}
+
+// CheckQuarantine is the dry run of Quarantine.
+func (r *Registry) CheckQuarantine(uid string) error {
+	unknown := r.CheckRelease(uid)
+	if unknown == nil {
+		return nil
+	}
+	records, err := r.parts.Store.Records()
+	if _, waiting := records[uid]; !waiting {
+		return cmp.Or(err, unknown)
+	}
+	return nil
+}
+
+// CheckRelease is the dry run of Release.
+func (r *Registry) CheckRelease(uid string) error {
+	if r.view().Subject(uid) == nil && !r.quarantined.has(uid) {
+		return refuse(ErrNotFound, "there is no subject %q", uid)
+	}
+	return nil
+}
+
+// checkMemory reports whether a subject's next policy and vault would fit. It needs the key lock.
+func (r *Registry) checkMemory(next *state.Registration) error {
+	defer r.settleCharge(next.UID)
+	return r.reserveMemory(next)
+}
