@@ -26,7 +26,7 @@ func All() []*cobra.Command {
 	for _, cmd := range all {
 		cmd.Flags().Bool(jsonFlag, false, "print JSON, for scripts")
 	}
-	return all
+	return append(all, requestCommand())
 }
 
 // arguments is cobra.RangeArgs with the usage line as its error.

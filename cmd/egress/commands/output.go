@@ -5,8 +5,12 @@ import (
 	"bytes"
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
+	"io"
+	"maps"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"unicode"
@@ -26,17 +30,42 @@ type output struct {
 	to           *bufio.Writer
 	cmd          *cobra.Command
 	json, colour bool
+
+	// failures has the first error of each pod that has not answered.
+	failures map[string]error
 }
 
-// withOutput adapts run to cobra. The command fails if its output cannot be written.
+// withOutput adapts run to cobra. The command fails if its output cannot be written,
+// or if a pod has not answered: even a negative answer is then only part of the truth.
 func withOutput(run func(out *output, args []string) error) func(*cobra.Command, []string) error {
 	return func(cmd *cobra.Command, args []string) error {
-		out := &output{to: bufio.NewWriter(cmd.OutOrStdout()), cmd: cmd}
+		out := &output{to: bufio.NewWriter(cmd.OutOrStdout()), cmd: cmd, failures: map[string]error{}}
 		out.json, _ = cmd.Flags().GetBool(jsonFlag)
-		file, isFile := cmd.OutOrStdout().(*os.File)
-		out.colour = isFile && term.IsTerminal(int(file.Fd())) && os.Getenv("NO_COLOR") == "" && os.Getenv("TERM") != "dumb"
+		out.colour = isTerminal(cmd.OutOrStdout()) && os.Getenv("NO_COLOR") == ""
 		err := run(out, args)
+		for _, pod := range slices.Sorted(maps.Keys(out.failures)) {
+			out.notef("egress: %v", out.failures[pod])
+		}
+		if len(out.failures) > 0 && (err == nil || errors.As(err, new(ExitError))) {
+			err = fmt.Errorf("the result is incomplete, because %s did not answer", count(len(out.failures), "pod"))
+		}
 		return cmp.Or(out.to.Flush(), err)
+	}
+}
+
+// isTerminal reports whether a stream is a terminal that takes escape sequences.
+func isTerminal(stream io.Writer) bool {
+	file, isFile := stream.(*os.File)
+	return isFile && term.IsTerminal(int(file.Fd())) && os.Getenv("TERM") != "dumb"
+}
+
+// podFailed has the pod named at the end of the command, which then fails.
+func (o *output) podFailed(pod string, err error) {
+	if !errors.As(err, new(podError)) {
+		err = podError{pod, err}
+	}
+	if o.failures[pod] == nil {
+		o.failures[pod] = err
 	}
 }
 
@@ -104,6 +133,30 @@ func (o *output) encodeIndented(value any, indent string) error {
 	return err
 }
 
+// fromPod is a JSON object with the field "pod" added, unless the pod is empty.
+type fromPod[T any] struct {
+	pod    string
+	object T
+}
+
+// withPod adds a daemon's pod to an object that is to be encoded.
+func withPod[T any](d *daemon, object T) fromPod[T] { return fromPod[T]{d.pod, object} }
+
+func (f fromPod[T]) MarshalJSON() ([]byte, error) {
+	var text bytes.Buffer
+	encoder := json.NewEncoder(&text)
+	encoder.SetEscapeHTML(false)
+	if err := encoder.Encode(f.object); err != nil || f.pod == "" {
+		return text.Bytes(), err
+	}
+	name, err := json.Marshal(f.pod)
+	fields := bytes.TrimPrefix(text.Bytes(), []byte("{"))
+	if !bytes.HasPrefix(fields, []byte("}")) {
+		name = append(name, ',')
+	}
+	return slices.Concat([]byte(`{"pod":`), name, fields), err
+}
+
 // table is rows of cells. Its columns only ever widen, so that more rows can follow.
 type table struct {
 	rows   [][]string
@@ -114,6 +167,22 @@ func newTable(headings ...string) *table {
 	t := &table{widths: make([]int, len(headings))}
 	t.add(headings...)
 	return t
+}
+
+// newTable begins a table whose first column is the pod, if pods are asked.
+func (ds *daemons) newTable(headings ...string) *table {
+	if ds.remote() {
+		headings = slices.Insert(headings, 0, "POD")
+	}
+	return newTable(headings...)
+}
+
+// addFrom adds a row to a table that daemons.newTable has begun.
+func (t *table) addFrom(d *daemon, cells ...string) {
+	if d.pod != "" {
+		cells = slices.Insert(cells, 0, d.pod)
+	}
+	t.add(cells...)
 }
 
 func (t *table) add(cells ...string) {
