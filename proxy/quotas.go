@@ -42,9 +42,17 @@ func newPreambleQuota(cfg Config) *budget.Quota {
 	return cfg.newQuota(budget.Limits{Guaranteed: 16, Max: 128, Account: cfg.Memory, UnitCost: budget.Cost{Heap: maxPreamble}})
 }
 
-// newSessionQuota counts, in bytes, what the interceptor holds for connections and requests.
+// streamCost covers what the interceptor charges for an HTTP/2 request with a small head, but for its download window.
+const streamCost = 176 * budget.KiB
+
+// newSessionQuota counts, in bytes, what the interceptor holds for connections and requests. The minimum
+// pays for two connections with a request each, as a client may begin one before its last has been given back.
 func newSessionQuota(cfg Config) *budget.Quota {
-	return cfg.newQuota(budget.Limits{Minimum: int(512 * budget.KiB), Guaranteed: int(8 * budget.MiB), Account: cfg.Memory, UnitCost: budget.Cost{Heap: 1}})
+	oneRequest := sessionCost + firstOriginCost + tunnelCost + streamCost + cfg.Intercept.DownloadWindow
+	minimum := 2 * oneRequest
+	return cfg.newQuota(budget.Limits{
+		Minimum: int(minimum), Guaranteed: int(max(8*budget.MiB, minimum)), Account: cfg.Memory, UnitCost: budget.Cost{Heap: 1},
+	})
 }
 
 // newQuota keeps no reserve in a sidecar, whose one subject has no neighbours.

@@ -44,14 +44,14 @@ const (
 // shares gives each use, in percent of the usable memory, the part that is kept
 // for it alone and the most that it may take. What is kept lets an operator edit
 // the rules while sandboxes are busy, and lets sandboxes work beside a large feed.
-// The spare part stays free for a use however much it holds, so that other uses
-// cannot take the reserve of its quotas.
-var shares = map[Use]struct{ kept, spare, most Bytes }{
+// The reserve is for subjects that hold little or nothing. However much a use holds,
+// the other uses leave its reserve free, and so do its own quotas above their minimum.
+var shares = map[Use]struct{ kept, reserve, most Bytes }{
 	Rules:    {kept: 10, most: 75},
 	Policies: {kept: 3, most: 35},
-	Leases:   {kept: 4, spare: 1, most: 35},
-	Lookups:  {kept: 3, spare: 1, most: 15},
-	Relays:   {kept: 4, spare: 2, most: 45},
+	Leases:   {kept: 4, reserve: 1, most: 35},
+	Lookups:  {kept: 4, reserve: 2, most: 15},
+	Relays:   {kept: 10, reserve: 8, most: 45},
 	Events:   {kept: 1, most: 8},
 	Requests: {kept: 0, most: 15},
 }
@@ -75,7 +75,7 @@ type Budget struct {
 	// setHeapLimit tells the garbage collector how much of the limit is left to it.
 	setHeapLimit func(Bytes)
 
-	// mu guards the fields below and each account's held. No other lock is taken while it is held.
+	// mu guards the fields below and each account's held and claim. No other lock is taken while it is held.
 	mu          sync.Mutex
 	committed   Bytes // the claims of all accounts
 	kernel      Bytes // held by all accounts
@@ -87,9 +87,10 @@ func New(limit Bytes, setHeapLimit func(Bytes)) *Budget {
 	b := &Budget{limit: limit, usable: Usable(limit), accounts: map[Use]*Account{}, setHeapLimit: setHeapLimit}
 	for use, share := range shares {
 		percent := b.usable / 100
-		account := &Account{budget: b, use: use, kept: percent * share.kept, spare: percent * share.spare, most: percent * share.most}
+		account := &Account{budget: b, use: use, kept: percent * share.kept, reserve: percent * share.reserve, most: percent * share.most}
+		account.claim = account.kept
 		b.accounts[use] = account
-		b.committed += account.claim()
+		b.committed += account.claim
 	}
 	b.tellCollector()
 	return b
@@ -123,11 +124,12 @@ func (b *Budget) tellCollector() {
 
 // Account is the memory that one use holds. A nil account has no limit.
 type Account struct {
-	budget            *Budget
-	use               Use
-	kept, spare, most Bytes
+	budget              *Budget
+	use                 Use
+	kept, reserve, most Bytes
 
 	held     Bytes
+	claim    Bytes // what the other accounts have to leave to this one
 	refusals atomic.Uint64
 }
 
@@ -146,6 +148,16 @@ func (e *ExceededError) Error() string {
 // Take charges a cost, or returns an *ExceededError and charges nothing. It never waits.
 func (a *Account) Take(cost Cost) error { return a.Resize(Cost{}, cost) }
 
+// TakeBesideReserve is Take for what no quota counts and a small subject does not need.
+func (a *Account) TakeBesideReserve(cost Cost) error {
+	if a == nil {
+		return nil
+	}
+	a.budget.mu.Lock()
+	defer a.budget.mu.Unlock()
+	return a.addWithin(max(a.besideReserve(), 0), cost)
+}
+
 // Resize replaces one charge with another. A charge that does not grow always fits.
 func (a *Account) Resize(from, to Cost) error {
 	if a == nil {
@@ -153,8 +165,12 @@ func (a *Account) Resize(from, to Cost) error {
 	}
 	a.budget.mu.Lock()
 	defer a.budget.mu.Unlock()
-	growth := to.Plus(from.Times(-1))
-	if left := a.left(); growth.Total() > left {
+	return a.addWithin(a.left(), to.Plus(from.Times(-1)))
+}
+
+// addWithin needs the budget's lock, as do left, besideReserve, ceiling and add.
+func (a *Account) addWithin(left Bytes, growth Cost) error {
+	if growth.Total() > left {
 		a.refusals.Add(1)
 		return &ExceededError{Use: a.use, Need: growth.Total(), Left: left, Limit: a.budget.limit}
 	}
@@ -203,19 +219,28 @@ func (a *Account) Held() Bytes {
 	return a.held
 }
 
-func (a *Account) left() Bytes {
-	claimedByOthers := a.budget.committed - a.claim()
-	return max(min(a.most, max(a.budget.usable-claimedByOthers, a.kept))-a.held, 0)
+func (a *Account) left() Bytes { return max(a.ceiling()-a.held, 0) }
+
+// besideReserve is what is left above the reserve, or above an eighth of the account if that is more.
+// It is negative while the reserve is in use.
+func (a *Account) besideReserve() Bytes {
+	ceiling := a.ceiling()
+	return ceiling - max(a.reserve, ceiling/reserveDivisor) - a.held
 }
 
-// claim is what the other accounts have to leave to this one.
-func (a *Account) claim() Bytes { return max(a.held+a.spare, a.kept) }
+// ceiling is how much the account may hold beside what the others claim.
+func (a *Account) ceiling() Bytes {
+	unclaimed := max(a.budget.usable-a.budget.committed, 0)
+	return min(a.claim+unclaimed, a.most)
+}
 
 func (a *Account) add(cost Cost) {
 	b := a.budget
-	b.committed -= a.claim()
 	a.held += cost.Total()
-	b.committed += a.claim()
+	// A reserve that is in use is made whole only from unclaimed memory, never from another account's reserve.
+	claim := max(min(a.held+a.reserve, a.ceiling()), a.held, a.kept)
+	b.committed += claim - a.claim
+	a.claim = claim
 	b.kernel += cost.Kernel
 	b.tellCollector()
 }

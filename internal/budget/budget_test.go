@@ -146,3 +146,35 @@ func TestNeitherOtherQuotasNorOtherUsesTakeTheReserve(t *testing.T) {
 		t.Errorf("a subject that came late got %d, and then %v", got, err)
 	}
 }
+
+// Every use is filled, in any order. Then each reserve must be whole, whichever is used up first.
+func TestNoUseTakesAnotherUsesReserve(t *testing.T) {
+	uses := slices.Sorted(maps.Keys(shares))
+	rapid.Check(t, func(t *rapid.T) {
+		b := New(Bytes(rapid.IntRange(64, 1024).Draw(t, "MiB"))*MiB, nil)
+		for _, use := range rapid.Permutation(uses).Draw(t, "filled") {
+			greedy := NewQuota(Limits{Guaranteed: 1 << 30, Account: b.Account(use), UnitCost: Cost{Heap: 1}})
+			if err := greedy.Take("noisy", greedy.Room("noisy")); err != nil {
+				t.Fatal(err)
+			}
+			if b.Account(use).reserve == 0 {
+				b.Account(use).Force(Cost{Heap: b.Account(use).Left()})
+			}
+		}
+		var held Bytes
+		for _, use := range rapid.Permutation(uses).Draw(t, "drained") {
+			account := b.Account(use)
+			if account.TakeBesideReserve(Cost{Heap: account.Left()}) == nil && account.reserve > 0 {
+				t.Fatalf("TakeBesideReserve took the reserve of %s", use)
+			}
+			late := NewQuota(Limits{Minimum: 1 << 30, Account: account, UnitCost: Cost{Heap: 1}})
+			if err := late.Take("late", int(account.reserve)); err != nil {
+				t.Fatalf("%s has %s left of its reserve of %s", use, account.Left(), account.reserve)
+			}
+			held += account.Held()
+		}
+		if held > b.usable {
+			t.Fatalf("%s are held of %s", held, b.usable)
+		}
+	})
+}

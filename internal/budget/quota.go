@@ -13,7 +13,8 @@ type Limits struct {
 	// Total is for all subjects together. Zero leaves it to the account.
 	Total int
 
-	// Minimum is what a subject may take even from the reserve, the last eighth of the total.
+	// Minimum is what a subject may take even from the reserve, which is the last eighth of the total
+	// and the account's own reserve. It has to cover one whole piece of work, or the reserve helps nobody.
 	Minimum int
 
 	// Guaranteed is what a subject may take while more than the reserve is free.
@@ -27,7 +28,7 @@ type Limits struct {
 	UnitCost Cost
 }
 
-// The reasons for which a Quota refuses, beside an *ExceededError from its account.
+// The reasons for which a Quota refuses.
 var (
 	ErrSubjectLimit = errors.New("the subject has reached its limit")
 	ErrPodBusy      = errors.New("the pod is too busy to give the subject more")
@@ -55,16 +56,31 @@ func (q *Quota) Take(uid string, n int) error {
 	if q.limits.Max > 0 && q.held[uid]+n > q.limits.Max {
 		return ErrSubjectLimit
 	}
-	if total := q.total(); n > q.room(uid, total) {
-		if q.limits.Account != nil && total != q.limits.Total {
-			q.limits.Account.refusals.Add(1) // memory is what limits the total
-		}
-		return ErrPodBusy
-	}
-	if err := q.limits.Account.Take(q.limits.UnitCost.Times(n)); err != nil {
+	if err := q.charge(uid, n); err != nil {
 		return err
 	}
 	q.add(uid, n)
+	return nil
+}
+
+// charge decides and pays under one hold of the budget's lock, so that two quotas
+// of one account cannot both take the last memory above its reserve.
+func (q *Quota) charge(uid string, n int) error {
+	account := q.limits.Account
+	if account != nil {
+		account.budget.mu.Lock()
+		defer account.budget.mu.Unlock()
+	}
+	room, total := q.room(uid)
+	switch {
+	case n > room:
+		if account != nil && total != q.limits.Total {
+			account.refusals.Add(1) // memory is what limits the total
+		}
+		return ErrPodBusy
+	case account != nil:
+		account.add(q.limits.UnitCost.Times(n))
+	}
 	return nil
 }
 
@@ -72,24 +88,29 @@ func (q *Quota) Take(uid string, n int) error {
 func (q *Quota) Room(uid string) int {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	return q.room(uid, q.total())
-}
-
-func (q *Quota) room(uid string, total int) int {
-	most := cmp.Or(q.limits.Max, math.MaxInt)
-	within := func(forSubject, forAll int) int { return min(min(forSubject, most)-q.held[uid], forAll-q.inUse) }
-	unreserved := min(total-total/reserveDivisor, q.affordableBesideReserve())
-	return max(0, within(max(q.limits.Minimum, 1), total), within(q.limits.Guaranteed, unreserved), within(most, min(total/2, unreserved)))
-}
-
-// affordableBesideReserve leaves an eighth of the whole account, which other quotas may share.
-func (q *Quota) affordableBesideReserve() int {
-	account, unit := q.limits.Account, q.limits.UnitCost.Total()
-	if account == nil || unit == 0 {
-		return math.MaxInt
+	if account := q.limits.Account; account != nil {
+		account.budget.mu.Lock()
+		defer account.budget.mu.Unlock()
 	}
-	left := account.Left()
-	return q.inUse + int((left-(account.Held()+left)/reserveDivisor)/unit)
+	room, _ := q.room(uid)
+	return room
+}
+
+// room also returns the total for all subjects. It needs mu, and the budget's lock if there is an account.
+func (q *Quota) room(uid string) (room, total int) {
+	total, unreserved := cmp.Or(q.limits.Total, math.MaxInt), math.MaxInt
+	if account, unit := q.limits.Account, q.limits.UnitCost.Total(); account != nil && unit > 0 {
+		total = min(total, q.inUse+int(account.left()/unit))
+		unreserved = q.inUse + int(account.besideReserve()/unit) // other quotas may share the account
+	}
+	unreserved = min(unreserved, total-total/reserveDivisor)
+
+	most, held := cmp.Or(q.limits.Max, math.MaxInt), q.held[uid]
+	within := func(forSubject, forAll int) int { return min(min(forSubject, most)-held, forAll-q.inUse) }
+	minimum := within(max(q.limits.Minimum, 1), total)
+	guaranteed := within(q.limits.Guaranteed, unreserved)
+	borrowed := within(most, min(total/2, unreserved))
+	return max(0, minimum, guaranteed, borrowed), total
 }
 
 // Force counts units that a subject has already, whatever the limits say.
@@ -115,17 +136,6 @@ func (q *Quota) InUse() int {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	return q.inUse
-}
-
-func (q *Quota) total() int {
-	total := q.limits.Total
-	if total == 0 {
-		total = math.MaxInt
-	}
-	if unit := q.limits.UnitCost.Total(); unit > 0 {
-		total = min(total, q.inUse+int(q.limits.Account.Left()/unit))
-	}
-	return total
 }
 
 func (q *Quota) add(uid string, n int) {
