@@ -30,6 +30,9 @@ func (l *slots) fillAntiSpoof(w chainWriter) {
 	}
 	if l.Scope == ScopeNode {
 		w.add("", inInterface.isNot(interfacePattern(l.SlotInterface)...), accept)
+	}
+	l.enterZone(w)
+	if l.Scope == ScopeNode {
 		l.trackQueries(w)
 	}
 	w.add("", isIPv4, l.routed.addresses.has(), goTo("bound_source"))
@@ -59,7 +62,7 @@ func (l *slots) fillBoundSource(w chainWriter) {
 
 // trackQueries keeps NodeLocal DNSCache's NOTRACK rules from a sandbox's queries, which
 // could not be redirected without a conntrack entry. NOTRACK leaves a packet alone
-// if it has been given a zone, and zone 0 is the one that it would have anyway.
+// if it has been given a zone, and zone 0 is the one that it would have anyway. A packet keeps its first zone.
 func (l *slots) trackQueries(w chainWriter) {
 	if !l.Has(FeatureZones) {
 		return

@@ -76,6 +76,7 @@ type Subject struct {
 	Proxied     bool           // all of its TCP goes to the proxy
 	Intercepted bool           // its TCP on the intercepted ports does, once its chain has admitted the flow
 	Generation  Generation
+	Zone        Zone // must be zero in a sidecar, and without FeatureZones
 
 	// Fingerprint is stored in the table, where it tells the next process which
 	// fence, policy and overlay were in force.

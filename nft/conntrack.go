@@ -18,7 +18,7 @@ const (
 	ctaTupleOriginal, ctaTupleReply, ctaStatus, ctaProtoInfo = 1, 2, 3, 4
 	ctaMark, ctaID, ctaZone, ctaMarkMask                     = 8, 12, 18, 21
 
-	ctaTupleIP, ctaTupleProto                      = 1, 2
+	ctaTupleIP, ctaTupleProto, ctaTupleZone        = 1, 2, 3
 	ctaSourceV4, ctaDestinationV4                  = 1, 2
 	ctaSourceV6, ctaDestinationV6                  = 3, 4
 	ctaProtocol, ctaSourcePort, ctaDestinationPort = 1, 2, 3
@@ -35,6 +35,7 @@ type Flow struct {
 	Source     netip.Addr
 	To         policy.Flow
 	Generation Generation
+	Zone       Zone // with Source, it tells an address's tenants apart
 
 	// RedirectPort is the port that the flow was sent to instead, if it was.
 	RedirectPort uint16
@@ -118,6 +119,7 @@ func parseFlow(entry attributes) Flow {
 	flow := Flow{
 		Source:     address(ctaSourceV4, ctaSourceV6),
 		To:         policy.Flow{Addr: address(ctaDestinationV4, ctaDestinationV6)},
+		Zone:       subjectZone(original.get(ctaTupleZone).number()),
 		Unanswered: entry.get(ctaStatus).number()&statusSeenReply == 0,
 		Generation: Generation(entry.get(ctaMark).number() >> generationShift),
 	}

@@ -92,7 +92,8 @@ var features = map[Feature]featureInfo{
 	FeatureZones: {
 		needs: "CONFIG_NF_CONNTRACK_ZONES",
 		loss: map[Scope]string{
-			ScopeNode:    "queries that NodeLocal DNSCache exempts from conntrack are dropped, not answered",
+			ScopePod:     "a bind to a slot that was freed just now waits for a pass over conntrack",
+			ScopeNode:    "queries that NodeLocal DNSCache exempts from conntrack are dropped, not answered, and a bind to a slot that was freed just now waits for a pass over conntrack",
 			ScopeSidecar: "a query or connection fails if it reuses a source port that the other of sidecar and workload has just used",
 		},
 	},

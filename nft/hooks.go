@@ -153,6 +153,7 @@ func (l *slots) fillForward(w chainWriter) {
 	}
 	l.atChainPort(w, nil, dropFor(DropChainedProxy))
 	w.add("a flow that the current generation admitted", isOfAFlow, l.admitted.has(), accept)
+	l.dropEarlierTenantsReplies(w)
 	w.add("", isIPv6, dropFor(DropIPv6))
 	l.dropInvalid(w)
 	w.add("", isRelated, isICMP, goTo("icmp_error"))

@@ -130,7 +130,7 @@ func (in *installation) inspect(subjects []Subject) (err error) {
 	for _, s := range subjects {
 		r := in.installed[s.UID]
 		// Two UIDs may have swapped names since the last process, so the chain must be the one that serves this address.
-		isItsOwn := slices.ContainsFunc(r.elements, func(e element) bool { return e.jump != "" && jumps[e.key] == e.jump })
+		isItsOwn := slices.ContainsFunc(r.elements, func(e element) bool { return e.set == in.Table.subjects.Set && jumps[e.key] == e.jump })
 		at, _ := slices.BinarySearch(touched, r.setPrefix)
 		isDamaged := in.damage.touched[r.chain] || at < len(touched) && strings.HasPrefix(touched[at], r.setPrefix)
 		if s.Policy != nil && isItsOwn && !isDamaged {
@@ -256,6 +256,9 @@ func (in *installation) writeShared() {
 	}
 	for _, chain := range in.chains {
 		chain.fill(chainWriter{b, chain.Chain})
+	}
+	for _, subject := range in.installed {
+		delete(in.found[in.inet].chains, subject.zone.name)
 	}
 	in.encode()
 }

@@ -42,6 +42,8 @@ type layout struct {
 	podAddresses rangeSets // nil if the kernel has fib
 	chainedProxy rangeSets // nil if there is none
 	flowCounts   []*set
+	activeQuotas []flowQuota // those that count the flows of an active slot
+	zones        *set        // a verdict map that jumps to the subject's zoneChain; nil in a sidecar, and without the feature
 	refusals     refusalSets
 	samples      *set // each subject's rate limit for drop samples; nil in a sidecar
 }

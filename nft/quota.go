@@ -36,6 +36,9 @@ type flowQuota struct {
 	// exceeded matches the first packet of a flow that its owner has no room for.
 	// It is nil if the kernel can neither count flows nor limit their rate.
 	exceeded clause
+
+	counts *set // nil unless the kernel counts flows
+	lists  uint32
 }
 
 func nextTurn(turns uint32) field {
@@ -47,17 +50,17 @@ func nextTurn(turns uint32) field {
 func (l *layout) declareFlowQuota(name string, owner field, flows uint32) flowQuota {
 	switch {
 	case l.Has(FeatureConnlimit):
-		return flowQuota{slices.Concat(isFirstPacket, l.declareFlowCount(name, owner, flows))}
+		return l.declareFlowCount(name, owner, flows)
 	case l.Has(FeatureLimit):
 		// An unanswered UDP flow is tracked for 30 s, so at this rate such flows fill the quota once more.
 		rate := bucket{Rate{2 * uint64(flows), time.Minute}, flows}
 		rates := l.declareDynamicSet(l.inet, name, "the rate of each owner's new flows", time.Minute, owner)
-		return flowQuota{slices.Concat(isFirstPacket, rates.meter(rate.exceeded()))}
+		return flowQuota{exceeded: slices.Concat(isFirstPacket, rates.meter(rate.exceeded()))}
 	}
 	return flowQuota{}
 }
 
-func (l *layout) declareFlowCount(name string, owner field, flows uint32) (exceeded clause) {
+func (l *layout) declareFlowCount(name string, owner field, flows uint32) flowQuota {
 	key, lists := []field{owner}, uint32(1)
 	if l.Has(FeatureNumgen) {
 		// A power of two, because "nft -f" refuses a mask that is greater than numgen's modulus.
@@ -70,7 +73,23 @@ func (l *layout) declareFlowCount(name string, owner field, flows uint32) (excee
 	counts := l.declare(newSet(l.inet, name, key...), fmt.Sprintf("each owner's conntrack entries, at most %d x %d", lists, perList))
 	counts.Dynamic, counts.Size = true, maxQuotaKeys
 	l.flowCounts = append(l.flowCounts, counts)
-	return counts.meter(&expr.Connlimit{Count: perList, Flags: expr.NFT_CONNLIMIT_F_INV})
+	isFull := counts.meter(&expr.Connlimit{Count: perList, Flags: expr.NFT_CONNLIMIT_F_INV})
+	return flowQuota{slices.Concat(isFirstPacket, isFull), counts, lists}
+}
+
+// reset makes the kernel forget the flows that it has counted for an owner.
+func (q flowQuota) reset(b *batch, owner []byte) {
+	elements := make([]nftables.SetElement, q.lists)
+	for list := range q.lists {
+		elements[list].Key = owner
+		if q.lists > 1 {
+			elements[list].Key = slices.Concat(owner, native32(list*flowsPerTurn))
+		}
+	}
+	if q.counts != nil {
+		b.addElements(q.counts.Set, elements) // deleting an absent element would fail the transaction
+		b.deleteElements(q.counts.Set, elements)
+	}
 }
 
 // keepsCounts reports whether a set in the kernel counts flows as this layout does. A rebuild

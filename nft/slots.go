@@ -41,9 +41,11 @@ func newSlots(shared *layout) *slots {
 
 	l.flows = l.declareFlowQuota("flows", flowSource, l.MaxFlows)
 	l.dnsFlows = l.declareFlowQuota("dns_flows", flowSource, 2*l.MaxFlows)
+	l.activeQuotas = []flowQuota{l.flows, l.dnsFlows}
 	l.inactiveFlows = l.declareFlowQuota("inactive_flows", flowSource, maxInactiveFlows)
 	// An unbound sandbox can send from any free address, so its flows are counted by device.
 	l.unboundFlows = l.declareFlowQuota("unbound_flows", inInterface, maxInactiveFlows)
+	l.declareZones()
 	l.declareFragmentSets()
 	l.samples = l.declareDynamicSet(l.inet, "drop_samples", "", max(time.Minute, l.SampleRate.Period), flowSource)
 

@@ -33,6 +33,7 @@ type rendering struct {
 	naming
 	addr       netip.Addr
 	generation Generation // zero unless it is active
+	zone       zoneChain
 
 	sets     []filledSet
 	rules    []pendingRule
@@ -85,6 +86,7 @@ func (l *layout) render(s Subject, names naming, overlay *StagedOverlay) *render
 	revision := member(l.revisions, s.Addr.AsSlice())
 	revision.comment = s.Fingerprint
 	r := &rendering{naming: names, addr: s.Addr, elements: append(l.profile.memberships(s, names.chain), revision)}
+	l.renderZone(r, s)
 	if s.Policy == nil {
 		r.rule("denying", dropFor(DropInactive))
 	} else {

@@ -93,6 +93,7 @@ func (tx *transaction) remove(uid string) {
 		return
 	}
 	tx.setSubject(uid, nil)
+	tx.changeZone(old.zone, zoneChain{})
 	tx.removals = append(tx.removals, flushChain(old.chain), deleteSets(old.sets), deleteChain(old.chain))
 	// If a new subject took both the address and the chain's name in this transaction, the
 	// verdict map's element would stay, and the kernel would refuse to delete the chain.
@@ -115,7 +116,12 @@ func (tx *transaction) put(s Subject) {
 	next.rules = nil // the model does not need them
 	if old == nil {
 		tx.additions = append(tx.additions, addChain(names.chain))
+		tx.changeZone(zoneChain{}, next.zone)
 	} else {
+		tx.changeZone(old.zone, next.zone)
+		if s.Zone != 0 && s.Zone != old.zone.zone {
+			tx.removals = append(tx.removals, resetQuotas{s.Addr.AsSlice()})
+		}
 		tx.removals = append(tx.removals, flushChain(old.chain), deleteSets(without(old.sets, next.sets)))
 		write.sets = without(next.sets, old.sets)
 		tx.keepOldGeneration(s.UID, old, next)

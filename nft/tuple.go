@@ -30,6 +30,8 @@ var (
 
 	// A rule must match isTCP or isUDP before it uses flowPort, or "nft -f" cannot read the rule back.
 	flowPort = tupleField(unix.NFT_CT_PROTO_DST, nftables.TypeInetService)
+
+	flowZone = tupleField(unix.NFT_CT_ZONE, nftables.TypeInteger)
 )
 
 func tupleField(key uint32, datatype nftables.SetDatatype) field {

@@ -60,6 +60,7 @@ type Subject struct {
 
 	Activation uint64 // see policy.Subject
 	Generation uint16 // what the subject's admitted flows carry in their conntrack mark
+	Zone       uint16 // the conntrack zone of its flows; see nft.Zone
 	Book       *leases.Book
 }
 
