@@ -71,6 +71,9 @@ func (in *installation) run(state Change) error {
 	if err := in.inspect(state.Put); err != nil {
 		return err
 	}
+	if err := in.pruneZones(); err != nil {
+		return err
+	}
 	in.clear()
 	in.writeShared()
 	if err := in.refillFlushed(); err != nil {
@@ -125,7 +128,7 @@ func (in *installation) inspect(subjects []Subject) (err error) {
 	if in.method != keepSubjects {
 		return nil
 	}
-	jumps, err := in.listJumps()
+	jumps, err := in.listJumps(in.Table.subjects)
 	touched := slices.Sorted(maps.Keys(in.damage.touched))
 	for _, s := range subjects {
 		r := in.installed[s.UID]
@@ -188,7 +191,7 @@ func (in *installation) clear() {
 }
 
 // keepsSet reports whether a set outlasts clear. Those are the conntrack counts, the large sets of
-// the overlay, the fingerprints, and whatever a kept chain may use. The other shared sets are created again.
+// the overlay, the fingerprints, the zones, and whatever a kept chain may use. The other shared sets are created again.
 func (in *installation) keepsSet(table *nftables.Table, name string, found listedSet) bool {
 	if in.method == keepSubjects && in.keepsCounts(table, name, found.comment) && !in.damage.touched[name] {
 		return true
@@ -198,6 +201,9 @@ func (in *installation) keepsSet(table *nftables.Table, name string, found liste
 	}
 	if s := in.overlay.named(name); s != nil {
 		return in.isIntact(s) || !s.denies && len(in.kept) > 0
+	}
+	if in.zones != nil && name == in.zones.Name {
+		return in.method == keepSubjects
 	}
 	if name == in.revisions.Name {
 		return in.method == keepSubjects

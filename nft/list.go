@@ -98,10 +98,10 @@ func (t *Table) eachElement(s *set, visit func(key []byte, element attributes)) 
 	}, textAttribute(unix.NFTA_SET_ELEM_LIST_SET, s.Name))
 }
 
-// listJumps returns the chain that each key of the subjects' verdict map leads to.
-func (t *Table) listJumps() (map[string]string, error) {
+// listJumps returns the chain that each key of a verdict map leads to.
+func (t *Table) listJumps(verdicts *set) (map[string]string, error) {
 	jumps := map[string]string{}
-	err := t.eachElement(t.subjects, func(key []byte, element attributes) {
+	err := t.eachElement(verdicts, func(key []byte, element attributes) {
 		jumps[string(key)] = element.get(unix.NFTA_SET_ELEM_DATA, unix.NFTA_DATA_VERDICT, unix.NFTA_VERDICT_CHAIN).text()
 	})
 	return jumps, err

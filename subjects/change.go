@@ -21,7 +21,7 @@ func (r *Registry) change(ctx context.Context, prev *state.Subject, next state.R
 	opens := next.Active() && !prev.Active()
 	if opens {
 		// The new policy might allow a flow of the address's last tenant, and this one would then get its packets.
-		if err := r.parts.Enforcer.AwaitPurge(ctx, next.Network.Addr); err != nil {
+		if err := r.parts.Enforcer.AwaitAddress(ctx, next.Network.Addr); err != nil {
 			return result, err
 		}
 	}
@@ -104,7 +104,7 @@ func (r *Registry) endConnections(s *state.Subject) {
 	// Relays go first, because their resets need the conntrack entries to reach the sandbox.
 	r.parts.Relays.Rejudge(s.Network.Addr)
 	if s.Active() {
-		r.parts.Enforcer.Purge(s.Network.Addr)
+		r.parts.Enforcer.Purge(s)
 	}
 }
 

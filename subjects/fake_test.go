@@ -129,7 +129,11 @@ func (f *fakes) Reload(context.Context, *policy.Overlay) ([]netip.Addr, error) {
 func (f *fakes) AddSlotNet(netip.Prefix) error                                 { return nil }
 func (f *fakes) UpdateTopology() error                                         { return nil }
 func (f *fakes) Policy(string) (*policy.Policy, bool)                          { return nil, false }
-func (f *fakes) Purge(source netip.Addr)                                       { _ = f.call("purge", source) }
+func (f *fakes) Purge(s *state.Subject)                                        { _ = f.call("purge", s.Network.Addr) }
+
+func (f *fakes) AwaitAddress(ctx context.Context, source netip.Addr) error {
+	return f.AwaitPurge(ctx, source)
+}
 
 func (f *fakes) AwaitPurge(_ context.Context, source netip.Addr) error {
 	return f.call("await", source)

@@ -55,7 +55,8 @@ type Enforcer interface {
 	UpdateTopology() error
 
 	Sweep(context.Context) (ended int)
-	Purge(source netip.Addr)
+	Purge(*state.Subject)
+	AwaitAddress(ctx context.Context, source netip.Addr) error
 	AwaitPurge(ctx context.Context, source netip.Addr) error
 }
 

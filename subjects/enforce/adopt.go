@@ -75,9 +75,11 @@ func (e *Enforcer) Adopt(overlay *policy.Overlay, stored Stored) (err error) {
 	// A process that died between a removal and its purge has left flows that the address's
 	// next tenant must not inherit. Flows that are older than our table, as after
 	// OpenSandbox's egress, are left for their subject to judge.
-	err = e.sweeper.sweep(func(source netip.Addr) bool {
-		isSlot := installed[source] != nil || d.InSlotNets(source) && !slices.Contains(d.Pod.Addrs, source)
-		return e.cfg.HadTable && isSlot && !d.At(source).Active()
+	err = e.sweeper.sweep(func(t tenancy) bool {
+		isSlot := installed[t.source] != nil || d.InSlotNets(t.source) && !slices.Contains(d.Pod.Addrs, t.source)
+		tenant := d.At(t.source)
+		isCurrent := tenant.Active() && nft.Zone(tenant.Zone) == t.zone
+		return isSlot && !isCurrent && (e.cfg.HadTable || t.zone != 0)
 	})
 	if err == nil {
 		e.writer.health.failure.Store(nil)
@@ -107,6 +109,10 @@ func (p *planner) adopt(v *state.View, recorded state.Registration, left *nft.In
 	p.activations++
 	s.Activation, s.Book = p.activations, book
 	now := fingerprintOf(&s.Registration, v.Overlay)
+	if p.hasZones {
+		s.Zone = then.zone
+	}
+	now.zone = then.zone
 	rejudge := false
 	if left == nil {
 		s.Generation = p.generations.after(0)

@@ -46,6 +46,7 @@ type Config struct {
 
 // Table is the ruleset. *nft.Table is one.
 type Table interface {
+	Has(nft.Feature) bool
 	Read() (map[netip.Addr]*nft.Installed, error)
 	Rebuild(*policy.Overlay, nft.Change) error
 	Refilling() bool
@@ -102,6 +103,8 @@ func New(cfg Config, parts Parts) *Enforcer {
 	e.planner = &planner{leaseGrace: cfg.LeaseGrace, leaseQuota: parts.LeaseQuota, metrics: e.metrics}
 	e.topology = &topology{cfg: cfg, readNamespace: parts.ReadNamespace}
 	e.sweeper = newSweeper(cfg, parts, e.View, &e.planner.generations, e.metrics)
+	e.planner.cleanZone = e.sweeper.cleanZone
+	e.planner.hasZones = cfg.Scope != nft.ScopeSidecar && parts.Table.Has(nft.FeatureZones)
 	e.writer = newWriter(cfg, parts, e.sweeper, &e.planner.generations, e.metrics)
 	return e
 }

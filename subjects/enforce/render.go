@@ -26,9 +26,11 @@ func topologyOf(v *state.View) *nft.Topology {
 }
 
 func kernelSubject(v *state.View, s *state.Subject) nft.Subject {
+	fingerprint := fingerprintOf(&s.Registration, v.Overlay)
+	fingerprint.zone = s.Zone
 	k := nft.Subject{
 		UID: s.UID, Addr: s.Network.Addr, Gateway: s.Network.Gateway, Device: s.Network.HostVeth, MAC: nft.MAC(s.PeerMAC),
-		Fingerprint: fingerprintOf(&s.Registration, v.Overlay).String(),
+		Zone: nft.Zone(s.Zone), Fingerprint: fingerprint.String(),
 	}
 	if s.Active() {
 		rules := v.RulesOf(s)
@@ -60,11 +62,13 @@ type fingerprint struct {
 	fence, policy, overlay string // digests
 	peerMAC                state.MAC
 	quarantined            bool // in case the disk has refused the marker file
+	zone                   uint16
 }
 
 // The format must stay as it is, because a start reads what an older release wrote.
 const (
 	fingerprintFormat = "binding %s policy %s overlay %s mac %x"
+	zoneFormat        = " zone %d"
 	quarantinedSuffix = " quarantined"
 )
 
@@ -73,11 +77,17 @@ func fingerprintOf(s *state.Registration, overlay *policy.Overlay) fingerprint {
 		sum := sha256.Sum256(fmt.Appendf(nil, format, args...))
 		return fmt.Sprintf("%x", sum[:8])
 	}
-	return fingerprint{digest("%q %q %q", s.UID, s.Incarnation, s.Attachment), digest("%d %v", s.Revision, s.Policy), digest("%s", overlay.Digest), s.PeerMAC, s.Quarantined}
+	return fingerprint{
+		fence: digest("%q %q %q", s.UID, s.Incarnation, s.Attachment), policy: digest("%d %v", s.Revision, s.Policy), overlay: digest("%s", overlay.Digest),
+		peerMAC: s.PeerMAC, quarantined: s.Quarantined,
+	}
 }
 
 func (f fingerprint) String() string {
 	text := fmt.Sprintf(fingerprintFormat, f.fence, f.policy, f.overlay, f.peerMAC[:])
+	if f.zone != 0 {
+		text += fmt.Sprintf(zoneFormat, f.zone)
+	}
 	if f.quarantined {
 		text += quarantinedSuffix
 	}
@@ -86,7 +96,7 @@ func (f fingerprint) String() string {
 
 func parseFingerprint(text string) (f fingerprint) {
 	var mac []byte
-	_, _ = fmt.Sscanf(text, fingerprintFormat, &f.fence, &f.policy, &f.overlay, &mac) // a part that is missing matches nothing
+	_, _ = fmt.Sscanf(text, fingerprintFormat+zoneFormat, &f.fence, &f.policy, &f.overlay, &mac, &f.zone) // a part that is missing matches nothing
 	copy(f.peerMAC[:], mac)
 	f.quarantined = strings.HasSuffix(text, quarantinedSuffix)
 	return f

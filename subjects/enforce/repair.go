@@ -55,7 +55,7 @@ func (w *writer) repairIfDue() <-chan time.Time {
 	w.health.failure.Store(nil)
 	w.metrics.rebuilds.Inc()
 	w.log.Info("nftables rules rebuilt", zap.Int("subjects", v.Len()), zap.Duration("took", time.Since(start)))
-	w.sweeper.request(w.unpurged...)
+	w.sweeper.purge(w.unpurged...)
 	w.unpurged = nil
 	clear(w.inDoubt)
 	return nil

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"fastlet-egress/internal/policy"
+	"fastlet-egress/nft"
 	"fastlet-egress/subjects/state"
 	"fastlet-egress/verify/lab"
 )
@@ -116,12 +117,12 @@ func TestGuardHoldsWhileConntrackFails(t *testing.T) {
 }
 
 // allow_out flows carry no generation, so nothing but their source gives them away.
-func TestNextTenantGetsNoFlowOfTheLast(t *testing.T) {
+func TestWithoutZonesTheNextTenantWaitsForThePurge(t *testing.T) {
 	t.Parallel()
 	for name, then := range map[string]func(*rig){"conntrack recovers": func(r *rig) { r.faults.clear() }, "a restart": (*rig).restart} {
 		for dialect, input := range map[string]string{"rules": firstPolicy, "allow_out": fmt.Sprintf(`{"allow_out":[%q]}`, first)} {
 			t.Run(name+" under "+dialect, func(t *testing.T) {
-				r := newRig(t)
+				r := newRig(t, nft.FeatureZones)
 				r.create(r.Sandbox("sibling"), input) // its record tells the next start where the slots are
 				last := r.create(r.Sandbox("last"), input)
 				last.Open("udp", first, lab.UDPPort)

@@ -34,6 +34,8 @@ func TestMain(m *testing.M) {
 	goleak.VerifyTestMain(m)
 }
 
+const maxFlows = 1024
+
 // rig is a registry and its enforcer over the real kernel of a lab's pod, with faults in between.
 // Its goroutines are not in the pod, so to the registry no slot has a device yet.
 type rig struct {
@@ -43,16 +45,17 @@ type rig struct {
 	enforcer *enforce.Enforcer
 	t        *testing.T
 
-	faults faults
-	disk   store.Files // without the faults
-	table  *nft.Table
-	stop   func()
+	without []nft.Feature
+	faults  faults
+	disk    store.Files // without the faults
+	table   *nft.Table
+	stop    func()
 }
 
-func newRig(t *testing.T) *rig {
+func newRig(t *testing.T, without ...nft.Feature) *rig {
 	t.Helper()
 	t.Parallel()
-	r := &rig{Lab: lab.New(t), t: t}
+	r := &rig{Lab: lab.New(t), t: t, without: without}
 	var err error
 	r.disk, err = store.OpenDisk(r.Egress.StateDir)
 	r.must(err)
@@ -65,7 +68,7 @@ func (r *rig) start() {
 	var conntrack *nft.Conntrack
 	var monitor *nft.Monitor
 	r.must(r.Pod.Do(func() (err error) {
-		if r.table, err = nft.Open(nft.Config{SlotInterface: lab.Bridge, DNSPort: 15353, ProxyPort: 15354, MaxFlows: 4096}); err != nil {
+		if r.table, err = nft.Open(nft.Config{SlotInterface: lab.Bridge, DNSPort: 15353, ProxyPort: 15354, MaxFlows: maxFlows, Without: r.without}); err != nil {
 			return err
 		}
 		if conntrack, err = nft.OpenConntrack(); err != nil {
@@ -243,6 +246,14 @@ func (r *rig) expect(holds bool, what string) {
 func (r *rig) flowsOf(box *lab.Sandbox) map[string]nft.Generation {
 	r.t.Helper()
 	flows := map[string]nft.Generation{}
+	for _, flow := range r.entriesOf(box) {
+		flows[flow.To.Addr.String()] = flow.Generation
+	}
+	return flows
+}
+
+func (r *rig) eachFlow(see func(nft.Flow)) {
+	r.t.Helper()
 	r.must(r.Pod.Do(func() error {
 		conntrack, err := nft.OpenConntrack()
 		if err != nil {
@@ -250,11 +261,8 @@ func (r *rig) flowsOf(box *lab.Sandbox) map[string]nft.Generation {
 		}
 		defer conntrack.Close()
 		return conntrack.Sweep(func(flow nft.Flow) nft.FlowEdit {
-			if flow.Source.String() == box.IP {
-				flows[flow.To.Addr.String()] = flow.Generation
-			}
+			see(flow)
 			return nft.FlowEdit{}
 		})
 	}))
-	return flows
 }

@@ -1,6 +1,7 @@
 package enforce
 
 import (
+	"net/netip"
 	"sync/atomic"
 	"time"
 
@@ -48,6 +49,8 @@ type planner struct {
 	leaseGrace  time.Duration
 	leaseQuota  *leases.Quota
 	metrics     *metrics
+	hasZones    bool
+	cleanZone   func(source netip.Addr) nft.Zone
 	activations uint64
 	generations generations
 }
@@ -62,8 +65,11 @@ func (p *planner) put(v *state.View, next state.Registration) (result step, reju
 	case !prev.Active():
 		p.activations++
 		s.Activation, s.Generation, s.Book = p.activations, p.generations.after(0), p.leaseQuota.NewBook(s.UID, p.leaseGrace)
+		if p.hasZones {
+			s.Zone = uint16(p.cleanZone(s.Network.Addr))
+		}
 	default:
-		s.Activation, s.Generation, s.Book = prev.Activation, prev.Generation, prev.Book
+		s.Activation, s.Generation, s.Zone, s.Book = prev.Activation, prev.Generation, prev.Zone, prev.Book
 		if prev.Portable != next.Portable {
 			// A flow in the kernel would carry unread requests to a host that has gained an HTTP rule.
 			rejudge = next.DropEstablished || next.Policy.HasHTTPRules() || alwaysRejudges(v, s) || prev.Policy.AlwaysDropsEstablished()

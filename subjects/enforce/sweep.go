@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"maps"
-	"net/netip"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -20,6 +19,10 @@ import (
 const (
 	sweepPatience = 3 * time.Second // the Fastlet waits five seconds for a reply
 	sweepPause    = 250 * time.Millisecond
+
+	// After a pass, purges that nobody waits for rest this many times as long as the pass
+	// took, up to sweepPause. Sandboxes that come and go then cannot keep a core busy.
+	restPerPass = 9
 )
 
 // Sweep judges again every flow that has an old generation, and returns about
@@ -31,20 +34,6 @@ func (e *Enforcer) Sweep(ctx context.Context) (ended int) {
 		e.log.Warn("conntrack is slow to sweep; carrying on in the background", zap.Duration("waited", sweepPatience))
 	}
 	return int(e.sweeper.endedTCP.Load() - before)
-}
-
-// Purge has every flow from an address ended, in the background.
-func (e *Enforcer) Purge(source netip.Addr) { e.sweeper.request(source) }
-
-// AwaitPurge returns once the flows that Purge was asked to end are gone.
-func (e *Enforcer) AwaitPurge(ctx context.Context, source netip.Addr) error {
-	e.sweeper.mu.Lock()
-	swept := e.sweeper.purges[source]
-	e.sweeper.mu.Unlock()
-	if swept == nil {
-		return nil
-	}
-	return await(ctx, swept)
 }
 
 var errNotSwept = errors.New("the flows of the address's last tenant are still in conntrack")
@@ -77,30 +66,30 @@ type sweeper struct {
 	metrics     *metrics
 	log         *zap.Logger
 	wake        background.Wakeup
+	hurry       background.Wakeup // somebody waits for the next pass
 	endedTCP    atomic.Int64
 
 	walking   sync.Mutex // guards conntrack, for a whole pass
 	conntrack Conntrack
 
-	mu     sync.Mutex                   // guards the fields below
-	next   chan struct{}                // closed when the next pass has succeeded
-	purges map[netip.Addr]chan struct{} // sources whose every flow is to end, and the pass that will end them
+	mu          sync.Mutex                // guards the fields below
+	next        chan struct{}             // closed when the next pass has succeeded
+	purges      map[tenancy]chan struct{} // those whose every flow is to end, and the pass that will end them
+	zonesIssued nft.Zone
 }
 
 func newSweeper(cfg Config, parts Parts, views state.Views, generations *generations, metrics *metrics) *sweeper {
 	return &sweeper{
 		cfg: cfg, views: views, generations: generations, metrics: metrics, log: parts.Log, conntrack: parts.Conntrack,
-		wake: background.NewWakeup(), next: make(chan struct{}), purges: map[netip.Addr]chan struct{}{},
+		wake: background.NewWakeup(), hurry: background.NewWakeup(), next: make(chan struct{}), purges: map[tenancy]chan struct{}{},
 	}
 }
 
-// request asks for a pass that also ends all flows from the given sources.
-func (s *sweeper) request(purge ...netip.Addr) (swept <-chan struct{}) {
+// request asks for a pass without delay.
+func (s *sweeper) request() (swept <-chan struct{}) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for _, source := range purge {
-		s.purges[source] = s.next
-	}
+	s.hurry.Notify()
 	s.wake.Notify()
 	return s.next
 }
@@ -117,17 +106,24 @@ func (s *sweeper) run(ctx context.Context) {
 		s.next = make(chan struct{})
 		s.mu.Unlock()
 
-		if !s.sweepUntilDone(ctx, func(source netip.Addr) bool { return purges[source] != nil }) {
+		start := time.Now()
+		if !s.sweepUntilDone(ctx, func(t tenancy) bool { return purges[t] != nil }) {
 			return
 		}
 		s.mu.Lock()
-		maps.DeleteFunc(s.purges, func(_ netip.Addr, pass chan struct{}) bool { return pass == this })
+		maps.DeleteFunc(s.purges, func(_ tenancy, pass chan struct{}) bool { return pass == this })
 		s.mu.Unlock()
 		close(this)
+
+		select {
+		case <-ctx.Done():
+		case <-s.hurry:
+		case <-time.After(min(restPerPass*time.Since(start), sweepPause)):
+		}
 	}
 }
 
-func (s *sweeper) sweepUntilDone(ctx context.Context, purge func(source netip.Addr) bool) (done bool) {
+func (s *sweeper) sweepUntilDone(ctx context.Context, purge func(tenancy) bool) (done bool) {
 	err := s.sweep(purge)
 	if err != nil {
 		s.log.Error("cannot sweep conntrack; trying again", zap.Error(err))
@@ -148,15 +144,15 @@ func (s *sweeper) walk(judge func(nft.Flow) nft.FlowEdit) error {
 	return err
 }
 
-// sweep ends the flows from the sources to purge, the flows of closed subjects,
+// sweep ends the flows of the tenancies to purge, the flows of closed subjects,
 // and the flows with an old generation that their subject's rules now forbid.
-func (s *sweeper) sweep(purge func(source netip.Addr) bool) error {
+func (s *sweeper) sweep(purge func(tenancy) bool) error {
 	v, now := s.views(), time.Now()
 	return s.walk(func(flow nft.Flow) nft.FlowEdit {
 		edit := s.judge(v, flow, now)
 		// Without its entry, a query that we are about to answer would lose the answer.
 		awaitsAnswer := flow.To.Port == policy.PortDNS && !flow.To.TCP && flow.RedirectPort != 0 && flow.Unanswered
-		if !edit.End && (!purge(flow.Source) || awaitsAnswer) {
+		if !edit.End && (!purge(tenancy{flow.Source, flow.Zone}) || awaitsAnswer) {
 			return edit
 		}
 		s.metrics.flowsEnded.Inc()
@@ -185,6 +181,8 @@ func (s *sweeper) judge(v *state.View, flow nft.Flow, now time.Time) nft.FlowEdi
 	}
 	current, rules := nft.Generation(subject.Generation), v.RulesOf(subject)
 	switch {
+	case flow.Zone != nft.Zone(subject.Zone): // an earlier tenant's
+		return nft.FlowEdit{End: true}
 	case flow.Generation == current:
 		return nft.FlowEdit{}
 	case flow.To.TCP && flow.RedirectPort == s.cfg.ProxyPort: // a relay, which the proxy has judged

@@ -3,7 +3,6 @@ package enforce
 import (
 	"context"
 	"errors"
-	"net/netip"
 	"sync/atomic"
 	"syscall"
 	"time"
@@ -33,7 +32,7 @@ type writer struct {
 
 	nextRepair time.Time
 	inDoubt    map[string]bool // subjects to whom the kernel may allow more than the view does
-	unpurged   []netip.Addr    // of subjects that the kernel refused to close, so that they may have opened flows since
+	unpurged   []tenancy       // of subjects that the kernel refused to close, so that they may have opened flows since
 }
 
 func newWriter(cfg Config, parts Parts, sweeper *sweeper, generations *generations, metrics *metrics) *writer {
@@ -110,7 +109,7 @@ func (w *writer) commitAlone(j *job) {
 		return
 	}
 	if s := w.current.Load().Subject(j.uid); s.Active() {
-		w.unpurged = append(w.unpurged, s.Network.Addr)
+		w.unpurged = append(w.unpurged, tenancyOf(s))
 	}
 	w.inDoubt[j.uid] = true
 	w.health.stale.Store(true)
