@@ -12,72 +12,67 @@ import (
 
 var otherPolicy = lab.DefaultDeny(lab.Allow("npm.test"), lab.Allow("*."+allowedZone), lab.Deny("198.51.100.7"), lab.Allow("198.51.100.0/24"))
 
-// cycle is one life of the last subject.
-type cycle struct{ bind, replace, remove func() }
+// restTime is how long a rested slot has been free, with nothing else going on in the pod.
+const restTime = 50 * time.Millisecond
 
-func (c cycle) sample(count int) sample {
-	const settle = 20 * time.Millisecond // for what the kernel and the daemon do after a removal
-	var bind, replace, remove []float64
-	for range count {
-		time.Sleep(settle)
-		bind, replace, remove = append(bind, milliseconds(c.bind)), append(replace, milliseconds(c.replace)), append(remove, milliseconds(c.remove))
-	}
-	return sample{
-		bindTime: percentile(bind, 0.5), bindAtOnce: percentile(bind, 0.5), bindTail: percentile(bind, 0.99),
-		replaceTime: percentile(replace, 0.5), removeTime: percentile(remove, 0.5),
-	}
-}
-
-// apiChanges binds with three calls: the binding and both hooks.
+// apiChanges gives the last slot two lives at a time: one after a rest, and one straight after the
+// removal. A bind is three calls: the binding and both hooks.
 func apiChanges(t lab.T, p plan) sampler {
 	l := startPod(t, p)
 	l.crowd(p.subjects - 1)
 	box, lives := l.next(), 0
+	asker := l.asker(box)
 	return func() sample {
-		return cycle{
-			bind: func() {
-				lives++
-				box = box.Reset(fmt.Sprint("life", lives)).Activate(typicalPolicy)
-			},
-			replace: func() { box.PutPolicy(otherPolicy).OK() },
-			remove:  func() { box.RemoveBinding().OK() },
-		}.sample(p.changes)
+		var rested, reused, replace, remove []float64
+		live := func() (bindTime float64) {
+			lives++
+			box = box.Reset(fmt.Sprint("life", lives))
+			bindTime = milliseconds(func() { box.Activate(typicalPolicy) })
+			l.must(asker.ask(originName)) // leaves a flow and a lease for the removal
+			replace = append(replace, milliseconds(func() { box.PutPolicy(otherPolicy).OK() }))
+			remove = append(remove, milliseconds(func() { box.RemoveBinding().OK() }))
+			return bindTime
+		}
+		for range p.lives {
+			time.Sleep(restTime)
+			rested = append(rested, live())
+			reused = append(reused, live())
+		}
+		return sample{
+			bindTime: median(rested), rebindTime: median(reused), bindTail: percentile(slices.Concat(rested, reused), 0.99),
+			replaceTime: median(replace), removeTime: median(remove),
+		}
 	}
 }
 
 // scriptedChanges lets the daemon build the table and stops it. Then one run of
-// nft stands for each of its transactions, with the rules that it had made.
+// nft stands for each change, with the rules that the daemon had made.
 func scriptedChanges(t lab.T, p plan) sampler {
 	l := startPod(t, p)
 	l.crowd(p.subjects - 1)
 	box := l.next()
-	box.SetBinding(typicalPolicy).OK()
-	denying := l.listSubject(box)
 	first := l.listSubject(box.Activate(typicalPolicy))
 	box.PutPolicy(otherPolicy).OK()
 	second := l.listSubject(box)
 	box.RemoveBinding().OK()
 	l.Egress.Stop()
 
-	run := func(name, script string) func() {
-		file := l.write(name, script)
-		return func() { l.Nft("-f", file) }
+	steps := []struct {
+		quantity *quantity
+		script   string
+	}{
+		{bindTime, l.write("bind.nft", first.define+first.elements("add"))},
+		{replaceTime, l.write("replace.nft", first.empty+second.define)},
+		{removeTime, l.write("remove.nft", second.elements("delete")+second.empty+second.deleteChain)},
 	}
-	denyFirst := run("deny.nft", denying.define+denying.elements("add"))
-	added := first
-	added.members = slices.DeleteFunc(slices.Clone(first.members), func(m listedMember) bool { return slices.Contains(denying.members, m) })
-	activate := run("activate.nft", denying.empty+first.define+added.elements("add"))
-	c := cycle{
-		bind:    func() { denyFirst(); activate() },
-		replace: run("replace.nft", first.empty+second.define),
-		remove:  run("remove.nft", second.elements("delete")+second.empty+second.deleteChain),
-	}
-	atOnce := c
-	atOnce.bind = run("bind.nft", first.define+first.elements("add"))
 	return func() sample {
-		s := c.sample(max(1, p.changes/10))
-		s[bindAtOnce] = atOnce.sample(max(1, p.changes/10))[bindAtOnce]
-		return s
+		took := map[*quantity][]float64{}
+		for range max(1, p.lives/10) {
+			for _, step := range steps {
+				took[step.quantity] = append(took[step.quantity], milliseconds(func() { l.Nft("-f", step.script) }))
+			}
+		}
+		return sample{bindTime: median(took[bindTime]), replaceTime: median(took[replaceTime]), removeTime: median(took[removeTime])}
 	}
 }
 

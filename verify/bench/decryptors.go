@@ -20,18 +20,21 @@ const (
 )
 
 // A decryptor ends a sandbox's TLS, adds the secret to each request, and encrypts
-// it again for an origin whose certificate it verifies. It returns its process ID.
-type decryptor func(l *pod, box *lab.Sandbox, seed *lab.CA) (pid int)
+// it again for an origin whose certificate it verifies. It returns the sandbox and its own process ID.
+type decryptor func(l *pod, seed *lab.CA) (box *lab.Sandbox, pid int)
 
-func egressDecrypts(l *pod, box *lab.Sandbox, _ *lab.CA) int {
+func egressDecrypts(l *pod, _ *lab.CA) (*lab.Sandbox, int) {
+	l.start(lab.Settings{"MODE": "dns+nft+proxy", "MITMPROXY_EXTRA_PORTS": strconv.Itoa(securePort)})
+	box := l.crowd(1)[0]
 	box.PutVault(lab.BearerVault(secret, originName)).Want(http.StatusCreated)
-	return l.Egress.PID()
+	return box, l.Egress.PID()
 }
 
 const decryptingHAProxyConfig = `global
 	maxconn 1000
 defaults
 	mode http
+	http-reuse always
 	timeout connect 10s
 	timeout client 1m
 	timeout server 1m
@@ -42,30 +45,22 @@ listen egress
 `
 
 // haproxyDecrypts has a certificate that was made beforehand. The other two mint theirs, and then cache it.
-func haproxyDecrypts(l *pod, _ *lab.Sandbox, seed *lab.CA) int {
+func haproxyDecrypts(l *pod, seed *lab.CA) (*lab.Sandbox, int) {
 	leaf, err := seed.Certificate(&tls.ClientHelloInfo{ServerName: originName})
 	l.must(err)
 	key, err := x509.MarshalPKCS8PrivateKey(leaf.PrivateKey)
 	l.must(err)
 	leafFile := l.write("leaf.pem", encodePEM("CERTIFICATE", leaf.Certificate[0])+encodePEM("PRIVATE KEY", key))
 	config := fmt.Sprintf(decryptingHAProxyConfig, proxyPort, leafFile, secret, lab.HostPort(origin, securePort), l.World.CA.File, originName)
-	return l.replaceProxy("haproxy", "-db", "-f", l.write("haproxy.cfg", config))
+	return l.next(), l.referenceProxy("haproxy", "-db", "-f", l.write("haproxy.cfg", config))
 }
 
 // mitmproxyDecrypts uses a built-in addon, which does less for each request than OpenSandbox's script.
-func mitmproxyDecrypts(l *pod, _ *lab.Sandbox, seed *lab.CA) int {
+func mitmproxyDecrypts(l *pod, seed *lab.CA) (*lab.Sandbox, int) {
 	folder := filepath.Dir(l.write("mitmproxy-ca.pem", l.read(seed.KeyFile)+l.read(seed.File)))
-	return l.replaceProxy("mitmdump", "--quiet", "--mode", "transparent", "--listen-port", proxyPort,
+	return l.next(), l.referenceProxy("mitmdump", "--quiet", "--mode", "transparent", "--listen-port", proxyPort,
 		"--modify-headers", "/~q/Authorization/Bearer "+secret, "--set", "confdir="+folder,
 		"--set", "stream_large_bodies=1m", "--set", "ssl_verify_upstream_trusted_ca="+l.World.CA.File)
-}
-
-// replaceProxy runs a command in the daemon's place, behind the table that the daemon leaves.
-func (l *pod) replaceProxy(name string, args ...string) (pid int) {
-	l.Egress.Stop()
-	pid = l.background(l.Pod, name, args...)
-	l.Eventually(name+" listens", func() bool { return l.Pod.MustRun("ss", "-Hltn", "sport", proxyPort) != "" })
-	return pid
 }
 
 func (l *pod) read(path string) string {
@@ -82,27 +77,33 @@ func encodePEM(kind string, der []byte) string {
 func (d decryptor) start(t lab.T, p plan) *secureLoad {
 	l := newPod(t, p)
 	seed := l.Intercept()
-	l.start(lab.Settings{"MODE": "dns+nft+proxy", "MITMPROXY_EXTRA_PORTS": strconv.Itoa(securePort)})
-	box := l.crowd(1)[0]
+	box, pid := d(l, seed)
 	l.serveSecureOrigin()
+	l.distanceOrigins(0)
 	l.reusePorts(box)
-	return &secureLoad{pod: l, box: box, pid: d(l, box, seed), client: &tls.Config{
+	return &secureLoad{pod: l, box: box, pid: pid, client: &tls.Config{
 		ServerName: originName, RootCAs: seed.Pool,
 		CurvePreferences: []tls.CurveID{tls.X25519}, // which all contenders have
 	}}
 }
 
 // requests measures kept-alive connections, with h2load's options for the protocol.
-func (d decryptor) requests(options ...string) func(lab.T, plan) sampler {
+func (d decryptor) requests(options ...string) method {
 	return func(t lab.T, p plan) sampler {
 		load := d.start(t, p)
+		load.calibrate(options)
 		return func() sample { return load.keptAliveRequests(options) }
 	}
 }
 
 func (d decryptor) connections(t lab.T, p plan) sampler {
 	load := d.start(t, p)
-	return func() sample { return sample{rate: load.handshakesPerSecond(), throughput: load.bitsPerSecond() / 1e9} }
+	return func() sample { return sample{rate: load.handshakesPerSecond()} }
+}
+
+func (d decryptor) download(t lab.T, p plan) sampler {
+	load := d.start(t, p)
+	return func() sample { return sample{throughput: load.gigabitsPerSecond()} }
 }
 
 // idleConnections starts a new process for each sample, as an old one would reuse its memory.

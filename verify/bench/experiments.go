@@ -3,7 +3,6 @@ package main
 import (
 	"fmt"
 	"slices"
-	"strings"
 
 	"fastlet-egress/verify/lab"
 )
@@ -15,83 +14,161 @@ var (
 	cpuEach     = &quantity{unit: "µs"}
 	elapsed     = &quantity{unit: "ms"}
 	bindTime    = &quantity{unit: "ms"}
-	bindAtOnce  = &quantity{unit: "ms"}
+	rebindTime  = &quantity{unit: "ms"}
 	bindTail    = &quantity{unit: "ms"}
 	replaceTime = &quantity{unit: "ms"}
 	removeTime  = &quantity{unit: "ms"}
+	editTime    = &quantity{unit: "ms"}
+	restartTime = &quantity{unit: "ms"}
 	tail        = &quantity{unit: "ms"}
 	lost        = &quantity{unit: "lookups"}
 	memory      = &quantity{unit: "MiB"}
 	memoryEach  = &quantity{unit: "KiB"}
 )
 
-// by binds a way to measure to a name and a plan.
-func (p plan) by(name string, setUp func(lab.T, plan) sampler) contender {
-	return contender{name, func(t lab.T) sampler { return setUp(t, p) }}
+// A method sets up one contender of an experiment.
+type method func(lab.T, plan) sampler
+
+func (p plan) contender(m method) contender {
+	if m == nil {
+		return nil
+	}
+	return func(t lab.T) sampler { return m(t, p) }
 }
 
-func (p plan) ours(setUp func(lab.T, plan) sampler) contender { return p.by("egress", setUp) }
+// compare measures egress with and without the pool's limits, and the reference, if there is one, without.
+func (p plan) compare(name string, ours method, reference string, theirs method, rows ...row) experiment {
+	limited := p
+	limited.limited = true
+	return experiment{
+		name: name, method: ours, reference: reference, rows: rows, rounds: rounds{warmUp: 1, counted: p.samples},
+		contenders: [columnCount]contender{p.contender(ours), p.contender(theirs), limited.contender(ours)},
+	}
+}
+
+func (p plan) alone(name string, ours method, rows ...row) experiment {
+	return p.compare(name, ours, "", nil, rows...)
+}
+
+func (e experiment) without(column int) experiment {
+	e.contenders[column] = nil
+	return e
+}
+
+// slow is for samples that take seconds, which need no warm-up either.
+func (e experiment) slow() experiment {
+	e.rounds = rounds{counted: (e.rounds.counted + 1) / 2}
+	return e
+}
+
+func (e experiment) once() experiment {
+	e.rounds = rounds{counted: 1}
+	return e
+}
+
+func (p plan) atSubjects() string { return fmt.Sprintf(", at %d subjects", p.subjects) }
+
+var cpuRow = newRow("… CPU for each", cpuEach, noGoal)
 
 func experiments(p plan) []experiment {
-	lookups := func(name string, kind lookupKind, rows ...row) experiment {
-		return experiment{name, p.ours(kind.fromEgress), p.by("dnsmasq", kind.fromDnsmasq), rows}
-	}
-	quiet := func(name, while string, disturb disturbance) experiment {
-		return experiment{name, p.ours(disturb.quietLookups), p.by("idle", disturbance(nothing).quietLookups), []row{
-			{"A quiet sandbox's p99 " + while, tail, atMost(10)}, {"… lost", lost, atMost(0)},
-		}}
-	}
-	atSubjects := fmt.Sprintf(", at %d subjects", p.subjects)
-	all := []experiment{
-		lookups("lookups-cached", cachedNames, row{"Allowed lookups, cached and leased", rate, times(1.1)}, row{"… CPU for each", cpuEach, times(1)}),
-		lookups("lookups-new", newNames, row{"Allowed lookups, every name and address new", rate, times(2)}),
-		lookups("lookups-denied", deniedNames, row{"Denied lookups", rate, times(1)}),
-		{"changes", p.ours(apiChanges), p.by("nft -f", scriptedChanges), []row{
-			{"Bind and activate" + atSubjects, bindTime, times(10)}, {"… beside one run of nft for both steps", bindAtOnce, times(10)},
-			{"… p99", bindTail, atMost(20)},
-			{"Replace a policy", replaceTime, times(10)}, {"Remove a subject", removeTime, times(10)},
-		}},
-		{"reload", p.ours(reload), p.by("nft -f", scriptedReload), []row{
-			{fmt.Sprintf("Reload %d ranges and as many names%s", p.ruleLines/2, atSubjects), elapsed, times(1)}, {"… peak memory", memory, atMost(128)},
-		}},
-		quiet("quiet-reload", "during that reload", reloading),
-		quiet("quiet-flood", "beside a flood of cached names", cachedNames.flooding),
-		quiet("quiet-flood-new", "beside a flood of new names", newNames.flooding),
-		{"forward", p.ours(forwardedByEgress), p.by("no table", forwardedFreely), []row{
-			{"Forwarded throughput" + atSubjects, throughput, times(0.9)}, {"Forwarded new connections", rate, times(0.9)},
-		}},
-		{"proxy", p.ours(relayedByEgress), p.by("HAProxy", relayedByHAProxy), []row{
-			{"Proxy throughput", throughput, times(1)}, {"Proxy new connections", rate, times(1)},
-		}},
-		{"start", p.ours(restart), contender{}, []row{{"Start to ready" + atSubjects, elapsed, atMost(500)}}},
-		{"memory-idle", p.ours(idleMemory), contender{}, []row{{"Memory, idle", memory, atMost(40)}}},
-		{"memory-loaded", p.ours(loadedMemory), contender{}, []row{{fmt.Sprintf("Memory with %d leases%s", p.leases, atSubjects), memory, atMost(80)}}},
-	}
-	return slices.Concat(all,
-		injection(p, "HAProxy", haproxyDecrypts, injectionGoals{times(0.9), times(0.7), times(1.3), times(1)}),
-		injection(p, "mitmproxy", mitmproxyDecrypts, injectionGoals{times(20), times(20), noGoal, noGoal}),
-	)
+	return slices.Concat(lookupExperiments(p), changeExperiments(p), quietExperiments(p), trafficExperiments(p), injectionExperiments(p), processExperiments(p))
 }
 
-type injectionGoals struct{ http1, http2, connections, download goal }
-
-// injection compares the work of adding a credential to HTTPS requests.
-func injection(p plan, name string, reference decryptor, goals injectionGoals) []experiment {
-	ours, prefix := decryptor(egressDecrypts), "inject-"+strings.ToLower(name)
-	cpu := row{"… CPU for each", cpuEach, noGoal}
+func lookupExperiments(p plan) []experiment {
+	lookups := func(name string, kind lookupKind, work string, g goal) experiment {
+		return p.compare(name, kind.fromEgress, "dnsmasq", kind.fromDnsmasq, newRow(work, rate, g), cpuRow)
+	}
 	return []experiment{
-		{prefix + "-http1", p.ours(ours.requests("--h1")), p.by(name, reference.requests("--h1")), []row{
-			{"Injected requests, kept alive, HTTP/1.1", rate, goals.http1}, cpu,
-		}},
-		{prefix + "-http2", p.ours(ours.requests()), p.by(name, reference.requests()), []row{
-			{"Injected requests, kept alive, HTTP/2", rate, goals.http2}, cpu,
-		}},
-		{prefix + "-connections", p.ours(ours.connections), p.by(name, reference.connections), []row{
-			{"New decrypted connections", rate, goals.connections}, {"A decrypted download", throughput, goals.download},
-		}},
-		{prefix + "-memory", p.ours(ours.idleConnections), p.by(name, reference.idleConnections), []row{
-			{"Memory for each idle decrypted connection", memoryEach, atMost(64)},
-		}},
+		lookups("lookups-cached", cachedNames, "Cached lookups", times(1.3)),
+		lookups("lookups-new", newNames, "Lookups of new names", times(3)),
+		lookups("lookups-denied", deniedNames, "Denied lookups", times(1)),
+	}
+}
+
+func changeExperiments(p plan) []experiment {
+	return []experiment{
+		p.compare("changes", apiChanges, "nft -f", scriptedChanges,
+			newRow("Bind and activate"+p.atSubjects(), bindTime, times(10)),
+			newRow("… on a slot freed just now", rebindTime, times(1/1.2)).against("rested", bindTime),
+			newRow("… p99 of both", bindTail, atMost(20)),
+			newRow("Replace a policy", replaceTime, times(10)),
+			newRow("Remove a subject", removeTime, times(10))),
+		p.compare("reload", reload, "nft -f", scriptedReload,
+			newRow(fmt.Sprintf("Load feeds of %d entries%s", p.ruleLines, p.atSubjects()), elapsed, times(1)),
+			newRow("… peak resident memory", memory, atMost(128)),
+			newRow("A one-line edit beside those feeds", editTime, times(20)).against("loading them", elapsed),
+			newRow("… by the clock", editTime, atMost(150))).slow(),
+		p.alone("million", largestFeeds,
+			newRow(fmt.Sprintf("Feeds of %d entries: peak memory, the kernel's included", p.feedEntries), memory, neverAbove(poolMebibytes)),
+			newRow("… load", elapsed, noGoal),
+			newRow("… replace", replaceTime, noGoal),
+			newRow("… restart", restartTime, noGoal)).without(egressColumn).once(),
+	}
+}
+
+func quietExperiments(p plan) []experiment {
+	p.duration *= 2 // for enough lookups to have a p99
+	quiet := func(name, beside string, n noise) experiment {
+		return p.alone("quiet-"+name, n.quietLookups,
+			newRow("A quiet sandbox's p99 "+beside, tail, atMost(20)), newRow("… lost", lost, neverAbove(0))).without(egressColumn).slow()
+	}
+	return []experiment{
+		quiet("alone", "with no noise", silence),
+		quiet("cached", "beside a flood of cached names", cachedNames.flood("udp")),
+		quiet("new", "beside a flood of new names", newNames.flood("udp")),
+		quiet("tcp", "beside a flood of lookups over TCP", cachedNames.flood("tcp")),
+		quiet("relays", "beside a flood of relayed connections", relayFlood),
+		quiet("download", "beside a relayed download", downloadFlood),
+		quiet("requests", "beside a flood of injected requests", requestFlood),
+		quiet("handshakes", "beside a flood of decrypted connections", handshakeFlood),
+		quiet("reload", "while those feeds load", reloading),
+	}
+}
+
+func trafficExperiments(p plan) []experiment {
+	// The goals for forwarding are finer than the machine's drift, so the contenders take many short turns.
+	brief := p
+	brief.samples, brief.duration = 3*p.samples, p.duration/4
+	return []experiment{
+		brief.compare("forward", forwardedByEgress, "no table", forwardedFreely,
+			newRow("Forwarded new connections, flow log on"+p.atSubjects(), rate, times(0.9)),
+			newRow("… the daemon's CPU for each", cpuEach, noGoal),
+			newRow("Forwarded throughput", throughput, times(0.9))),
+		brief.compare("accounting", forwardedByEgress, "no accounting", forwardedUncounted,
+			newRow("Flow accounting: new connections", rate, times(0.97)),
+			newRow("Flow accounting: throughput", throughput, times(0.97))).without(poolColumn),
+		p.compare("relay-connections", relay(egressRelays).connections, "HAProxy", relay(haproxyRelays).connections,
+			newRow("Relayed new connections", rate, times(0.9)), cpuRow),
+		p.compare("relay-download", relay(egressRelays).download(0), "HAProxy", relay(haproxyRelays).download(0),
+			newRow("Relayed throughput", throughput, times(1.1))),
+		p.compare("relay-far", relay(egressRelays).download(farRoundTrip), "HAProxy", relay(haproxyRelays).download(farRoundTrip),
+			newRow(fmt.Sprintf("One relayed download at a round trip of %d ms", farRoundTrip.Milliseconds()), throughput, times(0.9))),
+	}
+}
+
+func injectionExperiments(p plan) []experiment {
+	ours, haproxy, mitmproxy := decryptor(egressDecrypts), decryptor(haproxyDecrypts), decryptor(mitmproxyDecrypts)
+	return []experiment{
+		p.compare("inject-http1", ours.requests("--h1"), "HAProxy", haproxy.requests("--h1"),
+			newRow("Injected requests, HTTP/1.1", rate, times(0.9)), cpuRow),
+		p.compare("inject-http2", ours.requests(), "HAProxy", haproxy.requests(),
+			newRow("Injected requests, HTTP/2", rate, times(0.7)), cpuRow),
+		p.compare("inject-mitmproxy", ours.requests("--h1"), "mitmproxy", mitmproxy.requests("--h1"),
+			newRow("Injected requests, HTTP/1.1", rate, times(20))),
+		p.compare("inject-connections", ours.connections, "HAProxy", haproxy.connections,
+			newRow("New decrypted connections", rate, times(1.3))),
+		p.compare("inject-download", ours.download, "HAProxy", haproxy.download,
+			newRow("A decrypted download", throughput, times(1))),
+		p.compare("inject-memory", ours.idleConnections, "HAProxy", haproxy.idleConnections,
+			newRow("Memory for each idle decrypted connection", memoryEach, atMost(64))).without(poolColumn).slow(),
+	}
+}
+
+func processExperiments(p plan) []experiment {
+	return []experiment{
+		p.alone("start", restart, newRow("Start to ready"+p.atSubjects(), elapsed, atMost(500))),
+		p.alone("memory-idle", idleMemory, newRow("Memory, idle", memory, atMost(40))).slow(),
+		p.alone("memory-loaded", loadedMemory, newRow(fmt.Sprintf("Memory with %d leases%s", p.leases, p.atSubjects()), memory, atMost(80))).once(),
 	}
 }
 
@@ -101,17 +178,19 @@ func growth(p plan) []experiment {
 	p.oneSlot, p.ruleLines = true, min(p.ruleLines, mostRuleLines/factor)
 	large := p
 	large.subjects, large.leases, large.ruleLines = factor*p.subjects, factor*p.leases, factor*p.ruleLines
-	grown := func(name string, setUp func(lab.T, plan) sampler, rows ...row) experiment {
-		return experiment{name, large.ours(setUp), p.by("a tenth", setUp), rows}
+	grown := func(name string, m method, rows ...row) experiment {
+		e := large.compare(name, m, "a tenth", nil, rows...).without(poolColumn).slow()
+		e.contenders[referenceColumn] = p.contender(m)
+		return e
 	}
-	linear := growsAtMost(factor)
-	atSubjects := fmt.Sprintf(", at %d subjects", large.subjects)
+	linear := times(1.0 / factor)
 	return []experiment{
-		grown("changes", apiChanges, row{"Bind and activate" + atSubjects, bindTime, linear},
-			row{"Replace a policy", replaceTime, linear}, row{"Remove a subject", removeTime, linear}),
-		grown("reload", reload, row{fmt.Sprintf("Reload %d lines%s", large.ruleLines, atSubjects), elapsed, linear}, row{"… peak memory", memory, linear}),
-		grown("start", restart, row{"Start to ready" + atSubjects, elapsed, linear}),
-		grown("memory-loaded", loadedMemory, row{fmt.Sprintf("Memory with %d leases%s", large.leases, atSubjects), memory, linear},
-			row{"… time to earn them", elapsed, linear}),
+		grown("changes", apiChanges, newRow("Bind and activate"+large.atSubjects(), bindTime, linear),
+			newRow("Replace a policy", replaceTime, linear), newRow("Remove a subject", removeTime, linear)),
+		grown("reload", reload, newRow(fmt.Sprintf("Load feeds of %d entries%s", large.ruleLines, large.atSubjects()), elapsed, linear),
+			newRow("… peak resident memory", memory, linear)),
+		grown("start", restart, newRow("Start to ready"+large.atSubjects(), elapsed, linear)),
+		grown("memory-loaded", loadedMemory, newRow(fmt.Sprintf("Memory with %d leases%s", large.leases, large.atSubjects()), memory, linear),
+			newRow("… time to earn them", elapsed, linear)),
 	}
 }

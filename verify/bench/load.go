@@ -85,8 +85,8 @@ func read(fd int, into []byte) (n int, err error) {
 	return n, err
 }
 
-// connectionsPerSecond counts whole exchanges: connect, hello, reply, and an orderly close.
-func (ld *load) connectionsPerSecond(to netip.Addr) float64 {
+// connect counts whole exchanges with the origin: connect, hello, reply, and an orderly close.
+func (ld *load) connect() (connections float64, took time.Duration) {
 	var done atomic.Int64
 	var clients errgroup.Group
 	began := time.Now()
@@ -94,7 +94,7 @@ func (ld *load) connectionsPerSecond(to netip.Addr) float64 {
 		clients.Go(func() error {
 			return ld.box.Do(func() (err error) {
 				for again := true; again && err == nil; again = time.Since(began) < ld.duration {
-					err = ld.exchange(netip.AddrPortFrom(to, shortPort))
+					err = ld.exchange(netip.AddrPortFrom(netip.MustParseAddr(origin), shortPort))
 					done.Add(1)
 				}
 				return err
@@ -102,7 +102,7 @@ func (ld *load) connectionsPerSecond(to netip.Addr) float64 {
 		})
 	}
 	ld.must(clients.Wait())
-	return float64(done.Load()) / time.Since(began).Seconds()
+	return float64(done.Load()), time.Since(began)
 }
 
 func (ld *load) exchange(to netip.AddrPort) error {
@@ -120,21 +120,28 @@ func (ld *load) exchange(to netip.AddrPort) error {
 	return nil
 }
 
-// bitsPerSecond is one download.
-func (ld *load) bitsPerSecond(to netip.Addr) float64 {
+// gigabitsPerSecond is one download, without its first part.
+func (ld *load) gigabitsPerSecond(leftOut time.Duration) float64 {
 	var fd int
 	ld.must(ld.box.Do(func() (err error) {
-		fd, err = ld.open(netip.AddrPortFrom(to, streamPort))
+		fd, err = ld.open(netip.AddrPortFrom(netip.MustParseAddr(origin), streamPort))
 		return err
 	}))
 	defer unix.Close(fd)
+	download := func(chunk []byte) (int, error) { return read(fd, chunk) }
+	ld.readFor(leftOut, download)
+	return ld.readFor(ld.duration, download)
+}
+
+// readFor reads at least once, and returns the rate in Gbit/s.
+func (l *pod) readFor(length time.Duration, read func([]byte) (int, error)) float64 {
 	total, chunk, began := 0, make([]byte, chunkSize), time.Now()
-	for total == 0 || time.Since(began) < ld.duration {
-		n, err := read(fd, chunk)
+	for total == 0 || time.Since(began) < length {
+		n, err := read(chunk)
 		if n <= 0 {
-			ld.t.Fatalf("the download ended: %v", err)
+			l.t.Fatalf("the download ended: %v", err)
 		}
 		total += n
 	}
-	return 8 * float64(total) / time.Since(began).Seconds()
+	return 8 * float64(total) / time.Since(began).Seconds() / 1e9
 }

@@ -1,7 +1,9 @@
 package main
 
 import (
+	"context"
 	"fmt"
+	"net"
 	"strconv"
 	"strings"
 	"time"
@@ -41,12 +43,10 @@ const dnsmasqRules = `table inet reference {
 }
 `
 
-// fromDnsmasq puts it in the daemon's place, behind the table that the daemon
-// leaves, so that packets take the same path to both.
 func (k lookupKind) fromDnsmasq(t lab.T, p plan) sampler {
-	l := startPod(t, p)
-	box := l.next().Activate(lab.DefaultAllow())
-	l.Egress.Stop()
+	l := newPod(t, p)
+	box := l.next()
+	l.redirect("udp dport 53", "15353")
 	l.Nft("-f", l.write("reference.nft", dnsmasqRules))
 	pid := l.background(l.Pod, "dnsmasq", "--no-daemon", "--conf-file=/dev/null", "--no-hosts", "--no-resolv", "--port=15353",
 		"--cache-size=10000", "--dns-forward-max=1000", "--address=/#/",
@@ -62,14 +62,14 @@ func (k lookupKind) sampler(l *pod, box *lab.Sandbox, server int) sampler {
 	names := k.names(l)
 	return func() sample {
 		file, before := names(), l.cpuTime(server)
-		report := box.MustRun("dnsperf", "-s", l.Gateway(), "-d", file, "-l", seconds(l.duration), "-q", "100", "-b", "1024")
+		report := box.MustRun("dnsperf", "-s", l.Gateway(), "-d", file, "-l", seconds(l.duration), "-q", "100", "-b", "1024", "-t", seconds(lab.Patience))
 		used, answered := l.cpuTime(server)-before, l.numberAfter(report, "Queries completed:")
 		if l.numberAfter(report, "Queries lost:") > 0 || !strings.Contains(report, fmt.Sprintf("%s %.0f ", k.reply, answered)) {
 			l.t.Fatalf("want %s for every query:\n%s", k.reply, report)
 		}
 		// An answer counts only if it opens its address.
 		box.Passes(box.Lookup(fmt.Sprintf("check%.0f.%s", answered, allowedZone)).Addresses()[0], 443)
-		return sample{rate: l.numberAfter(report, "Queries per second:"), cpuEach: float64(used.Microseconds()) / answered}
+		return sample{rate: l.numberAfter(report, "Queries per second:"), cpuEach: microseconds(used) / answered}
 	}
 }
 
@@ -89,6 +89,26 @@ func (k lookupKind) names(l *pod) (next func() (file string)) {
 		}
 		return l.write("names", lines.String())
 	}
+}
+
+// asker looks up names for one subject, one at a time.
+type asker struct{ conn *dns.Conn }
+
+func (l *pod) asker(box *lab.Sandbox) asker {
+	dialer := &net.Dialer{LocalAddr: &net.UDPAddr{IP: net.ParseIP(box.IP)}}
+	conn, err := box.DialWith(context.Background(), dialer, "udp", lab.HostPort(l.Gateway(), 53))
+	l.must(err)
+	l.t.Cleanup(func() { conn.Close() })
+	return asker{&dns.Conn{Conn: conn}}
+}
+
+// ask fails unless the name gets an address.
+func (a asker) ask(name string) error {
+	reply, _, err := (&dns.Client{Timeout: lab.Patience}).ExchangeWithConn(lab.Query(name, dns.TypeA), a.conn)
+	if err == nil && len(reply.Answer) == 0 {
+		err = fmt.Errorf("%s got no address but %s", name, dns.RcodeToString[reply.Rcode])
+	}
+	return err
 }
 
 func seconds(d time.Duration) string { return strconv.FormatFloat(d.Seconds(), 'f', -1, 64) }

@@ -1,26 +1,41 @@
 package main
 
 import (
-	"fmt"
+	"regexp"
+	"runtime/debug"
 	"slices"
-	"strings"
 
 	"fastlet-egress/verify/lab"
 )
 
-// An experiment takes samples from both contenders in turn, so that whatever
-// else the machine does falls on both. There may be no reference.
+// The columns of the table. Each has a contender in a lab of its own.
+const (
+	egressColumn = iota
+	referenceColumn
+	poolColumn // egress under poolLimits
+	columnCount
+)
+
+var columnNames = [columnCount]string{"egress", "reference", "pool"}
+
+// An experiment takes samples from its contenders in turn, so that whatever
+// else the machine does falls on all of them.
 type experiment struct {
-	name            string
-	ours, reference contender
-	rows            []row
+	name      string
+	method    method // of egress
+	reference string // the reference's name
+
+	// contenders may have gaps. Without a contender in egressColumn, the goals are for poolColumn.
+	contenders [columnCount]contender
+	rounds     rounds
+	rows       []row
 }
 
-// A contender sets up a lab of its own.
-type contender struct {
-	name  string
-	setUp func(lab.T) sampler
-}
+// rounds is how many samples each contender gives. It never depends on their values.
+type rounds struct{ warmUp, counted int }
+
+// A contender sets up a lab.
+type contender func(lab.T) sampler
 
 type sampler func() sample
 
@@ -31,103 +46,86 @@ type quantity struct {
 	moreIsBetter bool
 }
 
-type row struct {
-	work     string
-	quantity *quantity
-	goal     goal
+// series is what one contender gave, in the order of the rounds.
+type series struct {
+	values map[*quantity][]float64
+	failed bool
 }
 
-// goal is what we aim for. met gets our median, and how many times better it is than the reference's.
-type goal struct {
-	text string
-	met  func(ours, advantage float64) bool
+type results [columnCount]series
+
+func (r results) failed() bool {
+	return slices.ContainsFunc(r[:], func(s series) bool { return s.failed })
 }
 
-func times(factor float64) goal {
-	return goal{fmt.Sprintf("%g×", factor), func(_, advantage float64) bool { return advantage >= factor }}
-}
-
-// noGoal is for a figure that is only reported.
-var noGoal = goal{}
-
-func atMost(limit float64) goal {
-	return goal{fmt.Sprintf("≤ %g", limit), func(ours, _ float64) bool { return ours <= limit }}
-}
-
-func growsAtMost(factor float64) goal {
-	return goal{fmt.Sprintf("%g×", 1/factor), func(_, advantage float64) bool { return advantage >= 1/factor }}
-}
-
-// results holds each quantity's samples, sorted.
-type results map[*quantity][]float64
-
-func (e experiment) measure(t lab.T, count int) (ours, reference results) {
-	all := []results{{}, {}}
-	samplers := []sampler{e.ours.setUp(t)}
-	if e.reference.setUp != nil {
-		samplers = append(samplers, e.reference.setUp(t))
+// measure runs the contenders whose column matches. If one fails, the others go on.
+func (e experiment) measure(columns *regexp.Regexp) (got results) {
+	var running [columnCount]*runningContender
+	for column, setUp := range e.contenders {
+		if setUp != nil && columns.MatchString(columnNames[column]) {
+			running[column], got[column].values = startContender(setUp), map[*quantity][]float64{}
+		}
 	}
-	for round := range count + 1 {
-		for i, take := range samplers {
-			for q, value := range take() {
-				if round > 0 { // the first warms up
-					all[i][q] = append(all[i][q], value)
-					slices.Sort(all[i][q])
+	for round := range e.rounds.warmUp + e.rounds.counted {
+		for column, c := range running {
+			if c == nil {
+				continue
+			}
+			for q, value := range c.sample() {
+				if round >= e.rounds.warmUp {
+					got[column].values[q] = append(got[column].values[q], value)
 				}
 			}
 		}
 	}
-	return all[0], all[1]
-}
-
-const tableHead = "| Work | egress | Reference | Times better | Reach | |\n| --- | --- | --- | --- | --- | --- |\n"
-
-func (e experiment) report(ours, reference results) string {
-	var table strings.Builder
-	for _, r := range e.rows {
-		mine, theirs := ours[r.quantity], reference[r.quantity]
-		var other, ratio string
-		var advantage float64
-		if len(theirs) > 0 {
-			other = e.reference.name + ": " + spread(theirs, r.quantity)
-			if advantage = median(theirs) / median(mine); r.quantity.moreIsBetter {
-				advantage = 1 / advantage
-			}
-			if median(mine) > 0 && median(theirs) > 0 {
-				ratio = fmt.Sprintf("%.2f", advantage)
-			}
+	for column, c := range running {
+		if c != nil && !c.stop() {
+			got[column] = series{failed: true}
 		}
-		judged := median(mine)
-		if r.quantity == lost {
-			judged = slices.Max(mine) // one loss in any sample is a loss
-		}
-		var verdict string
-		if r.goal.met != nil {
-			verdict = map[bool]string{true: "met", false: "**missed**"}[r.goal.met(judged, advantage)]
-		}
-		fmt.Fprintf(&table, "| %s | %s | %s | %s | %s | %s |\n", r.work, spread(mine, r.quantity), other, ratio, r.goal.text, verdict)
 	}
-	return table.String()
+	return got
 }
 
-func spread(sorted []float64, q *quantity) string {
-	return fmt.Sprintf("%s %s (%s to %s)", figure(median(sorted)), q.unit, figure(sorted[0]), figure(sorted[len(sorted)-1]))
+// runningContender has a goroutine, which a failure in its lab ends. stop waits for that goroutine.
+type runningContender struct {
+	requests  chan struct{}
+	samples   chan sample // closed once the lab is gone
+	succeeded bool        // set before samples is closed
 }
 
-func median(sorted []float64) float64 { return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2 }
-
-// percentile sorts the values, and returns the lowest that the given fraction of them do not exceed.
-func percentile(values []float64, fraction float64) float64 {
-	slices.Sort(values)
-	return values[max(0, int(float64(len(values))*fraction+0.999)-1)]
+// startContender returns once the lab is set up, or has failed.
+func startContender(setUp contender) *runningContender {
+	c := &runningContender{requests: make(chan struct{}, 1), samples: make(chan sample)}
+	go func() {
+		defer close(c.samples)
+		c.succeeded = lab.Scope(func(t lab.T) {
+			defer func() {
+				if cause := recover(); cause != nil {
+					t.Errorf("panic: %v\n%s", cause, debug.Stack())
+				}
+			}()
+			take := setUp(t)
+			c.samples <- nil
+			for range c.requests {
+				c.samples <- take()
+			}
+		})
+	}()
+	<-c.samples
+	return c
 }
 
-func figure(value float64) string {
-	switch {
-	case value >= 100 || value == 0:
-		return fmt.Sprintf("%.0f", value)
-	case value >= 10:
-		return fmt.Sprintf("%.1f", value)
+// sample returns nil once the contender has failed.
+func (c *runningContender) sample() sample {
+	select {
+	case c.requests <- struct{}{}:
+	default: // nobody has taken the last request
 	}
-	return fmt.Sprintf("%.2f", value)
+	return <-c.samples
+}
+
+func (c *runningContender) stop() (succeeded bool) {
+	close(c.requests)
+	<-c.samples
+	return c.succeeded
 }

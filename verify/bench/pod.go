@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"maps"
 	"net/netip"
 	"os"
 	"os/exec"
@@ -16,13 +17,22 @@ import (
 	"fastlet-egress/verify/lab"
 )
 
-const slotRange = "172.30.0.0/20"
+const (
+	slotRange     = "172.30.0.0/20"
+	poolMebibytes = 256
+)
+
+// poolLimits are those of the daemon's container in the shipped pool.
+var poolLimits = lab.Limits{Memory: poolMebibytes << 20, MilliCPU: 500}
 
 // pod is a lab with a fast upstream, set up alike for every contender.
 type pod struct {
 	*lab.Lab
 	t lab.T
 	plan
+
+	container *lab.Container // if the plan is limited
+	moreRules lab.Rules
 
 	made   int
 	shared *lab.Sandbox // the slot behind which all subjects are, if the plan says so
@@ -33,9 +43,12 @@ func newPod(t lab.T, p plan) *pod {
 	if p.oneSlot {
 		options = append(options, lab.Routed())
 	}
-	l := lab.New(t, options...)
+	l := &pod{Lab: lab.New(t, options...), t: t, plan: p}
 	serveUpstream(t, l.World)
-	return &pod{Lab: l, t: t, plan: p}
+	if p.limited {
+		l.container = l.Contain(poolLimits)
+	}
+	return l
 }
 
 func startPod(t lab.T, p plan, settings ...lab.Settings) *pod {
@@ -47,13 +60,14 @@ func startPod(t lab.T, p plan, settings ...lab.Settings) *pod {
 // start runs the daemon as the pool does: with the shipped rules, and NET_ADMIN alone.
 func (l *pod) start(settings ...lab.Settings) {
 	l.ConfigMap.Publish(l.rules())
-	l.Egress.Capabilities, l.Egress.Cgroups = lab.NetAdminOnly, l.cgroups
+	l.Egress.Capabilities = lab.NetAdminOnly
 	l.Egress.Start(append(settings, lab.Settings{"DNS_UPSTREAM": upstream})...)
 }
 
 func (l *pod) rules() lab.Rules {
 	rules := l.Baseline()
-	rules[lab.PortCap] += fmt.Sprintf("\n%d\n%d\n%d\n%d\n", iperfPort, shortPort, streamPort, securePort)
+	rules[lab.PortCap] += fmt.Sprintf("\n%d\n%d\n%d\n", shortPort, streamPort, securePort)
+	maps.Copy(rules, l.moreRules)
 	return rules
 }
 
@@ -120,6 +134,24 @@ func (l *pod) background(host *lab.Host, name string, args ...string) int {
 	return cmd.Process.Pid
 }
 
+// bareRedirect is all the ruleset that a reference's users would put before it.
+const bareRedirect = `table ip redirection {
+	chain prerouting { type nat hook prerouting priority dstnat; iifname "%s" %s redirect to :%s; }
+}
+`
+
+func (l *pod) redirect(match, port string) {
+	l.Nft("-f", l.write("redirect.nft", fmt.Sprintf(bareRedirect, lab.Bridge, match, port)))
+}
+
+// referenceProxy runs a command that gets all of the sandboxes' TCP at proxyPort.
+func (l *pod) referenceProxy(name string, args ...string) (pid int) {
+	l.redirect("meta l4proto tcp", proxyPort)
+	pid = l.background(l.Pod, name, args...)
+	l.Eventually(name+" listens", func() bool { return l.Pod.MustRun("ss", "-Hltn", "sport", proxyPort) != "" })
+	return pid
+}
+
 // cpuTime is what all threads of a process have used, in the kernel too.
 func (l *pod) cpuTime(pid int) time.Duration {
 	const schedulerClock = 2 // CPUCLOCK_SCHED
@@ -142,6 +174,8 @@ func (l *pod) numberAfter(text, label string) (number float64) {
 	}
 	return number
 }
+
+func microseconds(d time.Duration) float64 { return d.Seconds() * 1e6 }
 
 func milliseconds(work func()) float64 {
 	began := time.Now()

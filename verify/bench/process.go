@@ -11,20 +11,29 @@ import (
 	"fastlet-egress/verify/lab"
 )
 
-// restart counts from the exec after a SIGKILL to the first healthy reply.
+// timeRestart counts from the exec after a SIGKILL to the first healthy reply.
+func (l *pod) timeRestart() (ms float64) {
+	l.Egress.Kill()
+	return milliseconds(func() {
+		l.Egress.Launch()
+		l.await("egress is healthy", func() bool { return l.API.Get("/healthz").Status == http.StatusOK })
+	})
+}
+
+// await is Lab.Eventually for what is timed: it looks every millisecond, and has patience for a large load.
+func (l *pod) await(what string, holds func() bool) {
+	for deadline := time.Now().Add(3 * time.Minute); !holds(); time.Sleep(time.Millisecond) {
+		if !l.Egress.Running() || time.Now().After(deadline) {
+			l.t.Fatalf("egress has ended, or it took too long until: %s", what)
+		}
+	}
+}
+
 func restart(t lab.T, p plan) sampler {
 	l := startPod(t, p)
 	boxes := l.crowd(p.subjects)
 	return func() sample {
-		l.Egress.Kill()
-		took := milliseconds(func() {
-			l.Egress.Launch()
-			for deadline := time.Now().Add(time.Minute); l.API.Get("/healthz").Status != http.StatusOK; time.Sleep(time.Millisecond) {
-				if time.Now().After(deadline) {
-					t.Fatalf("egress did not start")
-				}
-			}
-		})
+		took := l.timeRestart()
 		if active := l.Metric("egress_subjects", `state="active"`); int(active) != len(boxes) {
 			t.Fatalf("%.0f of %d subjects were adopted", active, len(boxes))
 		}
@@ -54,12 +63,14 @@ func loadedMemory(t lab.T, p plan) sampler {
 	}
 	var asked atomic.Int64
 	return func() sample {
-		for _, box := range boxes {
-			box.RemoveBinding().OK()
-		}
-		l.Egress.Restart()
-		for _, box := range boxes {
-			box.Activate(typicalPolicy)
+		if asked.Load() > 0 {
+			for _, box := range boxes {
+				box.RemoveBinding().OK()
+			}
+			l.Egress.Restart()
+			for _, box := range boxes {
+				box.Activate(typicalPolicy)
+			}
 		}
 		each := max(1, p.leases/len(boxes))
 		var asking errgroup.Group
@@ -68,8 +79,8 @@ func loadedMemory(t lab.T, p plan) sampler {
 			for _, a := range askers {
 				asking.Go(func() error {
 					for range each {
-						if name := fmt.Sprintf("n%d.%s", asked.Add(1), allowedZone); !a.ask(name, lab.Patience) {
-							return fmt.Errorf("%s got no address", name)
+						if err := a.ask(fmt.Sprintf("n%d.%s", asked.Add(1), allowedZone)); err != nil {
+							return err
 						}
 					}
 					return nil

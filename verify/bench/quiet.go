@@ -2,85 +2,173 @@ package main
 
 import (
 	"context"
+	"encoding/binary"
+	"fmt"
 	"net"
 	"sync"
 	"time"
 
 	"github.com/miekg/dns"
+	"golang.org/x/sys/unix"
 
 	"fastlet-egress/verify/lab"
 )
 
-// A disturbance is work that goes on beside a quiet sandbox. next prepares one
-// round of that work, outside the measurement.
-type disturbance func(*pod) (next func() (round func()))
+// A noise builds a pod in which work can go on beside a quiet sandbox. next prepares
+// one round of that work, outside the measurement.
+type noise func(lab.T, plan) (l *pod, next func() (round func()))
 
-func nothing(l *pod) func() func() {
-	return func() func() { return func() { time.Sleep(l.duration) } }
+func always(round func()) func() func() { return func() func() { return round } }
+
+func silence(t lab.T, p plan) (*pod, func() func()) {
+	return startPod(t, p), always(func() { time.Sleep(p.duration) })
 }
 
-func reloading(l *pod) func() func() {
+func reloading(t lab.T, p plan) (*pod, func() func()) {
+	l := startPod(t, p)
 	revisions := l.largeRevisions()
-	return func() func() {
+	return l, func() func() {
 		rules := revisions()
 		return func() { l.apply(rules) }
 	}
 }
 
-// flooding keeps far more queries in flight than a sandbox's quota, and does not wait for lost ones.
-func (k lookupKind) flooding(l *pod) func() func() {
-	box, names := l.crowd(1)[0], k.names(l)
-	return func() func() {
-		file := names()
-		return func() {
-			box.MustRun("dnsperf", "-s", l.Gateway(), "-d", file, "-l", seconds(l.duration), "-q", "5000", "-t", "0.1")
+// flood keeps far more queries in flight than a sandbox's quota, and does not wait for lost ones.
+func (k lookupKind) flood(transport string) noise {
+	return func(t lab.T, p plan) (*pod, func() func()) {
+		l := startPod(t, p)
+		box, names := l.crowd(1)[0], k.names(l)
+		return l, func() func() {
+			file := names()
+			return func() {
+				box.MustRun("dnsperf", "-m", transport, "-s", l.Gateway(), "-d", file, "-l", seconds(l.duration), "-q", "5000", "-t", "0.1")
+			}
 		}
 	}
 }
 
-func (d disturbance) quietLookups(t lab.T, p plan) sampler {
-	const pause, patience = 2 * time.Millisecond, 2 * time.Second
-	l := startPod(t, p)
-	box, next := l.crowd(p.subjects)[0], d(l)
-	asker := l.asker(box)
+func relayFlood(t lab.T, p plan) (*pod, func() func()) {
+	ld, _ := relay(egressRelays).start(t, p, 0)
+	return ld.pod, always(func() { ld.connect() })
+}
+
+func downloadFlood(t lab.T, p plan) (*pod, func() func()) {
+	ld, _ := relay(egressRelays).start(t, p, 0)
+	return ld.pod, always(func() { ld.gigabitsPerSecond(0) })
+}
+
+func requestFlood(t lab.T, p plan) (*pod, func() func()) {
+	ld := decryptor(egressDecrypts).start(t, p)
+	ld.calibrate(nil)
+	return ld.pod, always(func() { ld.keptAliveRequests(nil) })
+}
+
+func handshakeFlood(t lab.T, p plan) (*pod, func() func()) {
+	ld := decryptor(egressDecrypts).start(t, p)
+	return ld.pod, always(func() { ld.handshakesPerSecond() })
+}
+
+func (n noise) quietLookups(t lab.T, p plan) sampler {
+	l, next := n(t, p)
+	quiet := newQuietSandbox(l, l.crowd(max(1, p.subjects-l.made))[0])
 	return func() sample {
 		round := next()
-		asker.ask("quiet."+allowedZone, patience)
-		over, stop := context.WithCancel(context.Background())
-		defer stop()
-		var waits []float64
-		var unanswered float64
-		var asking sync.WaitGroup
-		asking.Go(func() {
-			for len(waits) == 0 || over.Err() == nil {
-				waits = append(waits, milliseconds(func() {
-					if !asker.ask("quiet."+allowedZone, patience) {
-						unanswered++
-					}
-				}))
-				time.Sleep(pause)
-			}
-		})
-		round()
-		stop()
-		asking.Wait()
-		return sample{tail: percentile(waits, 0.99), lost: unanswered}
+		waits, unanswered := quiet.askDuring(round)
+		return sample{tail: percentile(waits, 0.99), lost: float64(unanswered)}
 	}
 }
 
-// asker looks up names for one subject, one at a time.
-type asker struct{ conn *dns.Conn }
+const (
+	quietInterval = 5 * time.Millisecond
+	quietPatience = 2 * time.Second
+)
 
-func (l *pod) asker(box *lab.Sandbox) asker {
-	dialer := &net.Dialer{LocalAddr: &net.UDPAddr{IP: net.ParseIP(box.IP)}}
-	conn, err := box.DialWith(context.Background(), dialer, "udp", lab.HostPort(l.Gateway(), 53))
-	l.must(err)
-	l.t.Cleanup(func() { conn.Close() })
-	return asker{&dns.Conn{Conn: conn}}
+// quietSandbox sends a lookup every quietInterval, whether or not the last has been answered,
+// so that a stall counts for every lookup that falls into it. Every second name is new.
+type quietSandbox struct {
+	*pod
+	conn  *net.UDPConn
+	asked int // the low bits are the next query's ID
 }
 
-// ask reports whether the name got an address in time.
-func (a asker) ask(name string, patience time.Duration) bool {
-	reply, _, err := (&dns.Client{Timeout: patience}).ExchangeWithConn(lab.Query(name, dns.TypeA), a.conn)
-	return err == nil && len(reply.Answer) > 0
+func newQuietSandbox(l *pod, box *lab.Sandbox) *quietSandbox {
+	conn := l.asker(box).conn.Conn.(*net.UDPConn)
+	raw, err := conn.SyscallConn()
+	l.must(err)
+	// The kernel notes when a reply arrives. This process also makes the noise, and may read the reply late.
+	l.must(raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_TIMESTAMPNS, 1) }))
+	l.must(err)
+	return &quietSandbox{pod: l, conn: conn}
+}
+
+// askDuring returns each lookup's wait in milliseconds. A lookup that got no address counts as quietPatience.
+func (q *quietSandbox) askDuring(round func()) (waits []float64, unanswered int) {
+	q.must(q.conn.SetReadDeadline(time.Time{}))
+	over, stop := context.WithCancel(context.Background())
+	defer stop()
+	var sent map[uint16]time.Time
+	var sending sync.WaitGroup
+	sending.Go(func() { sent = q.send(over) })
+	replies := make(chan quietReply, 1<<16)
+	go q.receive(replies) // ends with the read deadline, or when the socket is closed
+	round()
+	stop()
+	sending.Wait()
+
+	q.must(q.conn.SetReadDeadline(time.Now().Add(quietPatience)))
+	for reply := range replies {
+		if at, ours := sent[reply.id]; ours {
+			waits = append(waits, reply.arrived.Sub(at).Seconds()*1000)
+			delete(sent, reply.id)
+		}
+		if len(sent) == 0 {
+			q.must(q.conn.SetReadDeadline(time.Now()))
+		}
+	}
+	for range sent {
+		waits = append(waits, quietPatience.Seconds()*1000)
+	}
+	return waits, len(sent)
+}
+
+// send returns when each query left, by its ID.
+func (q *quietSandbox) send(ctx context.Context) map[uint16]time.Time {
+	const firstNewName = 100_000_000 // past the names of any flood
+	sent := map[uint16]time.Time{}
+	for due := time.Now(); len(sent) == 0 || ctx.Err() == nil; due = due.Add(quietInterval) {
+		time.Sleep(time.Until(due))
+		name := "quiet." + allowedZone
+		if q.asked%2 == 1 {
+			name = fmt.Sprintf("q%d.%s", firstNewName+q.asked, allowedZone)
+		}
+		query := lab.Query(name, dns.TypeA)
+		query.Id = uint16(q.asked)
+		q.asked++
+		packet, _ := query.Pack() // the name is valid
+		sent[query.Id] = time.Now()
+		_, _ = q.conn.Write(packet) // a failure counts as a loss
+	}
+	return sent
+}
+
+type quietReply struct {
+	id      uint16
+	arrived time.Time
+}
+
+// receive passes on the replies that hold an address.
+func (q *quietSandbox) receive(replies chan<- quietReply) {
+	defer close(replies)
+	packet, control := make([]byte, dns.MinMsgSize), make([]byte, 64)
+	for {
+		n, _, _, _, err := q.conn.ReadMsgUDP(packet, control)
+		if err != nil {
+			return
+		}
+		var reply dns.Msg
+		var arrived unix.Timespec
+		if _, err := binary.Decode(control[unix.CmsgLen(0):], binary.NativeEndian, &arrived); err == nil && reply.Unpack(packet[:n]) == nil && len(reply.Answer) > 0 {
+			replies <- quietReply{reply.Id, time.Unix(arrived.Unix())}
+		}
+	}
 }

@@ -53,25 +53,29 @@ type secureLoad struct {
 	pid    int
 	client *tls.Config
 
-	requestsARun int // of h2load; it grows until a run lasts long enough
+	requestsARun int // of h2load: as many as the last run would have made in the duration of a sample
+}
+
+// calibrate finds how many requests make a sample. The first runs are mostly handshakes.
+func (ld *secureLoad) calibrate(options []string) {
+	ld.keptAliveRequests(options)
+	ld.keptAliveRequests(options)
 }
 
 // keptAliveRequests has one request in flight on each connection.
 func (ld *secureLoad) keptAliveRequests(options []string) sample {
-	for ld.requestsARun = max(ld.requestsARun, connectionsAtOnce); ; ld.requestsARun *= 2 {
-		count, before := float64(ld.requestsARun), ld.cpuTime(ld.pid)
-		report := ld.box.MustRun("h2load", append(options,
-			"--requests", strconv.Itoa(ld.requestsARun), "--clients", strconv.Itoa(connectionsAtOnce),
-			"--connect-to", lab.HostPort(origin, securePort), "https://"+lab.HostPort(originName, securePort))...)
-		used := ld.cpuTime(ld.pid) - before
-		if ld.numberAfter(report, "status codes:") != count {
-			ld.t.Fatalf("not every request got a 200:\n%s", report)
-		}
-		_, summary, _ := strings.Cut(report, "finished in ") // as in "1.02s, 9800.00 req/s"
-		if perSecond := ld.numberAfter(summary, ","); count/perSecond >= ld.duration.Seconds() {
-			return sample{rate: perSecond, cpuEach: float64(used.Microseconds()) / count}
-		}
+	count, before := max(ld.requestsARun, connectionsAtOnce), ld.cpuTime(ld.pid)
+	report := ld.box.MustRun("h2load", append(options,
+		"--requests", strconv.Itoa(count), "--clients", strconv.Itoa(connectionsAtOnce),
+		"--connect-to", lab.HostPort(origin, securePort), "https://"+lab.HostPort(originName, securePort))...)
+	used := ld.cpuTime(ld.pid) - before
+	if int(ld.numberAfter(report, "status codes:")) != count {
+		ld.t.Fatalf("not every request got a 200:\n%s", report)
 	}
+	_, summary, _ := strings.Cut(report, "finished in ") // as in "1.02s, 9800.00 req/s"
+	perSecond := ld.numberAfter(summary, ",")
+	ld.requestsARun = int(perSecond * ld.duration.Seconds())
+	return sample{rate: perSecond, cpuEach: microseconds(used) / float64(count)}
 }
 
 // get makes one request on a new connection, which the caller closes. It also returns the reply's body.
@@ -131,18 +135,12 @@ func (ld *secureLoad) handshakesPerSecond() float64 {
 	return float64(done.Load()) / time.Since(began).Seconds()
 }
 
-// bitsPerSecond is one download.
-func (ld *secureLoad) bitsPerSecond() float64 {
+// gigabitsPerSecond is one download.
+func (ld *secureLoad) gigabitsPerSecond() float64 {
 	conn, body, err := ld.get(endlessPath)
 	ld.must(err)
 	defer conn.Close()
-	total, chunk, began := 0, make([]byte, chunkSize), time.Now()
-	for total == 0 || time.Since(began) < ld.duration {
-		n, err := body.Read(chunk)
-		ld.must(err)
-		total += n
-	}
-	return 8 * float64(total) / time.Since(began).Seconds()
+	return ld.readFor(ld.duration, body.Read)
 }
 
 // kibibytesForEachIdle is the growth of the decryptor's resident memory, which leaves out socket buffers.
