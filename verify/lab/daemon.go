@@ -24,6 +24,7 @@ const Unset = "\x00unset"
 // panic in any of its runs fails the test, and a failed test shows its log.
 type Daemon struct {
 	Settings     Settings     // of the next run
+	Env          []string     // of the next run: further variables, as NAME=value
 	Args         []string     // of the next run
 	Capabilities Capabilities // of the next run
 	Cgroups      []string     // folders of the cgroups that the next run joins
@@ -78,6 +79,7 @@ func (d *Daemon) Launch(settings ...Settings) {
 	cmd.Stdout, cmd.Stderr, cmd.Env = log, log, d.lab.Pod.Environ()
 	// Unlike a sandbox, the daemon must not trust the CA that it signs with.
 	cmd.Env = append(cmd.Env, "SSL_CERT_FILE="+d.lab.World.CA.File)
+	cmd.Env = append(cmd.Env, d.Env...)
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true} // out of reach of a terminal's Ctrl-C
 	for name, value := range d.Settings {
 		if value != Unset {

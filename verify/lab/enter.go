@@ -42,7 +42,7 @@ func runWithoutRace() error {
 	if err := os.Setenv("CGO_ENABLED", "0"); err != nil {
 		return err
 	}
-	if out, err := exec.Command("go", "test", "-c", "-race=false", "-vet=off", "-o", path, ".").CombinedOutput(); err != nil {
+	if out, err := exec.Command("go", "test", "-c", "-race=false", "-vet=off", "-ldflags=-s -w", "-o", path, ".").CombinedOutput(); err != nil {
 		return fmt.Errorf("%w\n%s", err, out)
 	}
 	runtime.LockOSThread() // the parent-death signal is tied to the thread that forks
@@ -97,13 +97,14 @@ func openBinary() (*os.File, error) {
 		return nil, err
 	}
 	defer os.RemoveAll(dir)
-	path := filepath.Join(dir, "egress")
-	build := exec.Command("go", "build", fmt.Sprint("-race=", raceEnabled), "-buildvcs=false", "-o", path, "./cmd/egress")
+	// Unlike go build, go run keeps what it links in the build cache, so only the first package waits for the linker.
+	copyOut := fmt.Sprintf("cp -t '%s'", dir)
+	build := exec.Command("go", "run", fmt.Sprint("-race=", raceEnabled), "-buildvcs=false", "-exec", copyOut, "./cmd/egress")
 	build.Dir = root
 	if out, err := build.CombinedOutput(); err != nil {
 		return nil, fmt.Errorf("build ./cmd/egress: %w\n%s", err, out)
 	}
-	return os.Open(path)
+	return os.Open(filepath.Join(dir, "egress"))
 }
 
 // Root finds the top of the repository from the working directory.

@@ -29,8 +29,30 @@ func (h *Host) Open(network, address string, port int) *Flow {
 		h.lab.t.Fatalf("%s: %s to %s: %s", h, network, HostPort(address, port), outcome)
 	}
 	h.lab.t.Cleanup(func() { flow.Close() })
+	if flow.isUDP() {
+		h.lab.must(h.lab.keepIdleUDPFlows())
+	}
 	flow.Continues()
 	return flow
+}
+
+// keepIdleUDPFlows lengthens the pod's conntrack timeouts, unless the test has set its own.
+// On a busy machine, the kernel's 30 s can pass between two steps of a test.
+func (l *Lab) keepIdleUDPFlows() error {
+	longer := strconv.Itoa(int(30 * Patience / time.Second))
+	return l.Pod.Do(func() error {
+		for name, standard := range map[string]string{"udp_timeout": "30\n", "udp_timeout_stream": "120\n"} {
+			path := "/proc/sys/net/netfilter/nf_conntrack_" + name
+			seconds, err := os.ReadFile(path)
+			if string(seconds) == standard {
+				err = os.WriteFile(path, []byte(longer), 0)
+			}
+			if err != nil {
+				return err
+			}
+		}
+		return nil
+	})
 }
 
 // Continues stops the test unless the flow still carries data both ways.
@@ -82,8 +104,18 @@ func (f *Flow) await(data []byte, wait time.Duration) Outcome {
 	}
 	defer func() { _ = f.SetReadDeadline(time.Time{}) }() // fails only once closed
 	var got []byte
+	extended := false
 	for buffer := make([]byte, 2048); !bytes.Contains(got, data); {
 		size, err := f.Read(buffer)
+		// On a busy machine the deadline can pass before Go has looked at the socket.
+		if errors.Is(err, os.ErrDeadlineExceeded) && !extended {
+			switch (Attempt{Conn: f.Conn}).Heard() {
+			case Passes:
+				extended, err = true, f.SetReadDeadline(time.Now().Add(4*Silence))
+			case Reset:
+				err = io.EOF
+			}
+		}
 		got = append(got, buffer[:size]...)
 		if err != nil && len(got) > 0 && string(got) != Banner {
 			return Garbled

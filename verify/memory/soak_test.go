@@ -44,7 +44,10 @@ func TestNoisyNeighbours(t *testing.T) {
 	defer s.stop()
 	p.quiet.Resolves(quietName, lab.Web)
 	s.watch(p.quiet, "an open TCP connection", echoOver(p.quiet.Open("tcp", lab.Web, 443), 1000))
-	s.watch(p.quiet, "fragmented datagrams", echoOver(p.quiet.Open("udp", lab.Web, lab.UDPPort), 3000))
+	datagrams, err := p.quiet.DialContext(t.Context(), "udp", lab.HostPort(lab.Web, lab.UDPPort)) // Open would lengthen conntrack's timeouts
+	must(t, err)
+	t.Cleanup(func() { datagrams.Close() })
+	s.watch(p.quiet, "fragmented datagrams", echoOver(datagrams, 3000))
 	s.watchWhileUp(p.quiet, "a lookup and a connection", func(n int) error { return resolveAndConnect(p.quiet, n) })
 	s.watchWhileUp(relayed, "a request through the proxy", func(n int) error {
 		session, err := relayed.Visit(fmt.Sprintf("r%d.test", n), lab.Web, 443)
