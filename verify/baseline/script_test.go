@@ -11,7 +11,8 @@ import (
 	"fastlet-egress/verify/lab"
 )
 
-func TestMain(m *testing.M) { lab.Main(m) }
+// These tests are about the script, which runs the binary many times. The other packages look for races.
+func TestMain(m *testing.M) { lab.MainWithoutRace(m) }
 
 func TestBaselineHolds(t *testing.T) {
 	t.Parallel()
