@@ -19,6 +19,9 @@ const (
 	KeyKeepLeases      = "keep.leases"
 	KeyDenyAction      = "deny.action"
 	KeyLogSkip         = "log_skip.always"
+	KeyFlowLog         = "flow.log"
+	KeyAuditDeny       = policy.AuditPrefix + KeyDeny
+	KeyAuditPortCap    = policy.AuditPrefix + KeyPortCap
 )
 
 type keyKind int
@@ -38,18 +41,22 @@ const (
 // IsKey reports whether a file of this name has a meaning in a revision.
 func IsKey(name string) bool { return kindOf(name) != unknownKey }
 
+// IsAudit reports whether a known key is one whose rules are reported and never enforced.
+func IsAudit(key string) bool { return strings.HasPrefix(key, policy.AuditPrefix) }
+
+// kindOf gives an audit key the kind of the key that it stands in for, so that both are read alike.
 func kindOf(key string) keyKind {
 	key = plainKey(key)
 	switch key {
-	case KeyDeny:
+	case KeyDeny, KeyAuditDeny:
 		return denyKey
 	case KeyAllow:
 		return allowKey
-	case KeyPortCap:
+	case KeyPortCap, KeyAuditPortCap:
 		return portCapKey
 	case KeyLeasable:
 		return leasableKey
-	case KeyDropEstablished, KeyKeepLeases, KeyDenyAction:
+	case KeyDropEstablished, KeyKeepLeases, KeyDenyAction, KeyFlowLog:
 		return switchKey
 	case KeyLogSkip:
 		return logSkipKey
@@ -57,7 +64,7 @@ func kindOf(key string) keyKind {
 	switch {
 	case !isConfigMapKey(key) || isLeftover(key):
 		return unknownKey
-	case strings.HasPrefix(key, KeyDeny+"."):
+	case strings.HasPrefix(key, KeyDeny+"."), strings.HasPrefix(key, KeyAuditDeny+"."):
 		return feedKey
 	case configID(key) != "":
 		return configKey
@@ -112,4 +119,5 @@ func (f Files) ignoredKeys() []Problem {
 }
 
 const knownKeys = KeyDeny + ", " + KeyDeny + ".*, " + KeyAllow + ", " + KeyPortCap + ", " + KeyLeasable + ", " +
-	KeyDropEstablished + ", " + KeyKeepLeases + ", " + KeyDenyAction + ", " + KeyLogSkip + ", config.<id>.json"
+	KeyDropEstablished + ", " + KeyKeepLeases + ", " + KeyDenyAction + ", " + KeyLogSkip + ", " + KeyFlowLog + ", " +
+	KeyAuditDeny + ", " + KeyAuditDeny + ".*, " + KeyAuditPortCap + ", config.<id>.json"

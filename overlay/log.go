@@ -18,7 +18,9 @@ func (r *Reloader) announce(inForce loaded) {
 	}
 	logFile("always-deny", report.File(KeyDeny))
 	for _, file := range report.Files {
-		if file.Feed || file.Key != KeyDeny && kindOf(file.Key) == denyKey {
+		if IsAudit(file.Key) {
+			logFile("audit", file)
+		} else if file.Feed || file.Key != KeyDeny && kindOf(file.Key) == denyKey {
 			logFile("always-deny", file)
 		}
 	}
@@ -37,7 +39,8 @@ func (r *Reloader) announce(inForce loaded) {
 	r.logWarnings(slices.DeleteFunc(report.Warnings, func(p Problem) bool { return !IsKey(p.File) }))
 	r.log.Info("operator rules loaded", zap.String("digest", revision.Overlay.Digest),
 		zap.Int("leasable", revision.Overlay.Leasable.Len()), zap.Bool("dropEstablished", revision.Overlay.DropEstablished),
-		zap.Bool("keepLeases", revision.Overlay.KeepLeases), zap.Bool("reject", revision.Overlay.Reject), zap.Int("configs", len(revision.Configs)))
+		zap.Bool("keepLeases", revision.Overlay.KeepLeases), zap.Bool("reject", revision.Overlay.Reject), zap.Int("configs", len(revision.Configs)),
+		zap.String("auditDigest", revision.Overlay.AuditDigest), zap.Bool("flowLog", revision.FlowLog))
 	r.metrics.describe(revision, report)
 }
 

@@ -26,9 +26,10 @@ const (
 	editReserve = 2 * budget.MiB
 )
 
-func listCost(kind keyKind, size policy.ListSize) budget.Cost {
+func listCost(key *parsedKey, size policy.ListSize) budget.Cost {
 	cost := budget.Cost{Heap: budget.Bytes(size.Heap)}
-	switch {
+	switch kind := key.kind; {
+	case IsAudit(key.name):
 	case (kind == denyKey || kind == feedKey) && size.Large():
 		buckets := 1 << bits.Len(uint(size.Hosts*4/3))
 		cost.Kernel = budget.Bytes(size.Hosts*hostBytes + buckets*bucketBytes + size.Ranges*rangeBytes)

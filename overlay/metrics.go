@@ -46,15 +46,20 @@ func newMetrics(registerer prometheus.Registerer) *metrics {
 }
 
 func (m *metrics) describe(revision Revision, report Report) {
-	skipped, entries := 0, map[keyKind]int{}
+	skipped, audited, entries := 0, 0, map[keyKind]int{}
 	for _, file := range report.Files {
 		skipped += file.Skipped
-		entries[kindOf(file.Key)] += file.Entries()
+		if IsAudit(file.Key) {
+			audited += file.Entries()
+		} else {
+			entries[kindOf(file.Key)] += file.Entries()
+		}
 	}
 	m.skipped.Set(float64(skipped))
 	for list, kind := range map[string]keyKind{"deny": denyKey, "feeds": feedKey, "allow": allowKey, "ports": portCapKey, "leasable": leasableKey} {
 		m.entries.WithLabelValues(list).Set(float64(entries[kind]))
 	}
+	m.entries.WithLabelValues("audit").Set(float64(audited))
 	m.info.Reset()
 	m.info.WithLabelValues(revision.Overlay.Digest).Set(1)
 }

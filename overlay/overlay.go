@@ -32,14 +32,16 @@ type Files map[string][]byte
 
 // Revision is what one good set of Files means. It is read-only.
 type Revision struct {
-	// Overlay holds the rules. Its Digest ignores LogSkip and Configs.
+	// Overlay holds the rules. Its Digest ignores the audit keys and the fields below.
 	Overlay *policy.Overlay
 	// LogSkip matches the names whose successful lookups are not logged.
 	LogSkip policy.List
+	// FlowLog says that flow records are logged.
+	FlowLog bool
 	// Configs holds each config.<id>.json by id, unparsed.
 	Configs map[string][]byte
 
-	identity  string // of the three fields above
+	identity  string // of the fields above
 	keys      []*parsedKey
 	fileBytes budget.Bytes
 }

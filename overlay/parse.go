@@ -187,7 +187,7 @@ func (p *parser) parseFile(key *parsedKey, data []byte) {
 	key.ports, key.on, key.report = policy.MergePorts(f.ports...), f.on, f.report
 	key.content = checksum(content.Sum(nil))
 	key.bytes, key.lines, key.entries = before.bytesLeft-p.bytesLeft, before.linesLeft-p.linesLeft, before.entriesLeft-p.entriesLeft
-	key.cost = listCost(key.kind, size).Plus(reportCost(key.report))
+	key.cost = listCost(key, size).Plus(reportCost(key.report))
 }
 
 // growthMeter sees each block of a file just before the block is parsed, and charges for the list so far.
@@ -209,8 +209,16 @@ func assemble(keys []*parsedKey, fileBytes int) Revision {
 	r := Revision{Overlay: &policy.Overlay{}, Configs: map[string][]byte{}, keys: keys, fileBytes: budget.Bytes(fileBytes)}
 	o := r.Overlay
 	lists := map[keyKind]*policy.List{denyKey: &o.Deny, feedKey: &o.Deny, allowKey: &o.Allow, leasableKey: &o.Leasable, logSkipKey: &r.LogSkip}
-	switches := map[string]*bool{KeyDropEstablished: &o.DropEstablished, KeyKeepLeases: &o.KeepLeases, KeyDenyAction: &o.Reject}
+	switches := map[string]*bool{KeyDropEstablished: &o.DropEstablished, KeyKeepLeases: &o.KeepLeases, KeyDenyAction: &o.Reject, KeyFlowLog: &r.FlowLog}
+	var enforced, audited []*parsedKey
 	for _, key := range keys {
+		if IsAudit(key.name) {
+			audited = append(audited, key)
+			continue
+		}
+		if key.name != KeyFlowLog {
+			enforced = append(enforced, key)
+		}
 		switch key.kind {
 		case configKey:
 			r.Configs[configID(key.name)] = key.config
@@ -222,10 +230,31 @@ func assemble(keys []*parsedKey, fileBytes int) Revision {
 			*lists[key.kind] = policy.JoinLists(*lists[key.kind], key.list)
 		}
 	}
-	o.Digest = digest(keys, denyKey, feedKey, allowKey, portCapKey, leasableKey, switchKey)
-	o.LeaseDigest = digest(keys, denyKey, allowKey, portCapKey)
-	r.identity = o.Digest + digest(keys, logSkipKey, configKey)
+	o.Digest = digest(enforced, denyKey, feedKey, allowKey, portCapKey, leasableKey, switchKey)
+	o.LeaseDigest = digest(enforced, denyKey, allowKey, portCapKey)
+	if o.Audit = withAudited(*o, audited); o.Audit != nil {
+		o.AuditDigest = digest(audited, denyKey, feedKey, portCapKey)
+	}
+	r.identity = digest(keys, denyKey, feedKey, allowKey, portCapKey, leasableKey, switchKey, logSkipKey, configKey)
 	return r
+}
+
+// withAudited returns the overlay that moving the audit keys' lines to the keys that they
+// stand in for would give, or nil if they have none.
+func withAudited(o policy.Overlay, audited []*parsedKey) *policy.Overlay {
+	differs := false
+	for _, key := range audited {
+		if len(key.ports) > 0 {
+			o.PortCap, differs = key.ports, true
+		}
+		if key.list.Len() > 0 {
+			o.Deny, differs = policy.JoinLists(o.Deny, key.list), true
+		}
+	}
+	if !differs {
+		return nil
+	}
+	return &o
 }
 
 // digest identifies the keys of some kinds. Stored state and the verify script rely on this very formula.

@@ -165,7 +165,7 @@ func (r *Reloader) reload(ctx context.Context, apply Apply) (settled bool) {
 		return r.refused.need == 0 // memory may come free
 	}
 	r.refused = refusal{}
-	if next.Overlay.Digest == r.current.Overlay.Digest {
+	if next.Overlay.Digest == r.current.Overlay.Digest && next.Overlay.AuditDigest == r.current.Overlay.AuditDigest {
 		next.Overlay = r.current.Overlay
 	}
 	if next.identity == r.current.identity {

@@ -12,6 +12,7 @@ import (
 var switchWords = map[string]struct{ on, off string }{
 	KeyDropEstablished: {"true", "false"},
 	KeyKeepLeases:      {"true", "false"},
+	KeyFlowLog:         {"true", "false"},
 	KeyDenyAction:      {"reject", "drop"},
 }
 

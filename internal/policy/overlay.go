@@ -22,4 +22,10 @@ type Overlay struct {
 
 	// Reject answers what is denied with a reset, an ICMP error or a 403, in place of silence.
 	Reject bool
+
+	// Audit is this overlay as it would be with the audit keys enforced, or nil if they hold nothing.
+	Audit *Overlay
+
+	// AuditDigest identifies the audit keys, which Digest leaves out. It is empty if Audit is nil.
+	AuditDigest string
 }

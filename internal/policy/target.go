@@ -42,6 +42,13 @@ func ParseTarget(text string) (Target, error) {
 	return target, nil
 }
 
+// ParseTargetAndPort is ParseTarget for a text that may end in ":port". Without one, the port is zero.
+func ParseTargetAndPort(text string) (Target, uint16, error) {
+	host, port, _ := cutPort(text)
+	target, err := ParseTarget(host)
+	return target, port, err
+}
+
 func parseTarget(text string) (Target, error) {
 	if strings.Contains(text, "://") {
 		return Target{}, errors.New("a URL is not a target; write only its host")
