@@ -24,18 +24,24 @@ const (
 	ctaProtocol, ctaSourcePort, ctaDestinationPort = 1, 2, 3
 	ctaProtoInfoTCP, ctaTCPState                   = 1, 1
 
-	tcpEstablished, tcpCloseWait = 3, 5
+	tcpEstablished, tcpCloseWait, tcpTimeWait, tcpClose = 3, 5, 7, 8
 )
 
-// editsPerDatagram keeps the errors of one datagram within the receive buffer.
-const editsPerDatagram = 64
+// The replies to the edits of one datagram have to fit the receive buffer.
+const (
+	editsPerDatagram = 64
+	repliesBuffer    = 512 << 10
+)
 
 // Flow is a conntrack entry, as the host that opened it sees it.
 type Flow struct {
+	ID         FlowID
 	Source     netip.Addr
 	To         policy.Flow
+	Protocol   uint8
 	Generation Generation
 	Zone       Zone // with Source, it tells an address's tenants apart
+	Counters
 
 	// RedirectPort is the port that the flow was sent to instead, if it was.
 	RedirectPort uint16
@@ -45,7 +51,13 @@ type Flow struct {
 
 	// Unanswered is true until a packet has come back.
 	Unanswered bool
+
+	// Over is true of a TCP flow that has closed, and of any flow that has left conntrack.
+	Over bool
 }
+
+// FlowID tells a conntrack entry from others, earlier ones with the same ports included.
+type FlowID uint32
 
 // FlowEdit is what a sweep does to a flow. The zero value leaves it alone.
 type FlowEdit struct {
@@ -56,10 +68,13 @@ type FlowEdit struct {
 
 // Conntrack reads and edits the kernel's flow table, for one goroutine. It has a socket
 // for each, so that it can send edits during a dump and need not keep them all.
-type Conntrack struct{ reader, editor *socket }
+type Conntrack struct {
+	reader, editor *socket
+	collector      Collector
+}
 
-// OpenConntrack connects to the kernel.
-func OpenConntrack() (*Conntrack, error) {
+// OpenConntrack connects to the kernel. The collector may be nil.
+func OpenConntrack(collector Collector) (*Conntrack, error) {
 	reader, err := dial()
 	if err != nil {
 		return nil, err
@@ -69,7 +84,8 @@ func OpenConntrack() (*Conntrack, error) {
 		reader.close()
 		return nil, err
 	}
-	return &Conntrack{reader, editor}, nil
+	editor.growBuffer(unix.SO_RCVBUFFORCE, unix.SO_RCVBUF, repliesBuffer)
+	return &Conntrack{reader, editor, collector}, nil
 }
 
 // Close releases the sockets.
@@ -78,7 +94,8 @@ func (c *Conntrack) Close() {
 	c.editor.close()
 }
 
-// Sweep shows every flow to judge, and makes the edit that judge returns.
+// Sweep shows every flow to judge, and makes the edit that judge returns. The collector
+// gets a flow's counters first, so a flow that is ended loses none.
 func (c *Conntrack) Sweep(judge func(Flow) FlowEdit) error {
 	var edits []message
 	var failure error
@@ -89,10 +106,14 @@ func (c *Conntrack) Sweep(judge func(Flow) FlowEdit) error {
 		edits = edits[:0]
 	}
 	err := c.reader.dump(request(unix.NFNL_SUBSYS_CTNETLINK, ctMessageGet, unix.AF_UNSPEC), func(entry message) {
-		if edit := judge(parseFlow(entry.attributes())); edit != (FlowEdit{}) {
+		flow := parseFlow(entry.attributes())
+		if c.collector != nil && c.collector.Wants(flow) {
+			edits = append(edits, encodeCollect(entry))
+		}
+		if edit := judge(flow); edit != (FlowEdit{}) {
 			edits = append(edits, encodeEdit(entry, edit))
 		}
-		if len(edits) == editsPerDatagram {
+		if len(edits) >= editsPerDatagram {
 			flush()
 		}
 	})
@@ -117,16 +138,20 @@ func parseFlow(entry attributes) Flow {
 		return addr
 	}
 	flow := Flow{
+		ID:         FlowID(entry.get(ctaID).number()),
+		Protocol:   uint8(ports.get(ctaProtocol).number()),
+		Counters:   parseCounters(entry),
 		Source:     address(ctaSourceV4, ctaSourceV6),
 		To:         policy.Flow{Addr: address(ctaDestinationV4, ctaDestinationV6)},
 		Zone:       subjectZone(original.get(ctaTupleZone).number()),
 		Unanswered: entry.get(ctaStatus).number()&statusSeenReply == 0,
 		Generation: Generation(entry.get(ctaMark).number() >> generationShift),
 	}
-	switch ports.get(ctaProtocol).number() {
+	switch flow.Protocol {
 	case unix.IPPROTO_TCP:
 		state := entry.get(ctaProtoInfo, ctaProtoInfoTCP, ctaTCPState).number()
 		flow.To.TCP, flow.Live = true, tcpEstablished <= state && state <= tcpCloseWait
+		flow.Over = state == tcpTimeWait || state == tcpClose
 		fallthrough
 	case unix.IPPROTO_UDP:
 		flow.To.Port = uint16(ports.get(ctaDestinationPort).number())
@@ -137,12 +162,18 @@ func parseFlow(entry attributes) Flow {
 	return flow
 }
 
-func encodeEdit(entry message, edit FlowEdit) message {
+// entryKey returns the attributes by which the kernel finds an entry again.
+func entryKey(entry message) [][]byte {
 	a := entry.attributes()
-	parts := [][]byte{attribute(ctaTupleOriginal|unix.NLA_F_NESTED, a.get(ctaTupleOriginal))}
+	key := [][]byte{attribute(ctaTupleOriginal|unix.NLA_F_NESTED, a.get(ctaTupleOriginal))}
 	if zone := a.get(ctaZone); zone != nil {
-		parts = append(parts, attribute(ctaZone, zone))
+		key = append(key, attribute(ctaZone, zone))
 	}
+	return key
+}
+
+func encodeEdit(entry message, edit FlowEdit) message {
+	a, parts := entry.attributes(), entryKey(entry)
 	if edit.End {
 		// With the id, a newer flow that has taken the same ports is spared.
 		return request(unix.NFNL_SUBSYS_CTNETLINK, ctMessageDelete, entry.family(), append(parts, attribute(ctaID, a.get(ctaID)))...)
@@ -152,7 +183,8 @@ func encodeEdit(entry message, edit FlowEdit) message {
 }
 
 // apply sends edits without asking for acknowledgements. The kernel handles them
-// inside the send call, so what is there to read afterwards is all that failed.
+// inside the send call, so what is there to read afterwards is all that failed,
+// and the flows that were collected.
 func (c *Conntrack) apply(edits []message) (failure error) {
 	if _, err := c.editor.send(edits...); err != nil {
 		return err
@@ -165,8 +197,9 @@ func (c *Conntrack) apply(edits []message) (failure error) {
 			return err
 		}
 		for reply := range messagesIn(datagram) {
-			// A flow that has ended by itself needs no edit.
-			if err := reply.errno(); reply.kind == unix.NLMSG_ERROR && !errors.Is(err, unix.ENOENT) && failure == nil {
+			if reply.kind != unix.NLMSG_ERROR {
+				c.collector.Collect(parseFlow(reply.attributes()))
+			} else if err := reply.errno(); !errors.Is(err, unix.ENOENT) && failure == nil { // a flow that has ended by itself needs no edit
 				failure = err
 			}
 		}

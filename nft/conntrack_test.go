@@ -20,7 +20,7 @@ func (r *rig) sweep(box *lab.Sandbox, judge func(nft.Flow) nft.FlowEdit) map[nft
 	r.t.Helper()
 	seen := map[nft.Flow]int{}
 	r.must(r.Pod.Do(func() error {
-		conntrack, err := nft.OpenConntrack()
+		conntrack, err := nft.OpenConntrack(nil)
 		if err != nil {
 			return err
 		}

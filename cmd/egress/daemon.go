@@ -28,6 +28,7 @@ import (
 	"fastlet-egress/subjects/devices"
 	"fastlet-egress/subjects/enforce"
 	"fastlet-egress/subjects/leases"
+	"fastlet-egress/subjects/observe"
 	"fastlet-egress/subjects/refresh"
 	"fastlet-egress/subjects/state"
 	"fastlet-egress/subjects/store"
@@ -48,6 +49,7 @@ type daemon struct {
 	configs   *configs.Set
 	fleet     configs.FleetParser
 	events    *events.Stream
+	flows     *observe.Flows
 	resolver  *resolver.Resolver
 	search    []policy.Name
 	authority authorityParts
@@ -108,9 +110,10 @@ func (d *daemon) open() error {
 		d.log.Warn(warning)
 	}
 	d.openBudget()
+	d.views = func() *state.View { return d.enforcer.View() } // nothing asks before start
 	d.pacer = cpu.NewPacer(cpu.ReadLimit(os.DirFS("/")))
 	for _, step := range []func() error{
-		d.bindHTTP, d.openState, d.openInterception, d.openResolver, d.openEnforcer, d.openChain, d.openEvents, d.listenDNS, d.listenProxy, d.openRegistry,
+		d.bindHTTP, d.openState, d.openInterception, d.openResolver, d.openEvents, d.openEnforcer, d.openChain, d.listenDNS, d.listenProxy, d.openRegistry,
 	} {
 		if err := step(); err != nil {
 			return err
@@ -137,7 +140,7 @@ func (d *daemon) bindHTTP() (err error) {
 }
 
 func (d *daemon) openEnforcer() error {
-	conntrack, err := nft.OpenConntrack()
+	conntrack, err := nft.OpenConntrack(d.flows)
 	if err != nil {
 		return err
 	}
@@ -152,7 +155,7 @@ func (d *daemon) openEnforcer() error {
 		Table: d.guarded, Conntrack: conntrack, OpenMonitor: func() (enforce.Monitor, error) { return d.table.Monitor() },
 		ReadNamespace: d.readTopology, LeaseQuota: d.leaseQuota, Metrics: d.metrics, Log: d.log,
 	})
-	d.views, d.refresher = d.enforcer.View, refresh.New(d.enforcer, d.resolver, d.LeaseGrace, d.memory.Account(budget.Lookups))
+	d.refresher = refresh.New(d.enforcer, d.resolver, d.LeaseGrace, d.memory.Account(budget.Lookups))
 	d.lookups = subjects.Lookups{Enforcer: d.enforcer, OnDeniedName: d.refresher.DenyName}
 	return nil
 }
@@ -168,7 +171,7 @@ func (d *daemon) openRegistry() error {
 	}, subjects.Parts{
 		Enforcer: d.enforcer, Store: d.store, Vaults: vaults, Relays: d.proxy, Configs: d.configs, FindDevice: devices.Find, WatchDevices: d.watchDevices,
 		Memory: d.memory.Account(budget.Policies), SubjectCost: nft.SubjectCost, LeaseQuota: d.leaseQuota,
-		OnPolicy: d.refresher.DenyAllNames, OnDeparture: d.events.Forget, Metrics: d.metrics, Log: d.log,
+		OnPolicy: d.refresher.DenyAllNames, OnDeparture: d.events.Depart, Metrics: d.metrics, Log: d.log,
 	})
 	return nil
 }
@@ -209,13 +212,14 @@ func (d *daemon) start(ctx context.Context, parts *errgroup.Group) error {
 	if err != nil {
 		return err
 	}
+	collectEnded := d.startAccounting()
 	// Configs first: a sidecar's initial policy may name one.
 	if err := errors.Join(d.applyRules(revision, func() error { return nil }), d.registry.Adopt(revision.Overlay)); err != nil {
 		return err
 	}
 	reload := func(ctx context.Context) { reloader.Run(ctx, d.reload) }
 	parts.Go(func() error {
-		background.Run(ctx, d.enforcer.Run, d.registry.Run, d.refresher.Run, reload, d.events.Run, d.dials().Run, d.sampleDrops, d.followChain)
+		background.Run(ctx, d.enforcer.Run, d.registry.Run, d.refresher.Run, reload, d.events.Run, d.flows.Run, collectEnded, d.sampleDrops, d.followChain)
 		return nil
 	})
 	parts.Go(func() error { return d.resolver.Run(ctx) })

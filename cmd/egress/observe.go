@@ -4,6 +4,8 @@ import (
 	"context"
 	"net/http"
 
+	"go.uber.org/zap"
+
 	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/events"
 	"fastlet-egress/nft"
@@ -15,19 +17,32 @@ func (d *daemon) openEvents() (err error) {
 	if d.DropTelemetry != telemetryOff {
 		d.metrics.MustRegister(nft.DropCollector{Table: d.table})
 	}
-	d.events, err = events.New(events.Config{SandboxID: d.SandboxID, Webhook: d.DenyWebhook, Dial: d.dial, Memory: d.memory.Account(budget.Events), Subjects: observe.Subjects{Views: d.views}}, d.metrics, d.log)
+	memory := d.memory.Account(budget.Events)
+	d.events, err = events.New(events.Config{
+		SandboxID: d.SandboxID, Webhook: d.DenyWebhook, Dial: d.dial, Memory: memory, Subjects: observe.Subjects{Views: d.views},
+	}, d.metrics, d.log)
+	d.flows = observe.NewFlows(observe.FlowParts{Views: d.views, ProxyPort: proxyPort, Events: d.events, Memory: memory, Metrics: d.metrics, Log: d.log})
 	return err
+}
+
+// startAccounting comes before any subject is active. Policies are enforced even if it fails.
+func (d *daemon) startAccounting() (collectEnded func(context.Context)) {
+	if err := nft.StartAccounting(); err != nil {
+		d.log.Warn("flow records will have no bytes", zap.Error(err))
+	}
+	ended, err := nft.OpenEndedFlows()
+	if err != nil {
+		d.log.Warn("flow records will miss flows that end abruptly", zap.Error(err))
+		return func(context.Context) {}
+	}
+	return func(ctx context.Context) { d.flows.CollectEnded(ctx, ended) }
 }
 
 func (d *daemon) operatorRoutes(mux *http.ServeMux) {
 	inspect.Routes(mux, inspect.Parts{
-		Registry: d.registry, Events: d.events, Resolver: d.resolver, NoteDials: d.dials().Read,
+		Registry: d.registry, Events: d.events, Resolver: d.resolver, NoteDials: d.enforcer.CollectFlows,
 		Exceptions: inspect.Exceptions{PodPorts: d.PodPorts, ExemptResolvers: d.ExemptResolvers},
 	})
-}
-
-func (d *daemon) dials() observe.Dials {
-	return observe.Dials{Views: d.views, ProxyPort: proxyPort, ReadFlows: d.enforcer.ReadFlows, Record: d.events.Dialled, Log: d.log}
 }
 
 func (d *daemon) sampleDrops(ctx context.Context) {

@@ -70,6 +70,7 @@ func (d *daemon) applyRules(revision overlay.Revision, enforce func() error) err
 	}
 	d.configs.SetFleet(fleet)
 	d.events.SetLogSkip(revision.LogSkip)
+	d.events.SetFlowLog(revision.FlowLog)
 	return nil
 }
 

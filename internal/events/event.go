@@ -1,5 +1,6 @@
 // Package events takes the decisions that the DNS server, the proxy and the kernel
 // make, and passes each to its sinks: a journal for each subject, the log and the webhook.
+// It also keeps each subject's flow records.
 package events
 
 import (
@@ -21,6 +22,7 @@ const (
 	Connection Kind = "connection" // a connection through the proxy
 	Request    Kind = "request"    // an HTTP request that a rule judged or a binding matched
 	Packet     Kind = "packet"     // a packet that the kernel dropped
+	OpenFlow   Kind = "flow"       // an allowed flow that an audit rule would deny
 )
 
 // PodSubject is the UID of the sidecar's one subject.
@@ -38,6 +40,9 @@ type Event struct {
 	Allowed bool       `json:"allowed"`
 	Rule    string     `json:"rule"` // what decided, as policy.Verdict.Rule writes it
 
+	// WouldDeny is the audit rule that would deny what was allowed.
+	WouldDeny string `json:"wouldDeny,omitempty"`
+
 	Name policy.Name `json:"name,omitempty"`
 
 	// These fields describe a lookup.
@@ -49,7 +54,7 @@ type Event struct {
 	SearchList bool         `json:"searchList,omitempty"`    // the name lies under one of the pod's search domains
 	Incidental bool         `json:"incidental,omitempty"`    // denied, but no denial: see policy.Evaluator.Incidental
 
-	// These fields describe a connection or a packet.
+	// These fields describe a connection, a flow or a packet.
 	Protocol    string         `json:"protocol,omitempty"`
 	Destination netip.AddrPort `json:"destination,omitzero"`
 
@@ -72,7 +77,7 @@ type Recorder interface {
 func (e *Event) isDenial() bool { return !e.Allowed && !e.Incidental }
 
 // routine reports whether the event is of no interest to an operator who asks why something was blocked.
-func (e *Event) routine() bool { return e.Error == "" && !e.isDenial() }
+func (e *Event) routine() bool { return e.Error == "" && e.WouldDeny == "" && !e.isDenial() }
 
 // Whoever owns a name or a server chooses the size of its answer or its error, and a sandbox
 // the length of a path, so all are cut.
@@ -112,5 +117,5 @@ func (e *Event) extraBytes() int {
 	for _, name := range e.Bindings {
 		size += int(unsafe.Sizeof(name)) + len(name)
 	}
-	return size + len(e.Name) + len(e.Rule) + len(e.Error) + cap(e.Addrs)*int(unsafe.Sizeof(netip.Addr{}))
+	return size + len(e.Name) + len(e.Rule) + len(e.WouldDeny) + len(e.Error) + cap(e.Addrs)*int(unsafe.Sizeof(netip.Addr{}))
 }

@@ -2,7 +2,7 @@ package events
 
 import "fastlet-egress/internal/budget"
 
-// journal is one subject's history. Denials and failures have a ring of their own,
+// journal is one subject's history. Denials, failures and audit hits have a ring of their own,
 // so that routine events do not overwrite them.
 type journal struct {
 	latest           uint64 // the Sequence of the last event

@@ -2,6 +2,7 @@ package events
 
 import (
 	"iter"
+	"time"
 
 	"fastlet-egress/internal/budget"
 )
@@ -26,9 +27,12 @@ var slotCost = budget.Cost{Heap: budget.Bytes(eventBytes + extraPerSlot)}
 // ring keeps the latest events.
 type ring struct {
 	slots       []Event
-	next, count int    // where the next event goes, and how many are kept
-	extraBytes  int    // of the events that are kept
-	overwritten uint64 // the Sequence of the last event to be lost
+	next, count int // where the next event goes, and how many are kept
+	extraBytes  int // of the events that are kept
+
+	// The Sequence and the Time of the last event to be lost.
+	overwritten     uint64
+	overwrittenTime time.Time
 }
 
 // isDueToGrow is true once in each round, so that a full ring seldom asks its quota.
@@ -45,7 +49,7 @@ func (r *ring) add(e *Event) {
 	r.extraBytes += e.extraBytes()
 	for r.count == len(r.slots) || r.count > 0 && r.extraBytes > len(r.slots)*extraPerSlot {
 		oldest := r.at(r.count - 1)
-		r.overwritten = oldest.Sequence
+		r.overwritten, r.overwrittenTime = oldest.Sequence, oldest.Time
 		r.extraBytes -= oldest.extraBytes()
 		*oldest = Event{}
 		r.count--
@@ -53,6 +57,11 @@ func (r *ring) add(e *Event) {
 	r.slots[r.next] = *e
 	r.next = (r.next + 1) % len(r.slots)
 	r.count++
+}
+
+// lostAny reports whether events of the time that a query asks about have been overwritten.
+func (r *ring) lostAny(q *Query) bool {
+	return r.overwritten > q.After && !r.overwrittenTime.Before(q.Since)
 }
 
 // at returns the event that has so many newer ones.

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
 	"go.uber.org/zap"
 
 	"fastlet-egress/internal/budget"
@@ -29,6 +30,11 @@ type Config struct {
 	// Webhook is the URL that denied lookups are posted to, or empty. Dial connects to it.
 	Webhook string
 	Dial    func(ctx context.Context, network, address string) (net.Conn, error)
+
+	// WebhookAuth is the webhook's Authorization header, and WebhookKinds the kinds of
+	// denial that it gets. Without any, it gets lookups.
+	WebhookAuth  string
+	WebhookKinds []Kind
 }
 
 // sink is a destination of events.
@@ -41,11 +47,14 @@ type sink interface {
 // subjectState is what the sinks keep about one subject. Subjects share no ring
 // and no rate limit, so none can crowd out another.
 type subjectState struct {
-	uid string // empty for the state that all unknown sources share
+	uid      string // empty for the state that all unknown sources share
+	identity Identity
 
 	mu                     sync.Mutex // guards the fields below
 	forgotten              bool
 	journal                journal
+	flows                  flowHistory
+	meters                 map[*Meter]struct{}
 	routineLog, notableLog logLimiter
 }
 
@@ -55,6 +64,10 @@ type Stream struct {
 	unknown  subjectState
 	subjects Subjects // may be nil
 	sequence atomic.Uint64
+	departed departures
+
+	flows     *flowKeeper
+	auditHits *prometheus.CounterVec
 
 	sinks    []sink
 	journals *journalSink
@@ -65,6 +78,9 @@ type Stream struct {
 // New returns a stream. Until Run runs, log lines and alerts only queue.
 func New(cfg Config, reg prometheus.Registerer, log *zap.Logger) (*Stream, error) {
 	s := &Stream{subjects: cfg.Subjects, journals: newJournalSink(cfg.Memory), log: newLogSink(cfg.Memory, reg, log)}
+	s.departed.left = map[string]time.Time{}
+	s.flows = newFlowKeeper(cfg.Memory, &flowLog{log: log}, reg)
+	s.auditHits = newAuditHits(reg)
 	// Counting from the clock keeps a reader's cursor valid across a restart.
 	s.sequence.Store(uint64(time.Now().UnixMicro()))
 	s.sinks = []sink{s.journals, s.log}
@@ -75,7 +91,17 @@ func New(cfg Config, reg prometheus.Registerer, log *zap.Logger) (*Stream, error
 	return s, err
 }
 
-// Run writes the log and calls the webhook until ctx ends.
+func newAuditHits(reg prometheus.Registerer) *prometheus.CounterVec {
+	hits := promauto.With(reg).NewCounterVec(prometheus.CounterOpts{
+		Name: "egress_audit_hits_total", Help: "Allowed lookups, connections and flows that an audit rule would deny.",
+	}, []string{"kind"})
+	for _, kind := range []Kind{Lookup, Connection, OpenFlow} {
+		hits.WithLabelValues(string(kind))
+	}
+	return hits
+}
+
+// Run writes the log, calls the webhook and looks after the histories until ctx ends.
 func (s *Stream) Run(ctx context.Context) {
 	var tasks sync.WaitGroup
 	if s.webhook != nil {
@@ -83,6 +109,7 @@ func (s *Stream) Run(ctx context.Context) {
 			tasks.Go(func() { s.webhook.run(ctx) })
 		}
 	}
+	tasks.Go(func() { s.runFlows(ctx) })
 	s.log.run(ctx)
 	tasks.Wait()
 }
@@ -93,8 +120,11 @@ func (s *Stream) SetLogSkip(names policy.List) { s.log.skip.Store(&names) }
 // Subjects is what a stream asks about the subjects.
 type Subjects interface {
 	// Exists reports whether the subject is still there. An event that comes after
-	// Forget must not create its journal again.
+	// its history has been dropped must not create another.
 	Exists(uid string) bool
+
+	// Identity returns what the Fastlet calls the subject.
+	Identity(uid string) Identity
 
 	// UIDAt returns the subject that has a source address, active or not. The DNS
 	// server and the proxy know only active subjects.
@@ -103,11 +133,20 @@ type Subjects interface {
 	// NeedsAddressRule reports whether allowing the names that the subject has
 	// used would not be enough for an allowed connection.
 	NeedsAddressRule(connection Event) bool
+
+	// NameOf returns the name that most lately led the subject to an address, or "".
+	NameOf(uid string, addr netip.Addr) policy.Name
+
+	// AuditFlow returns the audit rule that would deny a flow, or "", and the subject's address.
+	AuditFlow(uid string, target Target) (source netip.Addr, rule string)
 }
 
 // Record takes an event. It never waits for I/O or for a reader.
 func (s *Stream) Record(event Event) {
 	event.trim()
+	if event.WouldDeny != "" {
+		s.auditHits.WithLabelValues(string(event.Kind)).Inc()
+	}
 	switch {
 	case s.subjects == nil, event.Kind == Packet:
 	case event.Subject == "":
@@ -136,11 +175,32 @@ func (s *Stream) stateOf(uid string) *subjectState {
 	if uid == "" || !s.exists(uid) {
 		return &s.unknown
 	}
-	state, _ := s.states.LoadOrStore(uid, &subjectState{uid: uid})
-	if !s.exists(uid) { // the subject left meanwhile, and Forget may have found nothing yet
-		s.Forget(uid)
+	created := &subjectState{uid: uid}
+	if s.subjects != nil {
+		created.identity = s.subjects.Identity(uid)
+	}
+	state, _ := s.states.LoadOrStore(uid, created)
+	if !s.exists(uid) { // the subject left meanwhile, and Depart may have found nothing yet
+		s.Depart(uid)
 	}
 	return state.(*subjectState)
+}
+
+// Open gives a subject a history, if it has none yet. Flows that are counted after it has gone need one.
+func (s *Stream) Open(uid string) { s.stateOf(uid) }
+
+// selectStates returns one subject's state, or for the empty UID all states.
+func (s *Stream) selectStates(uid string) (states []*subjectState) {
+	if subject := s.find(uid); subject != nil {
+		return []*subjectState{subject}
+	}
+	if uid != "" {
+		return nil
+	}
+	for _, state := range s.states.Range {
+		states = append(states, state.(*subjectState))
+	}
+	return append(states, &s.unknown)
 }
 
 func (s *Stream) find(uid string) *subjectState {
@@ -151,17 +211,4 @@ func (s *Stream) find(uid string) *subjectState {
 
 func (s *Stream) exists(uid string) bool {
 	return s.subjects == nil || s.subjects.Exists(uid)
-}
-
-// Forget drops all that is kept about a subject. Call it once the subject has gone.
-func (s *Stream) Forget(uid string) {
-	state, ok := s.states.LoadAndDelete(uid)
-	if !ok {
-		return
-	}
-	subject := state.(*subjectState)
-	subject.mu.Lock()
-	defer subject.mu.Unlock()
-	subject.forgotten = true
-	s.journals.release(subject)
 }

@@ -68,6 +68,12 @@ func (r *roster) Exists(uid string) bool {
 	return !gone
 }
 
+func (*roster) Identity(string) Identity { return Identity{} }
+
+func (*roster) NameOf(string, netip.Addr) policy.Name { return "" }
+
+func (*roster) AuditFlow(string, Target) (netip.Addr, string) { return netip.Addr{}, "" }
+
 func (*roster) UIDAt(netip.Addr) string { return "" }
 
 func (*roster) NeedsAddressRule(e Event) bool { return e.Name == "" }
@@ -154,7 +160,7 @@ func TestAReaderMissesNothingWithoutBeingTold(t *testing.T) {
 	same(t, seen, map[string]int{"0": each, "1": each, "2": each, "3": each})
 }
 
-func TestHistoryGoesWithItsSubject(t *testing.T) {
+func TestHistoryOutlastsItsSubjectForAWhile(t *testing.T) {
 	subjects, memory := &roster{}, budget.New(256*budget.MiB, nil).Account(budget.Events)
 	s, _ := newStream(t, Config{Subjects: subjects, Memory: memory})
 	idle := memory.Held()
@@ -162,8 +168,16 @@ func TestHistoryGoesWithItsSubject(t *testing.T) {
 		s.Record(resolved("a", numbered(i)))
 	}
 	subjects.gone.Store("a", true)
-	s.Forget("a")
+	s.Depart("a")
+	s.AddTraffic("a", Target{Addr: web}, Traffic{Flows: 1})
+	s.expireHistories(time.Now().Add(KeptAfterDeparture - time.Minute))
+	same(t, len(s.Usage("a").Names), 100)
+	same(t, s.Totals("a"), Traffic{Flows: 1})
+	same(t, len(s.Departures()), 1)
+
+	s.expireHistories(time.Now().Add(KeptAfterDeparture + time.Minute))
 	same(t, memory.Held(), idle)
+	same(t, s.Departures(), nil)
 
 	s.Record(resolved("a", "late.test"))
 	s.Dialled("a", Dial{Addr: web})

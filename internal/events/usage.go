@@ -29,6 +29,7 @@ type Dial struct {
 type Usage struct {
 	Names      []policy.Name
 	Dials      []Dial
+	Flows      []Flow
 	Overflowed bool // the subject used more than the history holds
 }
 
@@ -89,8 +90,12 @@ func (s *Stream) Usage(uid string) Usage {
 	if subject == nil {
 		return Usage{}
 	}
+	s.readMeters(subject)
 	subject.mu.Lock()
 	defer subject.mu.Unlock()
 	used := &subject.journal.uses
-	return Usage{Names: slices.Collect(maps.Keys(used.names)), Dials: slices.Collect(maps.Keys(used.dials)), Overflowed: used.overflowed}
+	return Usage{
+		Names: slices.Collect(maps.Keys(used.names)), Dials: slices.Collect(maps.Keys(used.dials)), Flows: subject.flows.appendRecords(nil, uid, FlowQuery{}),
+		Overflowed: used.overflowed || !subject.flows.lastEviction.IsZero(),
+	}
 }

@@ -71,7 +71,7 @@ func (r *rig) start() {
 		if r.table, err = nft.Open(nft.Config{SlotInterface: lab.Bridge, DNSPort: 15353, ProxyPort: 15354, MaxFlows: maxFlows, Without: r.without}); err != nil {
 			return err
 		}
-		if conntrack, err = nft.OpenConntrack(); err != nil {
+		if conntrack, err = nft.OpenConntrack(nil); err != nil {
 			return err
 		}
 		monitor, err = r.table.Monitor()
@@ -255,7 +255,7 @@ func (r *rig) flowsOf(box *lab.Sandbox) map[string]nft.Generation {
 func (r *rig) eachFlow(see func(nft.Flow)) {
 	r.t.Helper()
 	r.must(r.Pod.Do(func() error {
-		conntrack, err := nft.OpenConntrack()
+		conntrack, err := nft.OpenConntrack(nil)
 		if err != nil {
 			return err
 		}

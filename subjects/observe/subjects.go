@@ -1,9 +1,10 @@
-// Package observe turns views and the kernel's reports into events. It changes
-// nothing, and enforcement needs none of it.
+// Package observe turns views and the kernel's reports into events and flow
+// records. It changes no rule, and enforcement needs none of it.
 package observe
 
 import (
 	"net/netip"
+	"time"
 
 	"fastlet-egress/internal/events"
 	"fastlet-egress/internal/policy"
@@ -15,6 +16,43 @@ type Subjects struct{ Views state.Views }
 
 // Exists reports whether a UID is bound, in whatever state.
 func (o Subjects) Exists(uid string) bool { return o.Views().Subject(uid) != nil }
+
+// Identity returns what the Fastlet calls a subject.
+func (o Subjects) Identity(uid string) events.Identity {
+	if s := o.Views().Subject(uid); s != nil {
+		return events.Identity{Name: s.Name, Namespace: s.Namespace}
+	}
+	return events.Identity{}
+}
+
+// NameOf returns the name that most lately led a subject to an address, or "".
+func (o Subjects) NameOf(uid string, addr netip.Addr) (name policy.Name) {
+	if s := o.Views().Subject(uid); s.Active() {
+		name, _ = s.Book.Name(addr)
+	}
+	return name
+}
+
+// AuditFlow returns the audit rule that would deny an allowed flow, or "", and the subject's address.
+func (o Subjects) AuditFlow(uid string, target events.Target) (source netip.Addr, rule string) {
+	v := o.Views()
+	if v.Overlay.Audit == nil {
+		return source, ""
+	}
+	rules, names := v.Rules(policy.DenyAll), []policy.Name(nil) // a closed subject's policy has gone
+	if s := v.Subject(uid); s.Active() {
+		source, rules = s.Network.Addr, v.RulesOf(s)
+		names = s.Book.LeasedNames(rules, target.Addr, time.Now())
+	}
+	if target.Name != "" {
+		names = append(names, target.Name) // its lease may have run out under the open flow
+	}
+	if target.Relayed && target.Name != "" && policy.IsWebPort(target.Port) {
+		to := netip.AddrPortFrom(target.Addr, target.Port)
+		return source, rules.AuditRelay(policy.Relay{Destination: to, Name: target.Name, Peer: target.Addr, ByName: true, ByAddress: true}, names)
+	}
+	return source, rules.AuditFlow(target.Use().Flow, names)
+}
 
 // UIDAt returns the subject that sends from an address, in whatever state, or "".
 func (o Subjects) UIDAt(source netip.Addr) string {
