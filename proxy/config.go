@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"fastlet-egress/internal/budget"
+	"fastlet-egress/internal/cpu"
 	"fastlet-egress/internal/credentials"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/proxy/intercept"
@@ -40,6 +41,9 @@ type Config struct {
 
 	// Memory pays for relays and their buffers. Nil means no limit.
 	Memory *budget.Account
+
+	// Pacer makes a noisy subject wait when the process is near its CPU limit. Nil means no limit.
+	Pacer *cpu.Pacer
 
 	// Intercept is for the connections whose requests are read.
 	Intercept intercept.Config

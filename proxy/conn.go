@@ -68,6 +68,7 @@ func newConn(s *Server, client *socket, source netip.Addr, subject policy.Subjec
 }
 
 func (c *conn) serve() {
+	c.Pace(connectionWork)
 	var first preamble
 	relay, read, err := c.open(&first)
 	c.releasePreamble(&first)

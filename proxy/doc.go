@@ -18,4 +18,5 @@
 //
 // Subjects share the relays (quotas.go), the socket buffers (tuner.go) and the source ports
 // (sourceports.go). Each is charged to the subject and to the memory budget before it is used.
+// They also share the CPU (pace.go).
 package proxy

@@ -115,6 +115,7 @@ func (c *conn) judgeFor(relay policy.Relay) (verdict policy.Verdict, carries boo
 
 // Dial makes a conn without a client, which takes the same steps as any other from judging to dialling.
 func (g gate) Dial(target intercept.Target) (intercept.Origin, error) {
+	g.Pace(connectionWork)
 	origin, release, err := g.newOrigin()
 	if err != nil {
 		return nil, err
@@ -129,7 +130,7 @@ func (g gate) Dial(target intercept.Target) (intercept.Origin, error) {
 		return nil, requestRefusal(err)
 	}
 	origin.reportAllowed()
-	return &originStream{stream: origin.newStream(origin.upstream), conn: origin, release: release}, nil
+	return &originStream{stream: origin.newStream(origin.upstream), release: release}, nil
 }
 
 // newOrigin returns a conn that rejudge will find, and the function that ends it.

@@ -71,6 +71,9 @@ func (c *conn) readPreamble(first *preamble) (reading, error) {
 			deadline = time.Now().Add(c.extraSilence())
 			continue
 		}
+		if first.reads > 1 {
+			c.paceChunk(len(first.data), parseWorkPerKiB)
+		}
 		read, err := sniff(first.data)
 		endlessLine := read.stage == possible && read.protocol == policy.OtherProtocol && len(first.data) >= maxFirstLine
 		switch {

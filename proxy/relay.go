@@ -65,6 +65,7 @@ func (d *direction) run() {
 			return
 		}
 		d.tuner.moved(budget.Bytes(d.size))
+		d.conn.paceChunk(d.size, relayWorkPerKiB)
 		if err := d.write(); err != nil {
 			d.writeFailed()
 			return

@@ -44,6 +44,7 @@ type Server struct {
 
 	// What subjects share.
 	relays, preambles, sessions, decrypted *budget.Quota
+	pacer                                  pacer
 	buffers                                *bufferQuota
 	ports                                  *sourcePorts
 	limits                                 limits
@@ -69,6 +70,7 @@ func Listen(cfg Config, subjects Subjects, resolver Resolver, recorder events.Re
 		sessions:    newSessionQuota(cfg),
 		decrypted:   budget.NewQuota(budget.Limits{Total: cfg.MaxDecrypted, Minimum: math.MaxInt, Max: cfg.MaxDecryptedPerSubject}),
 		preambles:   newPreambleQuota(cfg),
+		pacer:       cfg.Pacer,
 		buffers:     newBufferQuota(cfg),
 		ports:       newSourcePorts(cfg, countEphemeralPorts()),
 		rejections:  newRejectionRates(),
@@ -183,6 +185,7 @@ func (s *Server) start(client *socket) {
 		return
 	}
 	if r := s.takeRelay(subject.UID); r != nil {
+		s.pacer.Charge(subject.UID, refusalWork) // this goroutine serves all subjects, so it must not wait
 		s.refuse(client, events.Event{Subject: subject.UID, Source: source, Rule: r.rule, Error: r.cause.Error()})
 		return
 	}

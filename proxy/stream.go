@@ -15,17 +15,21 @@ import (
 // stream is a socket as the net.Conn that crypto/tls and net/http need. Its buffers grow as a relay's do.
 type stream struct {
 	net.Conn
+	conn    *conn
 	socket  *socket
 	in, out *tuner
 }
 
 func (c *conn) newStream(s *socket) stream {
-	return stream{Conn: s.TCPConn, socket: s, in: c.newTuner(s, nil), out: c.newTuner(nil, s)}
+	return stream{Conn: s.TCPConn, conn: c, socket: s, in: c.newTuner(s, nil), out: c.newTuner(nil, s)}
 }
 
 func (s *stream) Read(p []byte) (int, error) {
 	n, err := s.socket.Read(p)
 	s.in.moved(budget.Bytes(n))
+	if n > 0 {
+		s.conn.paceChunk(n, parseWorkPerKiB)
+	}
 	if errors.Is(err, io.EOF) {
 		s.socket.drained.Store(true)
 	}
@@ -78,7 +82,6 @@ func (s *clientStream) Close() error { return s.CloseWrite() }
 // originStream is the intercept.Origin of a conn without a client.
 type originStream struct {
 	stream
-	conn    *conn
 	release func()
 
 	halfClosed atomic.Bool

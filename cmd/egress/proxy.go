@@ -11,7 +11,7 @@ func (d *daemon) listenProxy() (err error) {
 	cfg := proxy.Config{
 		Addrs: d.redirectedTo(proxyPort), Mark: d.mark(), Sidecar: d.Profile == sidecar,
 		MaxRelays: d.MaxRelays, MaxRelaysPerSubject: d.MaxRelaysPerSubject, Memory: d.memory.Account(budget.Relays),
-		Intercept: d.interceptConfig(), MaxDecrypted: d.MaxDecrypted, MaxDecryptedPerSubject: d.MaxDecryptedPerSubject,
+		Pacer: d.pacer, Intercept: d.interceptConfig(), MaxDecrypted: d.MaxDecrypted, MaxDecryptedPerSubject: d.MaxDecryptedPerSubject,
 	}
 	if d.chain.client != nil {
 		cfg.Chain = d.chain.client

@@ -6,6 +6,7 @@ import (
 	"io"
 	"net/http/httputil"
 	"sync"
+	"time"
 )
 
 // bufferSize is the payload of one TLS record.
@@ -39,6 +40,18 @@ func (r endNotifier) Read(p []byte) (int, error) {
 	if errors.Is(err, io.EOF) {
 		r.atEnd()
 	}
+	return n, err
+}
+
+// searchedBody makes the subject pay for the search through a body's bytes.
+type searchedBody struct {
+	io.Reader
+	gate Gate
+}
+
+func (b searchedBody) Read(p []byte) (int, error) {
+	n, err := b.Reader.Read(p)
+	b.gate.Pace(searchWork * time.Duration(n))
 	return n, err
 }
 

@@ -63,7 +63,11 @@ func (c *call) start() error {
 	if limit := c.cfg.MaxRequests; limit > 0 && c.requests.Load() > int64(limit) {
 		return Busy(fmt.Errorf("the proxy is at its limit of %d requests in flight", limit))
 	}
-	return c.charge(callCost)
+	if err := c.charge(callCost); err != nil {
+		return err
+	}
+	c.gate.Pace(requestWork)
+	return nil
 }
 
 // charge takes memory until the call is released.
@@ -258,7 +262,7 @@ func (c *call) substituteBody() (rewritten bool, err error) {
 		if err := c.charge(copies * step); err != nil {
 			return false, err
 		}
-		_, err := io.CopyN(&text, c.body, step)
+		_, err := io.CopyN(&text, searchedBody{c.body, c.gate}, step)
 		ended = errors.Is(err, io.EOF)
 		if err != nil && !ended {
 			return false, clientFailed(err)
@@ -286,6 +290,10 @@ func (c *call) substituteBody() (rewritten bool, err error) {
 var errCompressed = errors.New("its reply is compressed, so secrets in it could not be hidden")
 
 func (c *call) redactsBodies() bool { return c.bound && c.cfg.RedactBodies }
+
+func (c *call) redactBody(body io.Reader) io.Reader {
+	return c.redactor.Body(searchedBody{body, c.gate})
+}
 
 func (c *call) checkRedactable(header http.Header, hasBody bool) error {
 	if !hasBody || !c.redactsBodies() {

@@ -367,7 +367,7 @@ func (h *http1) forwardReply(x *exchange, r reply, out *bufio.Writer) (keepAlive
 	var body io.Reader = endNotifier{r.body, func() { x.replyRead.Store(!x.switched) }}
 	length := r.length
 	if x.redactsBodies() && !x.switched && length != 0 {
-		body = x.redactor.Body(body)
+		body = x.redactBody(body)
 		if length > 0 {
 			length = h.dropLength(x, r)
 			keepAlive = keepAlive && length == chunked

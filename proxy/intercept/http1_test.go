@@ -17,6 +17,7 @@ type openGate struct{ Gate }
 
 func (openGate) Charge(budget.Bytes) error { return nil }
 func (openGate) Release(budget.Bytes)      {}
+func (openGate) Pace(time.Duration)        {}
 func (openGate) Record(events.Event)       {}
 
 type pipeConn struct{ net.Conn }

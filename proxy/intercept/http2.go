@@ -309,7 +309,7 @@ func writeHeader(c *call, w http.ResponseWriter, status int, header http.Header)
 func writeReply(c *call, w http.ResponseWriter, answer *http.Response, hasBody bool) error {
 	var body io.Reader = answer.Body
 	if hasBody && c.redactsBodies() {
-		body = c.redactor.Body(body)
+		body = c.redactBody(body)
 		delete(answer.Header, "Content-Length")
 	}
 	for name := range answer.Trailer {

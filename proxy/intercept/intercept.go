@@ -80,6 +80,9 @@ type Gate interface {
 	Charge(budget.Bytes) error
 	Release(budget.Bytes)
 
+	// Pace waits, if the subject is using more than its part of the CPU, before work that takes about this long.
+	Pace(work time.Duration)
+
 	// Record adds what the proxy knows of the connection to an event, and records it.
 	Record(events.Event)
 }
@@ -102,6 +105,13 @@ type Origin interface {
 	// BelongsToName reports whether the peer is the target's host as far as DNS and the policy can tell.
 	BelongsToName() bool
 }
+
+// Low estimates of CPU time, for Gate.Pace. The gate itself counts the bytes that are read.
+const (
+	handshakeWork = 250 * time.Microsecond // on either side
+	requestWork   = 40 * time.Microsecond
+	searchWork    = 4 * time.Nanosecond // for each byte of a body that is searched for secrets or placeholders
+)
 
 type timeouts struct {
 	handshake time.Duration // on either side
@@ -190,7 +200,7 @@ func (s *session) acceptTLS(client net.Conn) (*tls.Conn, error) {
 			return s.cfg.Leaves.Leaf(s.uid, s.serverName, time.Now())
 		},
 	})
-	if err := handshakeWithin(conn, s.timeouts.handshake); err != nil {
+	if err := s.completeHandshake(conn); err != nil {
 		return nil, &HandshakeError{err}
 	}
 	return conn, nil

@@ -23,16 +23,17 @@ func (s *session) handshake(origin Origin, withSecret bool, protocols ...string)
 		ServerName: string(s.serverName), RootCAs: s.cfg.Roots, NextProtos: protocols,
 		InsecureSkipVerify: s.cfg.Insecure && !withSecret,
 	})
-	if err := handshakeWithin(conn, s.timeouts.handshake); err != nil {
+	if err := s.completeHandshake(conn); err != nil {
 		_ = origin.Close()
 		return nil, handshakeError{err}
 	}
 	return conn, nil
 }
 
-// handshakeWithin ignores errors of SetDeadline, which fails only on a closed connection.
-func handshakeWithin(conn *tls.Conn, limit time.Duration) error {
-	_ = conn.SetDeadline(time.Now().Add(limit))
+// completeHandshake ignores errors of SetDeadline, which fails only on a closed connection.
+func (s *session) completeHandshake(conn *tls.Conn) error {
+	s.gate.Pace(handshakeWork)
+	_ = conn.SetDeadline(time.Now().Add(s.timeouts.handshake))
 	err := conn.Handshake()
 	_ = conn.SetDeadline(time.Time{})
 	return err
