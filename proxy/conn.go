@@ -74,6 +74,9 @@ func (c *conn) serve() {
 	c.releasePreamble(&first)
 	switch {
 	case err == nil && relay.Unread:
+		if subject, active := c.subject(); active {
+			c.server.metrics.tls.countUnread(subject.Rules, relay)
+		}
 		// Judging and dialling have grown this goroutine's stack. A new goroutine idles in less memory.
 		c.startUpload()
 		return

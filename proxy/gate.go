@@ -32,9 +32,11 @@ func (c *conn) intercept(relay policy.Relay, read reading, preamble []byte) erro
 	if relay.Protocol == policy.TLS {
 		client.ServerName = read.host.name
 		if err := c.server.decrypted.Take(c.uid, 1); err != nil {
+			c.server.metrics.tls.atLimit.Inc()
 			return c.server.turnAway(c.uid, c.server.limits.decrypted, c.server.decrypted.Held(c.uid))
 		}
 		defer c.server.decrypted.Release(c.uid, 1)
+		c.server.metrics.tls.decrypted.Inc()
 	}
 	if r := c.chargeSession(sessionCost); r != nil {
 		return r
@@ -200,7 +202,7 @@ func (g gate) Release(amount budget.Bytes) { g.server.sessions.Release(g.uid, in
 func (g gate) Record(event events.Event) {
 	event.Time, event.Protocol = time.Now(), "tcp"
 	event.Subject, event.Source, event.Destination = g.uid, g.source, g.destination
-	g.server.metrics.countRequest(event)
+	g.server.metrics.countRequest(&event)
 	g.server.recorder.Record(event)
 }
 

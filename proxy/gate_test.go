@@ -12,6 +12,8 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/prometheus/client_golang/prometheus/testutil"
+
 	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/proxy/intercept"
@@ -26,6 +28,10 @@ func TestOnlyBoundHostsAreDecrypted(t *testing.T) {
 	w.passes(boxA, apiHTTPS, request("api.test"))
 	w.open("api.test", "192.0.2.1:8443").send(request("api.test"))
 	w.acceptTLS("api.test").expect(get("/", "api.test", injected))
+	counted := w.server.metrics.tls
+	eventually(t, "the decisions on TLS are counted", func() bool {
+		return testutil.ToFloat64(counted.decrypted) == 1 && testutil.ToFloat64(counted.unbound) == 2
+	})
 }
 
 func TestAnOriginMustProveItsNameToGetASecret(t *testing.T) {

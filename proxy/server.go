@@ -84,7 +84,7 @@ func Listen(cfg Config, subjects Subjects, resolver Resolver, recorder events.Re
 		}
 		s.listeners = append(s.listeners, l)
 	}
-	s.metrics = newMetrics(registerer)
+	s.metrics = newMetrics(registerer, s.decrypted, cfg.MaxDecrypted)
 	s.conns = newRegistry(s.metrics.relays)
 	s.limits = newLimits(s.metrics.turnedAway)
 	return s, nil
