@@ -29,6 +29,7 @@ func (r *rig) sweep(box *lab.Sandbox, judge func(nft.Flow) nft.FlowEdit) map[nft
 			if flow.Source != addr(box.IP) {
 				return nft.FlowEdit{}
 			}
+			flow.ID, flow.Protocol, flow.Counters, flow.Over = 0, 0, nft.Counters{}, false // these are for the collector
 			seen[flow]++
 			return judge(flow)
 		})
