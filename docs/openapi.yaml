@@ -372,8 +372,11 @@ paths:
       summary: Read the latest decisions
       security: [{token: []}, {}]
       parameters:
-        - {name: subject, in: query, description: "Only this subject's.", schema: {type: string}}
+        - {name: subject, in: query, description: "Only this subject's, which may have gone.", schema: {type: string}}
+        - {$ref: "#/components/parameters/Since"}
+        - {$ref: "#/components/parameters/To"}
         - {name: denied, in: query, description: Only denials., schema: {type: boolean}}
+        - {name: wouldDeny, in: query, description: "Only audit hits; with denied, both.", schema: {type: boolean}}
         - {name: after, in: query, description: The cursor of the last page., schema: {type: integer, minimum: 0}}
         - {name: tail, in: query, description: How many of the latest events to return., schema: {type: integer, minimum: 0}}
       responses:
@@ -385,6 +388,57 @@ paths:
         "403": {$ref: "#/components/responses/Relayed"}
         "404": {$ref: "#/components/responses/NotFound"}
         "409": {$ref: "#/components/responses/Ambiguous"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+  /_egress/v1/flows:
+    get:
+      operationId: listFlows
+      tags: [fast-sandbox, sidecar]
+      summary: Read who has sent how much to whom
+      security: [{token: []}, {}]
+      parameters:
+        - {name: subject, in: query, description: "Only this subject's, which may have gone.", schema: {type: string}}
+        - {$ref: "#/components/parameters/Since"}
+        - {$ref: "#/components/parameters/To"}
+      responses:
+        "200":
+          description: The flow records that are still kept, as of now.
+          content: {application/json: {schema: {$ref: "#/components/schemas/FlowPage"}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/Unauthorized"}
+        "403": {$ref: "#/components/responses/Relayed"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "409": {$ref: "#/components/responses/Ambiguous"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+  /_egress/v1/find:
+    get:
+      operationId: findSubject
+      tags: [fast-sandbox, sidecar]
+      summary: Say whether a sandbox is bound here, or has left its history
+      security: [{token: []}, {}]
+      parameters:
+        - {$ref: "#/components/parameters/Subject"}
+      responses:
+        "200":
+          description: The UID, or else the UIDs and names that are most like the parameter.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Match"}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/Unauthorized"}
+        "403": {$ref: "#/components/responses/Relayed"}
+        "409": {$ref: "#/components/responses/Ambiguous"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+  /_egress/v1/status:
+    get:
+      operationId: getDaemonStatus
+      tags: [fast-sandbox, sidecar]
+      summary: Say what the daemon enforces, and whether it is well
+      security: [{token: []}, {}]
+      responses:
+        "200":
+          description: The status, also if it has problems.
+          content: {application/json: {schema: {$ref: "#/components/schemas/DaemonStatus"}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/Unauthorized"}
+        "403": {$ref: "#/components/responses/Relayed"}
         "503": {$ref: "#/components/responses/Unavailable"}
   /_egress/v1/suggest:
     get:
@@ -666,6 +720,8 @@ components:
     EntryName: {name: name, in: path, required: true, schema: {type: string}}
     Who: {name: who, in: path, required: true, description: "A UID, an address, a sandbox's name, or namespace/name.", schema: {type: string}}
     Subject: {name: subject, in: query, required: true, description: "A UID, an address, a sandbox's name, or namespace/name.", schema: {type: string}}
+    Since: {name: since, in: query, description: "How long ago, as in 10m, 2h or 1d, or an RFC 3339 time.", schema: {type: string}}
+    To: {name: to, in: query, description: "A name, a wildcard, an address or a range, with or without :port.", schema: {type: string}}
     VerifiedUID: {name: X-Sandbox-Uid, in: header, description: The UID that the Fastlet's relay has verified., schema: {type: string}}
     Incarnation: {name: X-Fast-Sandbox-Incarnation, in: header, description: Must be the subject's runtimeInstanceId., schema: {type: string}}
     DryRun: {name: dryRun, in: query, description: "Check the change, answer as if it had been made, and change nothing.", schema: {type: boolean}}
@@ -923,6 +979,11 @@ components:
         proxied: {type: boolean}
         leaseCount: {type: integer}
         counters: {$ref: "#/components/schemas/Counters"}
+        traffic:
+          type: object
+          additionalProperties: false
+          required: [flows, sent, received]
+          properties: {flows: {type: integer}, sent: {type: integer}, received: {type: integer}}
         policy: {$ref: "#/components/schemas/Policy"}
         warnings: {$ref: "#/components/schemas/Warnings"}
         leases: {type: array, items: {$ref: "#/components/schemas/Lease"}}
@@ -1010,7 +1071,8 @@ components:
       properties:
         sequence: {type: integer}
         time: {type: string, format: date-time}
-        kind: {type: string, enum: [lookup, connection, request, packet]}
+        kind: {type: string, enum: [lookup, connection, request, packet, flow]}
+        wouldDeny: {type: string, description: The audit rule that would deny what was allowed.}
         subject: {type: string, description: Left out for an unknown source.}
         source: {type: string}
         allowed: {type: boolean}
@@ -1029,6 +1091,87 @@ components:
         status: {type: integer, description: Of the reply that the sandbox got.}
         bindings: {type: array, items: {type: string}, description: The credential bindings that matched.}
         error: {type: string}
+    FlowPage:
+      type: object
+      additionalProperties: false
+      required: [flows]
+      properties:
+        flows: {type: array, maxItems: 16384, items: {$ref: "#/components/schemas/Flow"}}
+        missing:
+          description: The traffic whose records have made way for others. `to` does not narrow it.
+          type: array
+          items:
+            type: object
+            additionalProperties: false
+            required: [subject, flows, sent, received]
+            properties: {subject: {type: string}, flows: {type: integer}, sent: {type: integer}, received: {type: integer}}
+    Flow:
+      type: object
+      additionalProperties: false
+      required: [subject, name, address, port, protocol, flows, sent, received, relayed, first, last]
+      properties:
+        subject: {type: string}
+        name: {type: string, description: Empty if no name led to the address.}
+        address: {type: string}
+        port: {type: integer, description: 0 for a protocol without ports.}
+        protocol: {type: string, example: tcp}
+        flows: {type: integer}
+        sent: {type: integer, description: Bytes from the sandbox.}
+        received: {type: integer, description: Bytes to the sandbox.}
+        relayed: {type: boolean, description: Through the proxy.}
+        first: {type: string, format: date-time}
+        last: {type: string, format: date-time}
+    Match:
+      type: object
+      additionalProperties: false
+      properties:
+        uid: {type: string}
+        left: {type: string, format: date-time, description: "When the sandbox went, if only its history is kept."}
+        similar: {type: array, items: {type: string}}
+    DaemonStatus:
+      type: object
+      additionalProperties: false
+      required: [version, profile, mode, started, digest, configsDigest, flowLog, subjects, kernelFeatures, memory, problems]
+      properties:
+        version: {type: string}
+        profile: {type: string}
+        mode: {type: string}
+        started: {type: string, format: date-time}
+        digest: {type: string, description: Of the operator's rules that are enforced.}
+        configsDigest: {type: string, description: Of the tenant configs among the operator's rules.}
+        auditDigest: {type: string, description: "Of the audit keys, if there are any."}
+        flowLog: {type: boolean}
+        reloadError: {type: string, description: Why the published rules are not in force.}
+        subjects:
+          type: object
+          additionalProperties: false
+          required: [total, active, denying, quarantined]
+          properties: {total: {type: integer}, active: {type: integer}, denying: {type: integer}, quarantined: {type: integer}}
+        kernelFeatures: {type: object, additionalProperties: {type: boolean}}
+        memory:
+          description: In bytes.
+          type: object
+          additionalProperties: false
+          required: [limit, budget]
+          properties:
+            limit: {type: integer}
+            usage: {type: integer, description: "The cgroup's working set, if it can be read."}
+            budget:
+              type: object
+              additionalProperties:
+                type: object
+                additionalProperties: false
+                required: [held, left]
+                properties: {held: {type: integer}, left: {type: integer}}
+        ca:
+          type: object
+          additionalProperties: false
+          required: [fingerprint, expires]
+          properties:
+            fingerprint: {$ref: "#/components/schemas/CAFingerprint"}
+            expires: {type: string, format: date-time}
+        problems: {type: array, items: {type: string}, description: Empty if the daemon is well.}
+        warnings: {type: array, items: {type: string}}
     Suggestion:
       type: object
       additionalProperties: false

@@ -42,6 +42,7 @@ func (r *Reloader) announce(inForce loaded) {
 		zap.Bool("keepLeases", revision.Overlay.KeepLeases), zap.Bool("reject", revision.Overlay.Reject), zap.Int("configs", len(revision.Configs)),
 		zap.String("auditDigest", revision.Overlay.AuditDigest), zap.Bool("flowLog", revision.FlowLog))
 	r.metrics.describe(revision, report)
+	r.health.describe(revision)
 }
 
 // noteIgnoredKeys warns once of each unknown key, even when nothing else has changed:

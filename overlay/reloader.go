@@ -69,6 +69,7 @@ type Reloader struct {
 	store   store
 	log     *zap.Logger
 	metrics *metrics
+	health  sharedHealth
 
 	memory   charge
 	current  loaded
@@ -302,6 +303,7 @@ func (r *Reloader) commit() {
 
 func (r *Reloader) setUnsaved(unsaved bool) {
 	r.unsaved = unsaved
+	r.health.update(func(h *Health) { h.Unsaved = unsaved })
 	if unsaved {
 		r.metrics.unsaved.Set(1)
 	} else {
@@ -318,6 +320,7 @@ func (r *Reloader) fail(failed failure, cause error) {
 		r.log.Error("operator rules not loaded; the last accepted ones stay in force",
 			zap.String("result", failed.result), zap.Error(cause))
 	}
+	r.health.update(func(h *Health) { h.ReloadError = cause })
 	r.metrics.failing.Set(1)
 	r.metrics.reloads.WithLabelValues(failed.result).Inc()
 }
@@ -327,5 +330,6 @@ func (r *Reloader) clearFailure() {
 		r.log.Info("the published operator rules are in force again")
 	}
 	r.lastFail = failure{}
+	r.health.update(func(h *Health) { h.ReloadError = nil })
 	r.metrics.failing.Set(0)
 }

@@ -21,6 +21,7 @@ import (
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/internal/resolver"
 	"fastlet-egress/nft"
+	"fastlet-egress/overlay"
 	"fastlet-egress/proxy"
 	"fastlet-egress/subjects"
 	"fastlet-egress/subjects/api"
@@ -60,6 +61,7 @@ type daemon struct {
 	refresher  *refresh.Refresher
 	lookups    subjects.Lookups
 	registry   *subjects.Registry
+	reloader   *overlay.Reloader // set before the API opens
 
 	chain       chainParts
 	dns         *dns.Server
@@ -217,6 +219,7 @@ func (d *daemon) start(ctx context.Context, parts *errgroup.Group) error {
 	if err := errors.Join(d.applyRules(revision, func() error { return nil }), d.registry.Adopt(revision.Overlay)); err != nil {
 		return err
 	}
+	d.reloader = reloader
 	reload := func(ctx context.Context) { reloader.Run(ctx, d.reload) }
 	parts.Go(func() error {
 		background.Run(ctx, d.enforcer.Run, d.registry.Run, d.refresher.Run, reload, d.events.Run, d.flows.Run, collectEnded, d.sampleDrops, d.followChain)

@@ -45,9 +45,9 @@ gets SIGTERM. It needs NET_ADMIN and a profile, and its rules stay when it stops
 Each flag is also an environment variable: --rules-dir is ` + envPrefix + `RULES_DIR.`,
 		Example: `  egress --profile fast-sandbox    police the sandboxes of a Fastlet pod
   egress check ./rules             check a rules folder; needs no root
-  egress explain UID pypi.org:443  ask the running process why`,
+  egress explain UID pypi.org:443  ask the running process why
+  egress status --pool NAME        ask every pod of a pool, through kubectl`,
 		Version:       version,
-		Args:          cobra.NoArgs,
 		SilenceUsage:  true,
 		SilenceErrors: true,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -57,10 +57,6 @@ Each flag is also an environment variable: --rules-dir is ` + envPrefix + `RULES
 			return nil
 		},
 	}
-	root.CompletionOptions.HiddenDefaultCmd = true
-	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
-		return fmt.Errorf("%w; see %s --help", err, cmd.CommandPath())
-	})
 	declareFlags(root.Flags())
 	root.AddCommand(commands.All()...)
 	root.AddCommand(cleanupCommand(), doctorCommand(), listSetCommand(), &cobra.Command{
@@ -71,5 +67,6 @@ Each flag is also an environment variable: --rules-dir is ` + envPrefix + `RULES
 			fmt.Fprintf(cmd.OutOrStdout(), "egress %s (%s, %s/%s)\n", version, runtime.Version(), runtime.GOOS, runtime.GOARCH)
 		},
 	})
+	commands.Assist(root)
 	return root
 }

@@ -40,7 +40,7 @@ func (d *daemon) startAccounting() (collectEnded func(context.Context)) {
 
 func (d *daemon) operatorRoutes(mux *http.ServeMux) {
 	inspect.Routes(mux, inspect.Parts{
-		Registry: d.registry, Events: d.events, Resolver: d.resolver, NoteDials: d.enforcer.CollectFlows,
+		Registry: d.registry, Events: d.events, Resolver: d.resolver, CollectFlows: d.enforcer.CollectFlows, Status: d.status,
 		Exceptions: inspect.Exceptions{PodPorts: d.PodPorts, ExemptResolvers: d.ExemptResolvers},
 	})
 }

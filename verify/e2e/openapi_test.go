@@ -108,12 +108,20 @@ func callOperatorRoutes(s *spec, l *lab.Lab, box *lab.Sandbox) {
 	box.Dropped(lab.Web, 25)
 	s.call(l.API, 200, "GET", prefix+"subjects", "")
 	s.call(l.API, 400, "GET", prefix+"subjects?misspelt", "")
+	s.call(l.API, 200, "GET", prefix+"status", "")
+	s.call(l.API, 200, "GET", prefix+"flows?since=1h", "")
+	s.call(l.API, 200, "GET", prefix+"find?subject=nobody", "")
+	s.call(l.API, 409, "GET", prefix+"find?subject=twin", "")
+	s.call(l.API, 200, "GET", prefix+"events?wouldDeny=true&since=1d&to=a.test:443", "")
+	for _, target := range []string{"status?misspelt", "flows?since=yesterday", "find"} {
+		s.call(l.API, 400, "GET", prefix+target, "")
+	}
 	s.call(l.API, 200, "GET", prefix+"events?denied=true&after=0&tail=10", "")
 	for _, query := range []string{"subject=a&target=b.test", "subject=a&target=" + lab.Other + "&protocol=icmp", "subject=twin-1&target=a.test"} {
 		s.call(l.API, 200, "GET", prefix+"explain?"+query, "")
 	}
 	for who, want := range map[string]int{"a": 200, "nobody": 404, "twin": 409, "a?x&misspelt": 400} {
-		for _, route := range []string{"subjects/", "explain?target=a.test&subject=", "events?subject=", "suggest?subject="} {
+		for _, route := range []string{"subjects/", "explain?target=a.test&subject=", "events?subject=", "flows?subject=", "suggest?subject="} {
 			s.call(l.API, want, "GET", prefix+route+who, "")
 		}
 	}

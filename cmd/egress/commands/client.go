@@ -143,7 +143,7 @@ func (d *daemon) replyError(reply *http.Response) error {
 	case reply.StatusCode == http.StatusUnauthorized:
 		return fmt.Errorf("egress%s wants its token: set %s or --token", d.at(), envToken)
 	case reply.StatusCode == http.StatusServiceUnavailable:
-		return fmt.Errorf("%w%s: %s", errUnavailable, d.at(), message)
+		return refusal{reply.StatusCode, fmt.Errorf("%w%s: %s", errUnavailable, d.at(), message)}
 	case message == "404 page not found":
 		return fmt.Errorf("%w%s; is it this version of egress?", errNoRoute, d.at())
 	}

@@ -21,7 +21,7 @@ var errNegativeAnswer = ExitError{Code: 1}
 // All returns the commands, newly made.
 func All() []*cobra.Command {
 	all := []*cobra.Command{
-		checkCommand(), explainCommand(), subjectsCommand(), eventsCommand(), suggestCommand(), quarantineCommand(), releaseCommand(),
+		checkCommand(), explainCommand(), statusCommand(), subjectsCommand(), eventsCommand(), flowsCommand(), suggestCommand(), quarantineCommand(), releaseCommand(),
 	}
 	for _, cmd := range all {
 		cmd.Flags().Bool(jsonFlag, false, "print JSON, for scripts")

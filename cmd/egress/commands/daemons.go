@@ -61,8 +61,10 @@ func withDaemons(cmd *cobra.Command) *daemons {
 
 // remote reports whether the command asks pods. An empty --pool counts, so that an unset
 // shell variable is refused and does not send a change to the daemon on this machine.
-func (ds *daemons) remote() bool {
-	return ds.flags.Changed("pool") || ds.flags.Changed("selector") || ds.flags.Changed("pod")
+func (ds *daemons) remote() bool { return asksPods(ds.flags) }
+
+func asksPods(flags *pflag.FlagSet) bool {
+	return flags.Changed("pool") || flags.Changed("selector") || flags.Changed("pod")
 }
 
 func (ds *daemons) checkFlags() error {
@@ -151,6 +153,17 @@ type podError struct {
 func (e podError) Error() string { return "pod " + e.pod + ": " + e.cause.Error() }
 func (e podError) Unwrap() error { return e.cause }
 
+// withoutPod is for an error that is shown beside its pod's name.
+func withoutPod(err error) error {
+	var ofPod podError
+	if errors.As(err, &ofPod) {
+		return ofPod.cause
+	}
+	return err
+}
+
+var errInterrupted = errors.New("interrupted")
+
 // answer is what one daemon has said.
 type answer[T any] struct {
 	*daemon
@@ -174,7 +187,7 @@ func askAll[T any](out *output, ds *daemons, ask func(context.Context, *daemon) 
 func askEach[T any](out *output, ds *daemons, whom []*daemon, ask func(context.Context, *daemon) (T, error)) ([]answer[T], error) {
 	results := askSideBySide(out, ds, whom, ask)
 	if err := out.cmd.Context().Err(); err != nil {
-		return nil, errors.New("interrupted")
+		return nil, errInterrupted
 	}
 	if len(results) == 1 && results[0].err != nil {
 		return nil, results[0].err

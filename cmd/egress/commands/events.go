@@ -2,113 +2,123 @@ package commands
 
 import (
 	"cmp"
-	"errors"
+	"context"
 	"fmt"
 	"net/http"
 	"net/url"
+	"slices"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/spf13/cobra"
 
-	"fastlet-egress/internal/background"
 	"fastlet-egress/internal/events"
 	"fastlet-egress/subjects/api/inspect"
 )
 
-// followPeriod is how often --follow polls. With polling, a stalled client cannot
-// hold up the daemon.
-const followPeriod = 200 * time.Millisecond
-
 type eventReader struct {
-	*daemon
-	subject        string
-	follow, denied bool
-	tail           uint16
-	rows           *table
+	historyFilter
+	follow, denied, wouldDeny bool
+	tail                      uint16
+	rows                      *table
 }
 
 func eventsCommand() *cobra.Command {
 	var r eventReader
 	cmd := &cobra.Command{
 		Use:   "events",
-		Short: "Show recent lookups, proxy verdicts, HTTP requests and dropped packets",
+		Short: "Show recent lookups, proxy verdicts, HTTP requests, dropped packets and audit hits",
 		Long: `Show recent lookups, proxy verdicts, HTTP requests that a rule judged or that got
 a credential, and samples of dropped packets, each with the rule that decided.
+The verdict "would-deny" marks what was allowed, and what an audit rule would deny.
 With --json, each event is one line.`,
-		Example: "  egress events --follow --denied --subject web-1",
-		Args:    arguments(0, 0),
-		RunE:    withOutput(r.run),
+		Example: `  egress events --follow --denied --subject web-1
+  egress events --pool egress-pool --would-deny --since 1h
+  egress events --to '*.example.com:443'`,
+		Args: arguments(0, 0),
+		RunE: withOutput(r.run),
 	}
-	r.daemon = withDaemon(cmd)
+	r.declare(cmd)
 	cmd.Flags().BoolVarP(&r.follow, "follow", "f", false, "go on until interrupted")
-	cmd.Flags().StringVar(&r.subject, "subject", "", "only this sandbox: a UID, a name or an address")
 	cmd.Flags().BoolVar(&r.denied, "denied", false, "only what was denied")
-	cmd.Flags().Uint16Var(&r.tail, "tail", 50, "how many denials, and how many others, to show of each sandbox's past; 0 for all")
+	cmd.Flags().BoolVar(&r.wouldDeny, "would-deny", false, "only what an audit rule would deny; with --denied, both")
+	cmd.Flags().Uint16Var(&r.tail, "tail", 50, "how many denials, and how many others, to show of each sandbox's past; 0 for all, as with --since")
 	return cmd
 }
 
 func (r *eventReader) run(out *output, _ []string) error {
-	query := url.Values{"denied": {strconv.FormatBool(r.denied)}, "tail": {fmt.Sprint(r.tail)}}
-	if out.cmd.Flags().Changed("subject") {
-		query.Set("subject", r.subject)
-	}
-	page, err := call[inspect.EventPage](out.cmd.Context(), r.daemon, http.MethodGet, "events", query)
+	whom, query, err := r.resolve(out)
 	if err != nil {
 		return err
 	}
-	r.rows = newTable("TIME", "SUBJECT", "KIND", "VERDICT", "RULE", "TARGET", "DETAIL")
-	if err := r.print(out, page.Events); err != nil || !r.follow {
-		if len(page.Events) == 0 && !out.json {
-			out.notef("No events.")
-		}
-		return err
+	if r.since != "" && !r.flags.Changed("tail") {
+		r.tail = 0
 	}
-	if query.Del("tail"); page.Subject != "" {
-		query.Set("subject", page.Subject) // an address may pass to another sandbox
+	query.Set("denied", strconv.FormatBool(r.denied))
+	query.Set("tail", fmt.Sprint(r.tail))
+	if r.wouldDeny {
+		query.Set("wouldDeny", "true")
 	}
-	return r.keepReading(out, query, page.Cursor)
+	r.rows = r.newTable("TIME", "SUBJECT", "KIND", "VERDICT", "RULE", "TARGET", "DETAIL")
+	if r.follow {
+		return r.followAll(out, whom, query)
+	}
+	pages, err := r.readPast(out, whom, query)
+	if err == nil && !out.json && !slices.ContainsFunc(pages, func(p eventPage) bool { return len(p.value.Events) > 0 }) {
+		out.notef("No events.")
+	}
+	return err
 }
 
-// keepReading polls until it is interrupted, and goes on across a restart of the daemon.
-func (r *eventReader) keepReading(out *output, query url.Values, cursor uint64) error {
-	ctx, unreachable := out.cmd.Context(), false
-	for {
-		background.Sleep(ctx, followPeriod)
-		query.Set("after", fmt.Sprint(cursor))
-		page, err := call[inspect.EventPage](ctx, r.daemon, http.MethodGet, "events", query)
-		switch {
-		case ctx.Err() != nil:
-			return nil //nolint:nilerr // an interrupt is how --follow is meant to end
-		case errors.Is(err, errUnavailable):
-			if !unreachable {
-				out.notef("egress does not answer; waiting for it")
+type eventPage = answer[inspect.EventPage]
+
+// readPast prints the events that the daemons have kept, and returns their pages.
+func (r *eventReader) readPast(out *output, whom []*daemon, query url.Values) ([]eventPage, error) {
+	pages, err := askEach(out, r.daemons, whom, func(ctx context.Context, d *daemon) (inspect.EventPage, error) {
+		return call[inspect.EventPage](ctx, d, http.MethodGet, "events", query)
+	})
+	if err != nil {
+		return nil, err
+	}
+	if err := r.print(out, pages...); err != nil {
+		return nil, err
+	}
+	// Somebody who asks for a period or a destination takes the answer to be complete.
+	if r.since != "" || r.to != "" {
+		var cut []string
+		for _, page := range pages {
+			for _, uid := range page.value.Missed {
+				cut = append(cut, subjectOrUnknown(uid)+page.onPod())
 			}
-			unreachable = true
-			continue
-		case err != nil:
-			return err
 		}
-		for _, uid := range page.Missed {
-			out.notef("some events of %s came too fast to be shown", cmp.Or(uid, "unknown sources"))
+		if len(cut) > 0 {
+			out.notef("note: older events of %s are not shown; \"egress flows\" keeps destinations for longer", listSome(cut))
 		}
-		if err := r.print(out, page.Events); err != nil {
-			return err
-		}
-		cursor, unreachable = page.Cursor, false
 	}
+	return pages, nil
 }
 
-func (r *eventReader) print(out *output, page []events.Event) error {
-	for _, e := range page {
+func subjectOrUnknown(uid string) string { return cmp.Or(uid, "unknown sources") }
+
+// print merges the events of several daemons by time.
+func (r *eventReader) print(out *output, pages ...eventPage) error {
+	var all []answer[*events.Event]
+	for _, page := range pages {
+		for i := range page.value.Events {
+			all = append(all, answer[*events.Event]{daemon: page.daemon, value: &page.value.Events[i]})
+		}
+	}
+	if len(pages) > 1 {
+		slices.SortStableFunc(all, func(a, b answer[*events.Event]) int { return a.value.Time.Compare(b.value.Time) })
+	}
+	for _, e := range all {
 		if !out.json {
-			r.rows.add(eventRow(e)...)
-		} else if err := out.encodeLine(e); err != nil {
+			r.rows.addFrom(e.daemon, eventRow(*e.value)...)
+		} else if err := out.encodeLine(withPod(e.daemon, e.value)); err != nil {
 			return err
 		}
 	}
-	if len(page) > 0 && !out.json {
+	if len(all) > 0 && !out.json {
 		out.table(r.rows)
 	}
 	return out.to.Flush()
@@ -138,7 +148,11 @@ func eventRow(e events.Event) []string {
 		}
 		note(e.Name != "", string(e.Name))
 	}
-	if e.Allowed && e.Error != "" {
+	rule := e.Rule
+	if e.WouldDeny != "" {
+		verdict, rule = "would-deny", e.WouldDeny
+		note(e.Rule != "", "allowed by "+e.Rule)
+	} else if e.Allowed && e.Error != "" {
 		verdict = "failed"
 	}
 	note(len(e.Addrs) > 0, list(e.Addrs))
@@ -148,6 +162,6 @@ func eventRow(e events.Event) []string {
 	note(e.Incidental, "incidental, so not counted as a denial")
 	note(e.Error != "", e.Error)
 	return []string{
-		e.Time.Local().Format("15:04:05.000"), cmp.Or(e.Subject, "("+e.Source.String()+")"), string(e.Kind), verdict, e.Rule, target, strings.Join(details, "; "),
+		clock(e.Time, "15:04:05.000"), cmp.Or(e.Subject, "("+e.Source.String()+")"), string(e.Kind), verdict, rule, target, strings.Join(details, "; "),
 	}
 }

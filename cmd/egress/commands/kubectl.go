@@ -100,6 +100,8 @@ func (k *kubectl) pods(ctx context.Context, selector, name string, timeout time.
 	return list.Items, nil
 }
 
+var errNoPods = errors.New("no running pod")
+
 func (k *kubectl) noPods(selector, name string) error {
 	var wanted []string
 	if name != "" {
@@ -108,14 +110,14 @@ func (k *kubectl) noPods(selector, name string) error {
 	if selector != "" {
 		wanted = append(wanted, "the labels "+selector)
 	}
-	message := "no running pod has " + strings.Join(wanted, " and ")
+	err := fmt.Errorf("%w has %s", errNoPods, strings.Join(wanted, " and "))
 	switch {
 	case k.allNamespaces:
-		return errors.New(message)
+		return err
 	case k.namespace != "":
-		return fmt.Errorf("%s in the namespace %s", message, k.namespace)
+		return fmt.Errorf("%w in the namespace %s", err, k.namespace)
 	}
-	return fmt.Errorf("%s in kubectl's current namespace; OpenSandbox's pools are found with -n opensandbox-dataplane", message)
+	return fmt.Errorf("%w in kubectl's current namespace; OpenSandbox's pools are found with -n opensandbox-dataplane", err)
 }
 
 // noteWriter passes on what kubectl writes to its standard error, line by line.

@@ -9,7 +9,6 @@ import (
 	"net/http"
 	"net/url"
 	"slices"
-	"strconv"
 	"strings"
 
 	"fastlet-egress/internal/events"
@@ -58,6 +57,8 @@ func olderCommand(r *http.Request) []string {
 		args = []string{"subjects"}
 	case "GET subjects/{who}":
 		args = []string{"subjects", "--", who}
+	case "GET find":
+		args, understood = []string{"subjects", "--", query.Get("subject")}, []string{"subject"} // its reply has the UID too
 	case "PUT subjects/{who}/quarantine":
 		args = []string{"quarantine", "--", who}
 	case "DELETE subjects/{who}/quarantine":
@@ -72,11 +73,15 @@ func olderCommand(r *http.Request) []string {
 			understood = append(understood, "dialect")
 		}
 	case "GET events":
-		args = []string{"events", "--denied=" + cmp.Or(query.Get("denied"), "false"), "--tail=" + cmp.Or(query.Get("tail"), "0")}
+		tail := cmp.Or(query.Get("tail"), "0")
+		if query.Has("to") {
+			tail = "0" // or it would cut before olderEventPage selects
+		}
+		args = []string{"events", "--denied=" + cmp.Or(query.Get("denied"), "false"), "--tail=" + tail}
 		if query.Has("subject") {
 			args = append(args, "--subject="+query.Get("subject"))
 		}
-		understood = []string{"subject", "denied", "tail", "after"}
+		understood = []string{"subject", "denied", "tail", "after", "since", "to"}
 	default:
 		return nil
 	}
@@ -104,17 +109,20 @@ func olderRefusal(message string) *http.Response {
 
 // olderEventPage turns the lines that "events --json" prints back into the route's page.
 func olderEventPage(lines []byte, query url.Values) ([]byte, error) {
-	after, _ := strconv.ParseUint(query.Get("after"), 10, 64) // zero if there is none
-	page := inspect.EventPage{Cursor: after}
+	q, err := inspect.ParseEventQuery(query)
+	if err != nil {
+		return nil, err
+	}
+	page := inspect.EventPage{Cursor: q.After}
 	for line := range bytes.Lines(lines) {
 		var e events.Event
 		if err := json.Unmarshal(line, &e); err != nil {
 			return nil, err
 		}
-		if e.Sequence > after {
+		if e.Sequence > q.After && q.Selects(&e) {
 			page.Events = append(page.Events, e)
-			page.Cursor = max(page.Cursor, e.Sequence)
 		}
+		page.Cursor = max(page.Cursor, e.Sequence)
 	}
 	return json.Marshal(page)
 }

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"maps"
+	"net/http"
 	"os"
 	"slices"
 	"strconv"
@@ -19,7 +20,9 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
 
+	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
+	"fastlet-egress/internal/spelling"
 )
 
 const jsonFlag = "json"
@@ -33,6 +36,9 @@ type output struct {
 
 	// failures has the first error of each pod that has not answered.
 	failures map[string]error
+
+	// similarSubjects, if set, returns what the user may have meant by a subject that does not exist.
+	similarSubjects func() []string
 }
 
 // withOutput adapts run to cobra. The command fails if its output cannot be written,
@@ -43,6 +49,9 @@ func withOutput(run func(out *output, args []string) error) func(*cobra.Command,
 		out.json, _ = cmd.Flags().GetBool(jsonFlag)
 		out.colour = isTerminal(cmd.OutOrStdout()) && os.Getenv("NO_COLOR") == ""
 		err := run(out, args)
+		if out.similarSubjects != nil && hasStatus(err, http.StatusNotFound) {
+			err = fmt.Errorf("%w%s", err, spelling.Question(out.similarSubjects()))
+		}
 		for _, pod := range slices.Sorted(maps.Keys(out.failures)) {
 			out.notef("egress: %v", out.failures[pod])
 		}
@@ -86,7 +95,7 @@ func Printable(text string) string {
 var colours = map[string]string{
 	"allow": "32", "allowed": "32", "active": "32", "ok": "32",
 	"deny": "31", "denied": "31", "quarantined": "31", "error": "31",
-	"warning": "33", "denying": "33", "failed": "33",
+	"warning": "33", "denying": "33", "failed": "33", "would-deny": "33",
 }
 
 func (o *output) paint(word string) string {
@@ -216,9 +225,30 @@ func list[T any](items []T) string {
 	return strings.Join(texts, ", ")
 }
 
+// listSome lists the first few of what may be many.
+func listSome(texts []string) string {
+	const listed = 5
+	if len(texts) <= listed {
+		return list(texts)
+	}
+	return fmt.Sprintf("%s and %d more", list(texts[:listed]), len(texts)-listed)
+}
+
 func count(n int, noun string) string {
 	if n == 1 {
 		return "1 " + noun
 	}
 	return fmt.Sprintf("%d %ss", n, noun)
+}
+
+// size writes a number of bytes for people.
+func size[N budget.Bytes | uint64](bytes N) string {
+	if bytes < 1024 {
+		return fmt.Sprintf("%d B", int64(bytes))
+	}
+	amount, units := float64(bytes)/1024, "KMGTPE"
+	for amount >= 1024 {
+		amount, units = amount/1024, units[1:]
+	}
+	return fmt.Sprintf("%.1f %ciB", amount, units[0])
 }

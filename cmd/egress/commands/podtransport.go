@@ -19,11 +19,19 @@ type podTransport struct {
 
 	// older is set once the pod's egress has shown that it lacks the command "request".
 	older bool
+
+	// With keepOpen, all requests go through one kubectl, which runs until close.
+	keepOpen bool
+	session  *podSession
 }
 
 func (t *podTransport) RoundTrip(r *http.Request) (*http.Response, error) {
 	if !t.older {
-		reply, err := t.execRequest(r)
+		exchange := t.execRequest
+		if t.keepOpen {
+			exchange = t.requestInSession
+		}
+		reply, err := exchange(r)
 		if t.older = lacksRequestCommand(err); !t.older {
 			return reply, err
 		}

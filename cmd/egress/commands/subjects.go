@@ -1,6 +1,7 @@
 package commands
 
 import (
+	"context"
 	"fmt"
 	"net/http"
 	"path"
@@ -16,51 +17,82 @@ func subjectsCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "subjects [UID]",
 		Short: "List the sandboxes, or show one with its policy and leases",
-		Long: `List the sandboxes that egress knows, or show one with its policy and leases.
-A sandbox's name or address serves as well as its UID.`,
+		Long: `List the sandboxes that egress knows, with the totals of their traffic, or show one
+with its policy and leases. A sandbox's name or address serves as well as its UID.`,
 		Args: arguments(0, 1),
 	}
-	d := withDaemon(cmd)
+	ds := withDaemons(cmd)
 	cmd.RunE = withOutput(func(out *output, args []string) error {
 		if len(args) == 0 {
-			return show(out, d, http.MethodGet, "subjects", printSubjects)
+			return listSubjects(out, ds)
 		}
-		return show(out, d, http.MethodGet, subjectPath(args[0]), printSubject)
+		return showSubject(out, ds, args[0])
 	})
 	return cmd
 }
 
-func show[T any](out *output, d *daemon, method, path string, printText func(*output, T)) error {
-	reply, err := call[T](out.cmd.Context(), d, method, path, nil)
+func listSubjects(out *output, ds *daemons) error {
+	answers, err := askAll(out, ds, func(ctx context.Context, d *daemon) (inspect.SubjectList, error) {
+		return call[inspect.SubjectList](ctx, d, http.MethodGet, "subjects", nil)
+	})
+	if err != nil {
+		return err
+	}
+	all := []fromPod[inspect.Subject]{}
+	rows := ds.newTable("UID", "NAME", "STATE", "ADDRESS", "REVISION", "LEASES", "LOOKUPS", "DENIALS", "DROPS SEEN", "FLOWS", "SENT", "RECEIVED")
+	for _, a := range answers {
+		for _, s := range a.value.Subjects {
+			all = append(all, withPod(a.daemon, s))
+			rows.addFrom(a.daemon, subjectRow(s)...)
+		}
+	}
+	switch {
+	case out.json:
+		return out.encode(map[string][]fromPod[inspect.Subject]{"subjects": all})
+	case len(all) == 0:
+		out.notef("No sandbox is bound.")
+	default:
+		out.table(rows)
+	}
+	return nil
+}
+
+func subjectRow(s inspect.Subject) []string {
+	c := s.Counters
+	row := []string{
+		s.UID, s.Name, string(s.State), s.Address.String(), fmt.Sprint(s.Revision), strconv.Itoa(s.LeaseCount),
+		fmt.Sprint(c.Lookups), fmt.Sprint(c.DeniedLookups + c.DeniedConnections), fmt.Sprint(c.DropsSeen),
+	}
+	if s.Traffic == nil { // an older pod does not count it
+		return append(row, "", "", "")
+	}
+	return append(row, fmt.Sprint(s.Traffic.Flows), size(s.Traffic.Sent), size(s.Traffic.Received))
+}
+
+func showSubject(out *output, ds *daemons, who string) error {
+	d, uid, err := ds.find(out, who)
+	if err != nil {
+		return err
+	}
+	s, err := call[inspect.SubjectDetail](out.cmd.Context(), d, http.MethodGet, subjectPath(uid), nil)
 	switch {
 	case err != nil:
 		return err
 	case out.json:
-		return out.encode(reply)
+		return out.encode(withPod(d, s))
 	}
-	printText(out, reply)
+	printSubject(out, d, s)
 	return nil
 }
 
-func printSubjects(out *output, all inspect.SubjectList) {
-	if len(all.Subjects) == 0 {
-		out.notef("No sandbox is bound.")
-		return
-	}
-	rows := newTable("UID", "NAME", "STATE", "ADDRESS", "REVISION", "LEASES", "LOOKUPS", "DENIALS", "DROPS SEEN")
-	for _, s := range all.Subjects {
-		c := s.Counters
-		rows.add(s.UID, s.Name, string(s.State), s.Address.String(), fmt.Sprint(s.Revision), strconv.Itoa(s.LeaseCount),
-			fmt.Sprint(c.Lookups), fmt.Sprint(c.DeniedLookups+c.DeniedConnections), fmt.Sprint(c.DropsSeen))
-	}
-	out.table(rows)
-}
-
-func printSubject(out *output, s inspect.SubjectDetail) {
+func printSubject(out *output, d *daemon, s inspect.SubjectDetail) {
 	c := s.Counters
 	facts := newTable("UID", s.UID)
 	if s.Name != "" {
 		facts.add("Name", path.Join(s.Namespace, s.Name))
+	}
+	if d.pod != "" {
+		facts.add("Pod", d.pod)
 	}
 	facts.add("State", string(s.State))
 	address, revision := s.Address.String(), fmt.Sprint(s.Revision)
@@ -81,6 +113,9 @@ func printSubject(out *output, s inspect.SubjectDetail) {
 		facts.add("Proxied", fmt.Sprintf("%d, %d denied", c.Connections, c.DeniedConnections))
 	}
 	facts.add("Drops seen", fmt.Sprint(c.DropsSeen))
+	if t := s.Traffic; t != nil {
+		facts.add("Flows", fmt.Sprintf("%d, %s sent, %s received", t.Flows, size(t.Sent), size(t.Received)))
+	}
 	out.table(facts)
 	for _, warning := range s.Warnings {
 		out.labelled("warning", "%s", warning)
@@ -99,36 +134,4 @@ func printSubject(out *output, s inspect.SubjectDetail) {
 	}
 	out.linef("")
 	out.table(leases)
-}
-
-func quarantineCommand() *cobra.Command {
-	return quarantineRouteCommand(http.MethodPut, &cobra.Command{
-		Use:   "quarantine UID",
-		Short: "Cut a sandbox off, whatever its policy",
-		Long: `Cut a sandbox off and end its open flows. It stays closed through policy changes,
-rebinds and restarts of egress, until "egress release".`,
-	})
-}
-
-func releaseCommand() *cobra.Command {
-	return quarantineRouteCommand(http.MethodDelete, &cobra.Command{
-		Use:   "release UID",
-		Short: "End a sandbox's quarantine",
-		Long:  "End a sandbox's quarantine. Its current policy comes into force, with no leases.",
-	})
-}
-
-func quarantineRouteCommand(method string, cmd *cobra.Command) *cobra.Command {
-	d := withDaemon(cmd)
-	cmd.Args = arguments(1, 1)
-	cmd.RunE = withOutput(func(out *output, args []string) error {
-		return show(out, d, method, subjectPath(args[0])+"/quarantine", func(out *output, q inspect.Quarantine) {
-			if q.State == inspect.Absent && method == http.MethodPut {
-				out.linef("%s is not bound now, and will be quarantined when it is", q.UID)
-			} else {
-				out.linef("%s is %s", q.UID, q.State)
-			}
-		})
-	})
-	return cmd
 }

@@ -12,8 +12,15 @@ import (
 
 // writeJSON writes a reply that is safe to show on a terminal.
 func writeJSON(w io.Writer, body any) error {
-	if page, isPage := body.(EventPage); isPage {
-		return page.writeJSON(w)
+	switch page := body.(type) {
+	case EventPage:
+		all := page.Events
+		page.Events = []events.Event{}
+		return writePage(w, page, "events", all)
+	case FlowPage:
+		all := page.Flows
+		page.Flows = []Flow{}
+		return writePage(w, page, "flows", all)
 	}
 	encoded, err := json.Marshal(body)
 	if err != nil {
@@ -23,16 +30,15 @@ func writeJSON(w io.Writer, body any) error {
 	return err
 }
 
-// writeJSON encodes one event at a time, because a page's text is much larger than the page.
-func (p EventPage) writeJSON(w io.Writer) error {
-	all := p.Events
-	p.Events = []events.Event{}
-	frame, err := json.Marshal(p)
+// writePage writes a page whose list of the given name is empty, with all in that list. It
+// encodes one item at a time, because a page's text is much larger than the page.
+func writePage[Page, Item any](w io.Writer, page Page, name string, all []Item) error {
+	frame, err := json.Marshal(page)
 	if err != nil {
 		return err
 	}
 	// Inside a JSON string the quotes would be escaped, so this can only be the field.
-	const field = `"events":[`
+	field := `"` + name + `":[`
 	head, tail, _ := bytes.Cut(policy.EscapeJSON(frame), []byte(field))
 	out := bufio.NewWriter(w) // keeps its first error for Flush
 	_, _ = out.Write(append(bytes.Clone(head), field...))

@@ -7,11 +7,9 @@ import (
 	"context"
 	"encoding/json"
 	"net/http"
-	"strconv"
 	"time"
 
 	"fastlet-egress/internal/events"
-	"fastlet-egress/internal/policy"
 	"fastlet-egress/internal/resolver"
 	"fastlet-egress/subjects"
 	"fastlet-egress/subjects/api"
@@ -25,8 +23,11 @@ type Parts struct {
 	Resolver *resolver.Resolver
 	Exceptions
 
-	// NoteDials reads conntrack into the usage history.
-	NoteDials func() error
+	// CollectFlows reads conntrack into the history.
+	CollectFlows func() error
+
+	// Status gives all of the status but the numbers of subjects.
+	Status func() Status
 }
 
 // Routes adds the routes that Prefix lists.
@@ -36,7 +37,10 @@ func Routes(mux *http.ServeMux, p Parts) {
 	mux.Handle("PUT "+Prefix+"subjects/{who}/quarantine", change(p.quarantine))
 	mux.Handle("DELETE "+Prefix+"subjects/{who}/quarantine", change(p.quarantine))
 	mux.Handle("GET "+Prefix+"explain", route(p.explain, "subject", "target", "protocol", "method"))
-	mux.Handle("GET "+Prefix+"events", route(p.events, "subject", "denied", "after", "tail"))
+	mux.Handle("GET "+Prefix+"events", route(p.events, "subject", "denied", "wouldDeny", "since", "to", "after", "tail"))
+	mux.Handle("GET "+Prefix+"flows", route(p.flows, "subject", "since", "to"))
+	mux.Handle("GET "+Prefix+"find", route(p.find, "subject"))
+	mux.Handle("GET "+Prefix+"status", route(p.status))
 	mux.Handle("GET "+Prefix+"suggest", route(p.suggest, "subject", "dialect"))
 }
 
@@ -49,6 +53,7 @@ func (p Parts) subjectOf(r *http.Request) (subjects.Description, error) {
 }
 
 func (p Parts) list(*http.Request) (SubjectList, error) {
+	_ = p.CollectFlows() // the totals of its last pass will do
 	list, now := SubjectList{Subjects: []Subject{}}, time.Now()
 	for _, d := range p.Registry.Describe() {
 		list.Subjects = append(list.Subjects, p.summary(d, len(d.Book.List(d.Rules, now))))
@@ -60,14 +65,16 @@ func (p Parts) summary(d subjects.Description, leaseCount int) Subject {
 	return Subject{
 		UID: d.UID, Name: d.Name, Namespace: d.Namespace, State: d.State, Address: d.Addr, Device: d.HostVeth, Revision: d.Revision,
 		Sealed: d.Sealed, Degraded: d.Degraded, Proxied: d.Proxied, LeaseCount: leaseCount, Counters: p.Events.Counters(d.UID),
+		Traffic: new(p.Events.Totals(d.UID)),
 	}
 }
 
 func (p Parts) detail(r *http.Request) (SubjectDetail, error) {
 	d, err := p.Registry.Find(r.PathValue("who"))
 	if err != nil {
-		return SubjectDetail{}, err
+		return SubjectDetail{}, p.explainAbsence(r.PathValue("who"), err)
 	}
+	_ = p.CollectFlows() // the totals of its last pass will do
 	detail, now := SubjectDetail{Leases: []Lease{}}, time.Now()
 	for _, lease := range d.Book.List(d.Rules, now) {
 		detail.Leases = append(detail.Leases, leaseOf(lease, now))
@@ -113,43 +120,6 @@ func (p Parts) explain(r *http.Request) (Explanation, error) {
 	return Case{Subject: d, Exceptions: p.Exceptions, Resolve: p.resolve}.Explain(ctx, target), nil
 }
 
-func (p Parts) events(r *http.Request) (page EventPage, err error) {
-	var q events.Query
-	if q.Denied, err = policy.ParseSwitch(r.FormValue("denied")); err != nil {
-		return page, api.Invalid("denied: %w", err)
-	}
-	var tail uint64
-	if q.After, err = number(r, "after", 64); err != nil {
-		return page, err
-	} else if tail, err = number(r, "tail", 31); err != nil {
-		return page, err
-	}
-	if q.Tail = int(tail); r.URL.Query().Has("subject") {
-		d, err := p.subjectOf(r)
-		if err != nil {
-			return page, err
-		}
-		q.Subject = d.UID
-	}
-	found := p.Events.Read(q)
-	if found.Events == nil {
-		found.Events = []events.Event{}
-	}
-	return EventPage{Subject: q.Subject, Events: found.Events, Cursor: found.Cursor, Missed: found.Missed}, nil
-}
-
-func number(r *http.Request, name string, bits int) (uint64, error) {
-	text := r.FormValue(name)
-	if text == "" {
-		return 0, nil
-	}
-	n, err := strconv.ParseUint(text, 10, bits)
-	if err != nil {
-		return 0, api.Invalid("%s: %s: want a whole number of at most %d bits", name, policy.Quote(text), bits)
-	}
-	return n, nil
-}
-
 func (p Parts) suggest(r *http.Request) (Suggestion, error) {
 	dialect, err := parseDialect(r.FormValue("dialect"))
 	if err != nil {
@@ -159,7 +129,7 @@ func (p Parts) suggest(r *http.Request) (Suggestion, error) {
 	if err != nil {
 		return Suggestion{}, err
 	}
-	if err := p.NoteDials(); err != nil {
+	if err := p.CollectFlows(); err != nil {
 		return Suggestion{}, err
 	}
 	suggestion := Suggest(d.Rules.Pod, d.Rules.Overlay, p.Events.Usage(d.UID), dialect)

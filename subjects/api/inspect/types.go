@@ -19,7 +19,10 @@ import (
 //	PUT    subjects/{who}/quarantine             Quarantine
 //	DELETE subjects/{who}/quarantine             Quarantine
 //	GET    explain?subject&target[&protocol&method]  Explanation
-//	GET    events[?subject&denied&after&tail]    EventPage
+//	GET    events[?subject&denied&wouldDeny&since&to&after&tail]  EventPage
+//	GET    flows[?subject&since&to]              FlowPage
+//	GET    find?subject                          Match
+//	GET    status                                Status
 //	GET    suggest?subject[&dialect]             Suggestion
 //
 // An error is one line of plain text: 400 for a bad parameter, 404 for no such
@@ -46,6 +49,7 @@ type Subject struct {
 
 	LeaseCount int             `json:"leaseCount"`
 	Counters   events.Counters `json:"counters"`
+	Traffic    *events.Traffic `json:"traffic,omitempty"` // absent only in the reply of an older version
 }
 
 // SubjectDetail is a subject with its policy and leases.
