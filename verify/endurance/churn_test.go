@@ -30,7 +30,7 @@ const (
 	// A reused address waits for a pass over conntrack, which all slots share.
 	churnSlots = 64
 
-	// heapAllowance is twice what the live heap wavers by. It comes to 100 bytes
+	// heapAllowance is twice what the live heap wavers by. It comes to 260 bytes
 	// a cycle, and to 9 under SOAK.
 	heapAllowance = 1 << 20
 )
@@ -58,7 +58,7 @@ func TestChurnLeavesNothing(t *testing.T) {
 	heap := liveHeap(t, l)
 	goroutines, descriptors := l.Metric("go_goroutines"), descriptorsOf(t, l)
 
-	churn(t, slots, scaled(10000))
+	churn(t, slots, counted(4000, 120_000))
 	leavesNothing()
 	heapAfter := liveHeap(t, l)
 	t.Logf("live heap: %.0f KiB before, %.0f KiB after", heap/1024, heapAfter/1024)

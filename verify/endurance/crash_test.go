@@ -29,7 +29,7 @@ func TestKillDuringChanges(t *testing.T) {
 	verify := flood.start(toWeb)
 	within := func(most time.Duration) time.Duration { return time.Duration(random.Int64N(int64(most))) }
 
-	for round := range scaled(40) {
+	for round := range counted(40, 480) {
 		var callers sync.WaitGroup
 		callers.Go(func() {
 			for n, alive := round, true; alive; n++ {

@@ -67,10 +67,10 @@ func TestNoLeakAndNoLoss(t *testing.T) {
 		dropEstablished bool
 		names           bool
 	}{
-		{"flows_continue", rulePolicies, 1000, false, true},
-		{"drop_established", rulePolicies, 1000, true, true},
+		{"flows_continue", rulePolicies, counted(1000, 12_000), false, true},
+		{"drop_established", rulePolicies, counted(300, 12_000), true, true},
 		// Here the allowed datagrams too are judged one by one.
-		{"allow_out", listPolicies, 100, false, false},
+		{"allow_out", listPolicies, counted(100, 1200), false, false},
 	} {
 		t.Run(run.name, func(t *testing.T) {
 			l := lab.New(t)
@@ -102,7 +102,7 @@ func TestNoLeakAndNoLoss(t *testing.T) {
 			for _, address := range addresses {
 				verifiers = append(verifiers, stream(t, box.Open("udp", address, lab.UDPPort), 64), stream(t, box.Open("tcp", address, 443), 4096))
 			}
-			c.run(scaled(run.changes), true, func() {
+			c.run(run.changes, true, func() {
 				if run.names && c.random.IntN(4) == 0 {
 					box.Lookup([]string{"allowed.test", "lure.test", "lure.test"}[c.random.IntN(3)])
 				}

@@ -16,12 +16,12 @@ import (
 // distort the heap figures. The other packages look for races.
 func TestMain(m *testing.M) { lab.MainWithoutRace(m) }
 
-// scaled is count, or many times that under SOAK.
-func scaled(count int) int {
+// counted is how often a test does something: quick times, or soak times under SOAK.
+func counted(quick, soak int) int {
 	if os.Getenv("SOAK") == "1" {
-		return 12 * count
+		return soak
 	}
-	return count
+	return quick
 }
 
 func seeded(t *testing.T) *rand.Rand {

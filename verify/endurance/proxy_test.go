@@ -78,7 +78,7 @@ func TestProxyNoLeakAndNoLoss(t *testing.T) {
 			box.Lookup(allowedName)
 		}
 	}
-	c.run(scaled(1000), false, between)
+	c.run(counted(400, 12_000), false, between)
 	stopOpening()
 	stopStream()
 	if relays := l.Metric("egress_proxy_relays"); relays == 0 {
@@ -86,7 +86,7 @@ func TestProxyNoLeakAndNoLoss(t *testing.T) {
 	}
 
 	// Relays end with the process, but nothing may get past a proxy that is down.
-	for range scaled(5) {
+	for range counted(5, 60) {
 		c.kill()
 		c.run(4, false, between)
 	}

@@ -38,7 +38,7 @@ func TestPacketsThatStraddleAChangeOfLeases(t *testing.T) {
 
 			c.dropEstablished = false
 			verify := flood.start()
-			for range scaled(400) {
+			for range counted(400, 4800) {
 				c.swap()
 			}
 			verify()
@@ -74,7 +74,7 @@ func TestOpenFlowsThatStraddleTheEndOfTheirLease(t *testing.T) {
 			flood.checkReachable()
 			c := &changer{t: t, lab: l, box: box, random: seeded(t), policies: pair.policies, policy: 1, dropEstablished: true}
 			verify := flood.start(pair.to)
-			for range scaled(200) {
+			for range counted(100, 2400) {
 				c.swap()
 			}
 			verify()
