@@ -137,6 +137,9 @@ func TestARepairClosesBeforeItRefills(t *testing.T) {
 		"delete element inet T " + hosts + " { " + nth(2).String() + " }; add element inet T " + ranges + " { " + lab.Web + " }",
 		"delete table inet T",
 	} {
+		if round > 0 && testing.Short() {
+			break // a round takes most of a minute under emulation
+		}
 		damage(command)
 		r.must(r.table.Rebuild(overlay, state))
 		if !r.table.Refilling() {

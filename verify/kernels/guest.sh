@@ -20,8 +20,9 @@ core_sidecar='TestVerdicts/IPv6|TestProxyMode/IPv4'
 
 # These take minutes under emulation.
 too_slow='TestManyPortRulesTakeFewSetsAndRules|TestSubjectCostCoversTheCompiledPolicy|TestAMillionEntries'
-# This takes half of nft's time, so only the oldest kernel runs it.
-[[ $(uname -r) == 5.10.* ]] || too_slow+='|TestARepairClosesBeforeItRefills'
+# These of nft's tests are slow, and ask little of the kernel that the others do not, so only the oldest kernel runs them.
+oldest_only='TestARepairClosesBeforeItRefills|TestARebuildInBatches|TestUnseenChangesCostNoGap|TestGraceKeepsOnly'
+[[ $(uname -r) == 5.10.* ]] || too_slow+="|$oldest_only"
 
 failed=()
 # run PACKAGE [PATTERN] runs a package's tests in its folder, as go test does.

@@ -3,6 +3,7 @@
 #
 # Builds the daemon and the tests, and runs guest.sh on each of Debian's kernels.
 # Run it at the top of the repository, on an amd64 Debian machine.
+# GUESTS is how many run at once, by default one for each core. A guest has one processor.
 set -euo pipefail
 here=$(dirname "$0")
 versions=("$@")
@@ -18,6 +19,5 @@ go build -ldflags '-s -w' -o "$programs/" ./cmd/egress
 go test -c -vet=off -ldflags '-s -w' -tags kernels,memory -o "$programs/" ./nft ./verify/{e2e,sidecar,memory,kernels}
 wait $fetching
 
-# Each guest has one processor, and as many run at once as the machine has cores.
 printf '%s\n' "${versions[@]}" |
-	PRELOAD=$programs xargs -P "$(nproc)" -I VERSION "$here/boot.sh" VERSION env "TESTFLAGS=${TESTFLAGS:-}" "$here/guest.sh" "$programs"
+	PRELOAD=$programs xargs -P "${GUESTS:-$(nproc)}" -I VERSION "$here/boot.sh" VERSION env "TESTFLAGS=${TESTFLAGS:-}" "$here/guest.sh" "$programs"
