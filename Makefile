@@ -4,6 +4,8 @@ ARCHES ?= amd64 arm64
 PACKAGES ?= ./...
 
 GO_BUILD = CGO_ENABLED=0 go build -trimpath -ldflags "-s -w -X main.version=$(VERSION)"
+# Go's test cache cannot see the daemon's sources behind the lab's binary, hence -count=1. make lint does the vetting.
+GO_TEST = go test -count=1 -vet=off
 SCRIPTS = .ci/run $(shell find verify -name '*.sh')
 
 # verify/need-tools.sh puts here what the distribution does not have.
@@ -57,27 +59,26 @@ tools: ## Install what the tests and linters need
 	@verify/need-tools.sh $(sort $(TEST_TOOLS) $(KUBE_TOOLS) $(IMAGE_TOOLS) $(KERNEL_TOOLS) $(NODE_TOOLS) $(CLIENT_TOOLS) $(LINT_TOOLS))
 
 # The first go test stops with advice where namespaces are forbidden, instead of
-# skipping every kernel test. Go's test cache cannot see the daemon's sources
-# behind the lab's binary, hence -count=1. Lab tests mostly wait, hence -parallel.
+# skipping every kernel test. Lab tests mostly wait, hence -parallel.
 test: ## Run the tests with the race detector (PACKAGES, TESTFLAGS)
 	@verify/need-tools.sh $(TEST_TOOLS)
-	@CI=true go test -race -count=1 ./verify/isolate
-	go test -race -count=1 -parallel 8 -timeout 12m $(TESTFLAGS) $(PACKAGES)
+	@CI=true $(GO_TEST) -race ./verify/isolate
+	$(GO_TEST) -race -parallel 8 -timeout 12m $(TESTFLAGS) $(PACKAGES)
 
 test-kube: ## Test the manifests and the watch against a real API server
 	@verify/need-tools.sh $(KUBE_TOOLS)
-	CI=true go test -race -count=1 -parallel 8 -tags kube $(TESTFLAGS) ./verify/kube
+	CI=true $(GO_TEST) -race -parallel 8 -tags kube $(TESTFLAGS) ./verify/kube
 
 # The image is built with no network, from this machine's module cache.
 test-image: ## Build the Dockerfiles with buildah and run them (needs root)
 	@verify/need-tools.sh $(IMAGE_TOOLS)
 	go mod download
-	CI=true go test -race -count=1 -tags image $(TESTFLAGS) ./verify/image
+	CI=true $(GO_TEST) -race -tags image $(TESTFLAGS) ./verify/image
 
 # The race detector's shadow memory would be most of what the daemon uses.
 test-memory: ## Load the daemon at a pool's memory limit (needs root)
 	@verify/need-tools.sh $(MEMORY_TOOLS)
-	CI=true CGO_ENABLED=0 go test -count=1 -timeout 20m -tags memory $(TESTFLAGS) ./verify/memory
+	CI=true CGO_ENABLED=0 $(GO_TEST) -timeout 20m -tags memory $(TESTFLAGS) ./verify/memory
 
 test-kernels: ## Test on Debian's Linux 5.10, 6.1 and 6.12 under qemu (KERNELS)
 	@verify/need-tools.sh $(KERNEL_TOOLS)
@@ -85,30 +86,30 @@ test-kernels: ## Test on Debian's Linux 5.10, 6.1 and 6.12 under qemu (KERNELS)
 
 test-plain-kernel: ## Run the end-to-end tests with every optional kernel feature off
 	@verify/need-tools.sh $(TEST_TOOLS)
-	CI=true CGO_ENABLED=0 LAB_DISABLE=$(OPTIONAL_FEATURES) go test -count=1 -parallel 8 $(TESTFLAGS) ./verify/e2e ./verify/proxied ./verify/sidecar
+	CI=true CGO_ENABLED=0 LAB_DISABLE=$(OPTIONAL_FEATURES) $(GO_TEST) -parallel 8 $(TESTFLAGS) ./verify/e2e ./verify/proxied ./verify/sidecar
 
 # The daemon goes into an image and runs at its real limits, so it is static and has no race detector.
 test-node: ## Run the manifests on a real kubelet (needs root and cgroup v1)
 	@verify/need-tools.sh $(NODE_TOOLS)
-	CI=true CGO_ENABLED=0 go test -count=1 -parallel 8 -tags node $(TESTFLAGS) ./verify/node
+	CI=true CGO_ENABLED=0 $(GO_TEST) -parallel 8 -tags node $(TESTFLAGS) ./verify/node
 
 test-clients: ## Run pip, npm, go, apt, git, psql, gRPC and Chromium under policies
 	@verify/need-tools.sh $(CLIENT_TOOLS)
-	CI=true go test -count=1 -parallel 4 -tags clients $(TESTFLAGS) ./verify/clients
+	CI=true CGO_ENABLED=0 $(GO_TEST) -parallel 4 -tags clients $(TESTFLAGS) ./verify/clients
 
 soak: ## Run the model, endurance and noisy-neighbour tests at full length
 	@verify/need-tools.sh $(TEST_TOOLS)
-	SOAK=1 go test -count=1 -timeout 60m $(TESTFLAGS) ./verify/model/... ./verify/vault/... ./verify/endurance/...
-	SOAK=1 CGO_ENABLED=0 go test -count=1 -timeout 60m -tags memory -run TestNoisyNeighbours $(TESTFLAGS) ./verify/memory
+	SOAK=1 CGO_ENABLED=0 $(GO_TEST) -timeout 60m $(TESTFLAGS) ./verify/model/... ./verify/vault/... ./verify/endurance/...
+	SOAK=1 CGO_ENABLED=0 $(GO_TEST) -timeout 60m -tags memory -run TestNoisyNeighbours $(TESTFLAGS) ./verify/memory
 
 bench: ## Measure the daemon beside references (BENCHFLAGS=-h lists options)
 	@verify/need-tools.sh $(BENCH_TOOLS) mitmdump
 	@go run ./verify/bench $(BENCHFLAGS)
 
-lint: ## Run go vet, golangci-lint and shellcheck
+# golangci-lint's cache holds paths, so one that checkouts share reports findings in another's files.
+lint: ## Run golangci-lint, which includes go vet, and shellcheck
 	@verify/need-tools.sh $(LINT_TOOLS)
-	go vet -tags $(TAGS) ./...
-	golangci-lint run --build-tags $(TAGS) ./...
+	CGO_ENABLED=0 GOLANGCI_LINT_CACHE="$(CURDIR)/bin/lint-cache" golangci-lint run --allow-parallel-runners --build-tags $(TAGS) ./...
 	shellcheck $(SCRIPTS)
 
 clean: ## Delete bin/ and dist/
