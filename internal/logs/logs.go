@@ -4,6 +4,7 @@ package logs
 import (
 	"fmt"
 	"io"
+	"time"
 	"unicode"
 	"unicode/utf8"
 
@@ -14,15 +15,20 @@ import (
 )
 
 // New returns a logger that queues JSON lines for out, and drops and counts those
-// that do not fit the queue. Call its Sync before the process exits.
-func New(out io.Writer, level zapcore.LevelEnabler, reg prometheus.Registerer) *zap.Logger {
+// that do not fit the queue. Every line carries the fields. Call its Sync before the process exits.
+func New(out io.Writer, level zapcore.LevelEnabler, reg prometheus.Registerer, fields ...zap.Field) *zap.Logger {
 	format := zap.NewProductionEncoderConfig()
 	format.EncodeTime, format.EncodeDuration = zapcore.ISO8601TimeEncoder, zapcore.StringDurationEncoder
 	format.CallerKey = zapcore.OmitKey // the caller only picks a line's quota
 	dropped := promauto.With(reg).NewCounter(prometheus.CounterOpts{
 		Name: "egress_log_lines_dropped_total", Help: "Log lines that were lost because standard output did not take them.",
 	})
-	return zap.New(&core{level, zapcore.NewJSONEncoder(format), newQueue(out, dropped)}, zap.AddCaller())
+	root := &core{LevelEnabler: level, encoder: zapcore.NewJSONEncoder(format)}
+	for _, field := range fields {
+		field.AddTo(root.encoder)
+	}
+	root.queue = newQueue(out, dropped, root.encodeLoss)
+	return zap.New(root, zap.AddCaller())
 }
 
 // core encodes entries and queues them.
@@ -48,13 +54,28 @@ func (c *core) Check(entry zapcore.Entry, checked *zapcore.CheckedEntry) *zapcor
 }
 
 func (c *core) Write(entry zapcore.Entry, fields []zapcore.Field) error {
-	encoded, err := c.encoder.EncodeEntry(entry, fields)
+	text, err := c.encode(entry, fields...)
 	if err != nil {
 		return err
 	}
-	defer encoded.Free()
-	c.queue.put(line{text: escapeControls(encoded.Bytes()), source: entry.Caller.FullPath(), isError: entry.Level >= zapcore.ErrorLevel})
+	c.queue.put(line{text: text, source: entry.Caller.FullPath(), isError: entry.Level >= zapcore.ErrorLevel})
 	return nil
+}
+
+func (c *core) encode(entry zapcore.Entry, fields ...zapcore.Field) ([]byte, error) {
+	encoded, err := c.encoder.EncodeEntry(entry, fields)
+	if err != nil {
+		return nil, err
+	}
+	defer encoded.Free()
+	return escapeControls(encoded.Bytes()), nil
+}
+
+// encodeLoss returns the line that tells the log's reader how many lines it has missed.
+func (c *core) encodeLoss(lines uint64) []byte {
+	entry := zapcore.Entry{Level: zapcore.WarnLevel, Time: time.Now(), Message: "log lines were dropped, because standard output did not take them"}
+	text, _ := c.encode(entry, zap.String("opensandbox.event", "egress.log_dropped"), zap.Uint64("dropped", lines)) // these fields cannot fail
+	return text
 }
 
 func (c *core) Sync() error {

@@ -2,6 +2,7 @@ package logs
 
 import (
 	"encoding/json"
+	"fmt"
 	"io"
 	"slices"
 	"strings"
@@ -62,8 +63,13 @@ func TestNoisySourcesKeepOutNoOtherLine(t *testing.T) {
 		if !out.got("a rare line") || !out.got("the cause") {
 			t.Error("a quiet source lost its line")
 		}
-		if lost := int(testutil.ToFloat64(dropped)); lost < flood || lost+len(out.lines) != 3*flood+2 {
+		const lossReports = 1
+		lost := int(testutil.ToFloat64(dropped))
+		if lost < flood || lost+len(out.lines) != 3*flood+2+lossReports {
 			t.Errorf("%d lines were written and %d counted as dropped", len(out.lines), lost)
+		}
+		if !out.got(fmt.Sprintf(`"dropped":%d}`, lost)) {
+			t.Error("no line tells of the loss")
 		}
 	})
 }

@@ -4,6 +4,7 @@ import (
 	"io"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -21,6 +22,9 @@ var (
 // flushTimeout is how long flush waits for all lines, and then again for the errors alone.
 const flushTimeout = 400 * time.Millisecond
 
+// lossPeriod keeps the lines that report a loss from adding to a slow reader's backlog.
+const lossPeriod = 10 * time.Second
+
 type line struct {
 	text    []byte
 	source  string // the file and line that logged it
@@ -33,13 +37,17 @@ type queue struct {
 	dropped        prometheus.Counter
 	errors, others *budget.Quota // in bytes
 
+	unreported atomic.Uint64 // dropped lines that the log has not told of yet
+	encodeLoss func(lines uint64) []byte
+	reportedAt time.Time // belongs to the goroutine
+
 	mu      sync.Mutex // guards the fields below, and is never held during a write
 	lines   []line
 	drained chan struct{} // closed when the goroutine ends; nil while there is none
 }
 
-func newQueue(out io.Writer, dropped prometheus.Counter) *queue {
-	return &queue{out: out, dropped: dropped, errors: budget.NewQuota(errorLimits), others: budget.NewQuota(otherLimits)}
+func newQueue(out io.Writer, dropped prometheus.Counter, encodeLoss func(uint64) []byte) *queue {
+	return &queue{out: out, dropped: dropped, encodeLoss: encodeLoss, errors: budget.NewQuota(errorLimits), others: budget.NewQuota(otherLimits)}
 }
 
 func (q *queue) quotaOf(l line) *budget.Quota {
@@ -49,10 +57,15 @@ func (q *queue) quotaOf(l line) *budget.Quota {
 	return q.others
 }
 
+func (q *queue) drop() {
+	q.dropped.Inc()
+	q.unreported.Add(1)
+}
+
 // put never waits.
 func (q *queue) put(l line) {
 	if q.quotaOf(l).Take(l.source, len(l.text)) != nil {
-		q.dropped.Inc()
+		q.drop()
 		return
 	}
 	q.mu.Lock()
@@ -72,10 +85,29 @@ func (q *queue) drain() {
 			return
 		}
 		if _, err := q.out.Write(l.text); err != nil {
-			q.dropped.Inc()
+			q.drop()
 		}
 		q.quotaOf(l).Release(l.source, len(l.text))
+		q.reportLoss()
 	}
+}
+
+// reportLoss writes how many lines were dropped: once in a lossPeriod, and when the reader has caught up.
+func (q *queue) reportLoss() {
+	if q.unreported.Load() == 0 || time.Since(q.reportedAt) < lossPeriod && !q.isEmpty() {
+		return
+	}
+	lost := q.unreported.Swap(0)
+	if _, err := q.out.Write(q.encodeLoss(lost)); err != nil {
+		q.unreported.Add(lost)
+	}
+	q.reportedAt = time.Now()
+}
+
+func (q *queue) isEmpty() bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return len(q.lines) == 0
 }
 
 // next takes the oldest line. If there is none, the goroutine counts as ended.
@@ -123,7 +155,7 @@ func (q *queue) keepOnlyErrors() {
 	q.lines = slices.DeleteFunc(q.lines, func(l line) bool {
 		if !l.isError {
 			q.others.Release(l.source, len(l.text))
-			q.dropped.Inc()
+			q.drop()
 		}
 		return !l.isError
 	})
