@@ -2,6 +2,8 @@ package events
 
 import (
 	"context"
+	"hash/maphash"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -10,58 +12,68 @@ import (
 	"go.uber.org/zap"
 	"golang.org/x/time/rate"
 
+	"fastlet-egress/internal/background"
 	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/policy"
 )
 
-// A subject may log lineBurst lines at once and then one each linePeriod. Its routine
-// events and its denials are limited apart. All subjects together stay within podLinesPerSecond.
+// A subject has a token bucket and a lane of the queue for each verdict and each novelty. An event whose
+// own bucket is empty may use that of a lesser novelty, but never the other way round. So repeats
+// cannot keep out a new name, nor invented subdomains a new domain, nor allowed events a denial.
+var noveltyLimits = [novelties]struct{ burst, laneBytes int }{
+	newDomain: {200, 96 << 10},
+	newTarget: {200, 96 << 10},
+	repeat:    {50, 32 << 10},
+}
+
 const (
-	lineBurst         = 50
-	linePeriod        = 200 * time.Millisecond
+	// linePeriod is how long a bucket takes to regain one token.
+	linePeriod = 200 * time.Millisecond
+
+	// All subjects together stay within these.
 	podLineBurst      = 1024
 	podLinesPerSecond = 200
+
+	// reportPeriod is how long left-out events wait for a line of their subject to count them.
+	// Then they get a line of their own.
+	reportPeriod = 10 * time.Second
 )
 
-// Identity is what the Fastlet calls a sandbox. Both parts may be empty.
-type Identity struct{ Name, Namespace string }
-
-// SubjectFields returns the fields by which every log line names its subject. It leaves out the empty ones.
-func SubjectFields(uid string, id Identity) []zap.Field {
-	return appendTexts(nil, text{"subject", uid}, text{"sandbox.name", id.Name}, text{"sandbox.namespace", id.Namespace})
-}
-
-type text struct{ key, value string }
-
-func appendTexts(fields []zap.Field, texts ...text) []zap.Field {
-	for _, each := range texts {
-		if each.value != "" {
-			fields = append(fields, zap.String(each.key, each.value))
-		}
-	}
-	return fields
-}
-
-// logSink writes events to the log.
+// logSink writes events to the log. Its two goroutines live as long as run.
 type logSink struct {
 	log        *zap.Logger
 	enabled    bool
 	start      time.Time
 	skip       atomic.Pointer[policy.List]
 	queue      queue
+	sightings  sightings
 	suppressed prometheus.Counter
+
+	mu         sync.Mutex // guards unreported, and is taken after a subject's lock
+	unreported []*subjectState
 }
 
-// logLimiter is a token bucket, kept as one time because a rate.Limiter would
-// cost more than the rest of Record.
-type logLimiter struct {
-	fullAt     time.Duration // when the bucket is full again, counted from logSink.start
-	suppressed uint64
+// subjectLog is what the log keeps about one subject.
+type subjectLog struct {
+	// fullAt is when each token bucket is full again, counted from logSink.start.
+	// A rate.Limiter would cost more than the rest of Record.
+	fullAt [verdicts][novelties]time.Duration
+
+	leftOut leftOut
+	listed  bool // in logSink.unreported
 }
 
 func newLogSink(memory *budget.Account, reg prometheus.Registerer, log *zap.Logger) *logSink {
+	var lanes []int
+	for range verdicts {
+		for _, limits := range noveltyLimits {
+			lanes = append(lanes, limits.laneBytes)
+		}
+	}
+	memory.Force(budget.Cost{Heap: sightingBytes})
 	return &logSink{
-		log: log, enabled: log.Core().Enabled(zap.InfoLevel), start: time.Now(), queue: newQueue(memory),
+		log: log, enabled: log.Core().Enabled(zap.InfoLevel), start: time.Now(),
+		queue: newQueue(memory, lanes...), sightings: sightings{seed: maphash.MakeSeed()},
 		suppressed: promauto.With(reg).NewCounter(prometheus.CounterOpts{
 			Name: "egress_log_lines_suppressed_total", Help: "Decisions that were not logged because their subject was over its rate.",
 		}),
@@ -69,27 +81,24 @@ func newLogSink(memory *budget.Account, reg prometheus.Registerer, log *zap.Logg
 }
 
 func (k *logSink) accept(e Event, subject *subjectState) {
-	if !k.enabled || !k.shouldLog(&e) {
+	if !k.enabled {
 		return
 	}
-	limiter := &subject.notableLog
-	if e.routine() {
-		limiter = &subject.routineLog
+	// What an audit rule would deny has still been allowed, so it gets both lines.
+	if e.WouldDeny != "" {
+		k.offer(&e, subject)
+		e.WouldDeny = ""
 	}
-	now := e.Time.Sub(k.start)
-	if limiter.fullAt-now >= lineBurst*linePeriod || !k.queue.put(&e, limiter.suppressed) {
-		limiter.suppressed++
-		k.suppressed.Inc()
-		return
+	if k.shouldLog(&e) {
+		k.offer(&e, subject)
 	}
-	limiter.fullAt, limiter.suppressed = max(limiter.fullAt, now)+linePeriod, 0
 }
 
 func (k *logSink) shouldLog(e *Event) bool {
 	if !e.routine() {
 		return true
 	}
-	if e.Kind == Lookup && len(e.Addrs) == 0 && (e.SearchList || e.Cached || e.Incidental || e.Type == "AAAA") {
+	if e.Kind == OpenFlow || e.Kind == Lookup && len(e.Addrs) == 0 && (e.SearchList || e.Cached || e.Incidental || e.Type == "AAAA") {
 		return false
 	}
 	if skip := k.skip.Load(); skip != nil && e.Name != "" {
@@ -99,48 +108,74 @@ func (k *logSink) shouldLog(e *Event) bool {
 	return true
 }
 
+// offer queues an event, or counts it as left out. It needs subject.mu.
+func (k *logSink) offer(e *Event, subject *subjectState) {
+	state, now, v := &subject.log, e.Time.Sub(k.start), e.verdict()
+	found, howNew := k.sightings.look(e, now)
+	for n := howNew; n < novelties; n++ {
+		fullAt := &state.fullAt[v][n]
+		if *fullAt-now >= time.Duration(noveltyLimits[n].burst)*linePeriod {
+			continue
+		}
+		if k.queue.put(&queuedEvent{Event: *e, lane: int(v)*int(novelties) + int(n), identity: &subject.identity, leftOut: state.leftOut}) {
+			*fullAt = max(*fullAt, now) + linePeriod
+			state.leftOut = leftOut{}
+			k.sightings.note(found, howNew)
+			return
+		}
+	}
+	k.suppressed.Inc()
+	state.leftOut.count(v, howNew)
+	if !state.listed {
+		state.listed = true
+		k.mu.Lock()
+		defer k.mu.Unlock()
+		k.unreported = append(k.unreported, subject)
+	}
+}
+
 func (k *logSink) run(ctx context.Context) {
 	pace := rate.NewLimiter(podLinesPerSecond, podLineBurst)
+	var reporter sync.WaitGroup
+	reporter.Go(func() { background.Every(ctx, reportPeriod, func() { k.reportLeftOut(ctx, pace) }) })
 	for pace.Wait(ctx) == nil {
 		if e, ok := k.queue.take(ctx); ok {
 			k.write(&e)
 		}
 	}
+	reporter.Wait()
+
 	// The last decisions before a stop are the ones that somebody will look for.
 	for range len(k.queue.events) {
-		e := <-k.queue.events
+		e, _ := k.queue.take(context.Background())
 		k.write(&e)
 	}
+	k.reportLeftOut(ctx, pace)
 }
 
 func (k *logSink) write(e *queuedEvent) {
-	message, event := "egress outbound", "egress.outbound"
-	if !e.Allowed {
-		message, event = "egress denied", "egress.denied"
+	if line := k.log.Check(zap.InfoLevel, verdictLines[e.verdict()].message); line != nil {
+		line.Time = e.Time // the event may have queued for some seconds
+		line.Write(e.fields()...)
 	}
-	fields := []zap.Field{zap.String("opensandbox.event", event), zap.String("kind", string(e.Kind)), zap.Stringer("source", e.Source)}
-	for _, text := range [][2]string{
-		{"subject", e.Subject}, {"rule", e.Rule}, {"target.host", string(e.Name)}, {"type", e.Type}, {"protocol", e.Protocol},
-		{"method", e.Method}, {"path", e.Path}, {"error", e.Error},
-	} {
-		if text[1] != "" {
-			fields = append(fields, zap.String(text[0], text[1]))
+}
+
+// reportLeftOut writes a line for each subject with left-out events that no line has counted, even if the subject has gone.
+func (k *logSink) reportLeftOut(ctx context.Context, pace *rate.Limiter) {
+	k.mu.Lock()
+	subjects := k.unreported
+	k.unreported = nil
+	k.mu.Unlock()
+
+	for _, subject := range subjects {
+		subject.mu.Lock()
+		counts := subject.log.leftOut
+		subject.log.leftOut, subject.log.listed = leftOut{}, false
+		subject.mu.Unlock()
+		if counts.all > 0 {
+			_ = pace.Wait(ctx) // at a stop it fails at once, and the line is still written
+			fields := append([]zap.Field{zap.String("opensandbox.event", "egress.suppressed")}, SubjectFields(subject.uid, subject.identity)...)
+			k.log.Info("egress decisions were left out of the log", append(fields, counts.fields()...)...)
 		}
 	}
-	if len(e.Addrs) > 0 {
-		fields = append(fields, zap.Stringers("target.ips", e.Addrs))
-	}
-	if e.Destination.IsValid() {
-		fields = append(fields, zap.Strings("target.ips", []string{e.Destination.Addr().String()}), zap.Uint16("target.port", e.Destination.Port()))
-	}
-	if e.Status != 0 {
-		fields = append(fields, zap.Int("status", e.Status))
-	}
-	if len(e.Bindings) > 0 {
-		fields = append(fields, zap.Strings("bindings", e.Bindings))
-	}
-	if e.suppressed > 0 {
-		fields = append(fields, zap.Uint64("suppressed", e.suppressed))
-	}
-	k.log.Info(message, fields...)
 }

@@ -6,36 +6,42 @@ import (
 	"fastlet-egress/internal/budget"
 )
 
-// queueBytes bounds the events in a queue. A subject may fill half of it, so one
-// subject's flood delays the others, but does not shut them out.
-const queueBytes = 256 << 10
-
-// queue passes events from Record to a goroutine that does I/O.
+// queue passes events from Record to a goroutine that does I/O, in their order. Its room is
+// divided into lanes, so that one sort of event cannot keep out another. A subject may
+// fill half of a lane, so one subject's flood delays the others, but does not shut them out.
 type queue struct {
 	events chan queuedEvent
-	quota  *budget.Quota // in bytes
+	lanes  []*budget.Quota // in bytes
 }
 
 type queuedEvent struct {
 	Event
-	suppressed uint64 // how many of the subject's events were left out just before this one
+	lane int
+
+	// These fields are for the log.
+	identity *Identity
+	leftOut  leftOut // of the subject's events before this one
 }
 
 // newQueue pays for a full queue at once, so that large journals never silence the log or the webhook.
-func newQueue(memory *budget.Account) queue {
-	memory.Force(budget.Cost{Heap: 2 * queueBytes}) // the channel, and the texts of its events
-	return queue{
-		events: make(chan queuedEvent, queueBytes/eventBytes),
-		quota:  budget.NewQuota(budget.Limits{Total: queueBytes, Guaranteed: 4 << 10, Minimum: 2 << 10}),
+func newQueue(memory *budget.Account, laneBytes ...int) queue {
+	var q queue
+	total := 0
+	for _, size := range laneBytes {
+		total += size
+		q.lanes = append(q.lanes, budget.NewQuota(budget.Limits{Total: size, Guaranteed: 4 << 10, Minimum: 2 << 10}))
 	}
+	memory.Force(budget.Cost{Heap: budget.Bytes(2 * total)}) // the channel, and the texts of its events
+	q.events = make(chan queuedEvent, total/eventBytes)
+	return q
 }
 
-// put reports whether the queue took the event. It never waits.
-func (q queue) put(e *Event, suppressed uint64) bool {
-	if q.quota.Take(e.Subject, eventBytes+e.extraBytes()) != nil {
+// put reports whether the event's lane had room for it. It never waits.
+func (q queue) put(e *queuedEvent) bool {
+	if q.lanes[e.lane].Take(e.Subject, eventBytes+e.extraBytes()) != nil {
 		return false
 	}
-	q.events <- queuedEvent{*e, suppressed} // the quota runs out before the channel is full
+	q.events <- *e // the lanes run out before the channel is full
 	return true
 }
 
@@ -43,7 +49,7 @@ func (q queue) put(e *Event, suppressed uint64) bool {
 func (q queue) take(ctx context.Context) (queuedEvent, bool) {
 	select {
 	case e := <-q.events:
-		q.quota.Release(e.Subject, eventBytes+e.extraBytes())
+		q.lanes[e.lane].Release(e.Subject, eventBytes+e.extraBytes())
 		return e, true
 	case <-ctx.Done():
 		return queuedEvent{}, false

@@ -50,12 +50,12 @@ type subjectState struct {
 	uid      string // empty for the state that all unknown sources share
 	identity Identity
 
-	mu                     sync.Mutex // guards the fields below
-	forgotten              bool
-	journal                journal
-	flows                  flowHistory
-	meters                 map[*Meter]struct{}
-	routineLog, notableLog logLimiter
+	mu        sync.Mutex // guards the fields below
+	forgotten bool
+	journal   journal
+	flows     flowHistory
+	meters    map[*Meter]struct{}
+	log       subjectLog
 }
 
 // Stream passes events to its sinks. Run starts all its goroutines and waits for them.

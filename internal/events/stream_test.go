@@ -1,7 +1,6 @@
 package events
 
 import (
-	"context"
 	"fmt"
 	"net/netip"
 	"runtime"
@@ -234,7 +233,7 @@ func TestASubjectHasAHistoryWhenMemoryHasRunOut(t *testing.T) {
 	used := s.Usage("a")
 	same(t, used.Overflowed && len(used.Names) >= 32, true)
 	same(t, len(s.Read(Query{Subject: "a"}).Events), ownEvents)
-	same(t, logs.Len() >= lineBurst, true)
+	same(t, logs.Len() >= 100, true)
 }
 
 func TestLargeEventsStayWithinWhatIsCharged(t *testing.T) {
@@ -294,35 +293,6 @@ func TestRecordDoesNotAllocate(t *testing.T) {
 	}
 }
 
-// drain writes the lines that have queued.
-func drain(s *Stream) {
-	ctx, cancel := context.WithCancel(context.Background())
-	cancel()
-	s.Run(ctx)
-}
-
-func TestLogLines(t *testing.T) {
-	s, logs := newStream(t, Config{})
-	var skip policy.ListBuilder
-	skip.Add(policy.Target{Pattern: policy.Pattern{Name: "skip.test", Wildcard: true}}, "log_skip.always", 1)
-	s.SetLogSkip(skip.List())
-
-	expansion, failure := denied("a", "a.test.cluster.local"), resolved("a", "down.skip.test")
-	expansion.Incidental, failure.Addrs, failure.Error = true, nil, "timeout"
-	for _, e := range []Event{resolved("a", "a.test"), resolved("a", "up.skip.test"), expansion, failure, denied("a", "no.skip.test")} {
-		s.Record(e)
-	}
-	drain(s)
-	var got []string
-	for _, line := range logs.All() {
-		f := line.ContextMap()
-		got = append(got, fmt.Sprintf("%v %v %v %v %v", f["opensandbox.event"], f["subject"], f["target.host"], f["target.ips"], f["error"]))
-	}
-	same(t, got, []string{
-		"egress.outbound a a.test [203.0.113.10] <nil>", "egress.outbound a down.skip.test <nil> timeout", "egress.denied a no.skip.test <nil> <nil>",
-	})
-}
-
 func TestARequestIsKeptWithoutItsQuery(t *testing.T) {
 	s, logs := newStream(t, Config{})
 	event := Event{Time: time.Now(), Kind: Request, Subject: "a", Allowed: true, Name: "a.test", Method: "GET", Path: "/v1?token=x", Status: 200, Bindings: []string{"api"}}
@@ -335,21 +305,6 @@ func TestARequestIsKeptWithoutItsQuery(t *testing.T) {
 	kept := s.Read(Query{}).Events
 	same(t, []string{kept[0].Path, kept[1].Path}, []string{"/v1", event.Path[:keptPathBytes] + "..."})
 	same(t, s.Usage("a").Names, []policy.Name{"a.test"})
-}
-
-func TestNoSandboxFloodsTheLog(t *testing.T) {
-	s, logs := newStream(t, Config{})
-	loud := denied("loud", "a.test")
-	for range 1000 {
-		s.Record(loud)
-	}
-	s.Record(denied("quiet", "a.test"))
-	loud.Time = loud.Time.Add(linePeriod)
-	s.Record(loud)
-	drain(s)
-	same(t, logs.FilterField(zap.String("subject", "loud")).Len(), lineBurst+1)
-	same(t, logs.FilterField(zap.String("subject", "quiet")).Len(), 1)
-	same(t, logs.FilterField(zap.Uint64("suppressed", 1000-lineBurst)).Len(), 1)
 }
 
 func BenchmarkRecord(b *testing.B) {

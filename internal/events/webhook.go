@@ -8,7 +8,11 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"net/netip"
 	"net/url"
+	"slices"
+	"strconv"
+	"strings"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
@@ -25,10 +29,15 @@ const (
 	attemptTimeout = 5 * time.Second
 	retries        = 3
 	maxReplyBytes  = 64 << 10
+
+	// alertLaneBytes bounds the queued alerts of one kind, so that packets cannot keep out lookups.
+	alertLaneBytes = 256 << 10
+
+	// invalidPacket is the rule of a packet that belongs to no flow, such as a late segment of a closed connection.
+	invalidPacket = "invalid"
 )
 
-// alert is the body that OpenSandbox's egress posts. The last two fields are ours,
-// and a sidecar leaves them out.
+// alert is the body of a POST. Its first four fields are OpenSandbox's, and are all that a sidecar sends for a lookup.
 type alert struct {
 	Hostname  policy.Name `json:"hostname"`
 	Timestamp string      `json:"timestamp"`
@@ -36,9 +45,30 @@ type alert struct {
 	SandboxID string      `json:"sandboxId"`
 	Subject   string      `json:"subject,omitempty"`
 	Rule      string      `json:"rule,omitempty"`
+
+	// An alert for a lookup has none of these fields.
+	Kind     Kind       `json:"kind,omitempty"`
+	Address  netip.Addr `json:"address,omitzero"`
+	Port     uint16     `json:"port,omitempty"`
+	Protocol string     `json:"protocol,omitempty"`
+	Method   string     `json:"method,omitempty"`
+	Path     string     `json:"path,omitempty"`
 }
 
-// webhook tells a receiver of the lookups that a policy denied.
+func newAlert(e *Event, sidecarID string) alert {
+	a := alert{Hostname: e.Name, Timestamp: e.Time.UTC().Format(time.RFC3339), Source: "opensandbox-egress", SandboxID: sidecarID}
+	if e.Subject != PodSubject {
+		a.SandboxID, a.Subject, a.Rule = e.Subject, e.Subject, e.Rule
+	}
+	if e.Kind != Lookup {
+		a.Kind, a.Rule = e.Kind, e.Rule
+		a.Address, a.Port, a.Protocol = e.Destination.Addr(), e.Destination.Port(), e.Protocol
+		a.Method, a.Path = e.Method, e.Path
+	}
+	return a
+}
+
+// webhook tells a receiver of what a policy or the operator denied. Stream.Run runs its workers.
 type webhook struct {
 	cfg        Config
 	client     *http.Client
@@ -75,7 +105,10 @@ func newWebhook(cfg Config, reg prometheus.Registerer, log *zap.Logger) (*webhoo
 	if cfg.Dial == nil {
 		return nil, errors.New("the webhook has no dialer")
 	}
-	w.queue = newQueue(cfg.Memory)
+	if len(cfg.WebhookKinds) == 0 {
+		w.cfg.WebhookKinds = []Kind{Lookup}
+	}
+	w.queue = newQueue(cfg.Memory, slices.Repeat([]int{alertLaneBytes}, len(w.cfg.WebhookKinds))...)
 	w.client = &http.Client{
 		Timeout:       attemptTimeout,
 		Transport:     &http.Transport{DialContext: cfg.Dial, MaxIdleConnsPerHost: webhookWorkers, IdleConnTimeout: time.Minute},
@@ -85,8 +118,11 @@ func newWebhook(cfg Config, reg prometheus.Registerer, log *zap.Logger) (*webhoo
 }
 
 func (w *webhook) accept(e Event, _ *subjectState) {
-	byPolicy := e.Kind == Lookup && e.isDenial() && e.Subject != "" && e.Rule != policy.ReasonInactive.String()
-	if byPolicy && !w.queue.put(&e, 0) {
+	if !e.isDenial() || e.Subject == "" || e.Rule == policy.ReasonInactive.String() || e.Rule == invalidPacket {
+		return
+	}
+	lane := slices.Index(w.cfg.WebhookKinds, e.Kind)
+	if lane >= 0 && !w.queue.put(&queuedEvent{Event: e, lane: lane}) {
 		w.dropped.Inc()
 	}
 }
@@ -111,11 +147,7 @@ func (w *webhook) run(ctx context.Context) {
 }
 
 func (w *webhook) deliver(ctx context.Context, e *Event) error {
-	a := alert{Hostname: e.Name, Timestamp: e.Time.UTC().Format(time.RFC3339), Source: "opensandbox-egress", SandboxID: w.cfg.SandboxID}
-	if e.Subject != PodSubject {
-		a.SandboxID, a.Subject, a.Rule = e.Subject, e.Subject, e.Rule
-	}
-	body, err := json.Marshal(a)
+	body, err := json.Marshal(newAlert(e, w.cfg.SandboxID))
 	if err != nil {
 		return err
 	}
@@ -136,9 +168,12 @@ func (w *webhook) post(ctx context.Context, body []byte) (final bool, err error)
 		return true, err
 	}
 	request.Header.Set("Content-Type", "application/json")
+	if w.cfg.WebhookAuth != "" {
+		request.Header.Set("Authorization", w.cfg.WebhookAuth)
+	}
 	reply, err := w.client.Do(request)
 	if err != nil {
-		return false, errors.Unwrap(err) // without the URL
+		return false, w.withoutSecrets(err)
 	}
 	defer reply.Body.Close()
 	_, _ = io.CopyN(io.Discard, reply.Body, maxReplyBytes) // so that the connection can be reused
@@ -146,4 +181,15 @@ func (w *webhook) post(ctx context.Context, body []byte) (final bool, err error)
 		return true, nil
 	}
 	return reply.StatusCode < http.StatusInternalServerError, fmt.Errorf("status %d", reply.StatusCode)
+}
+
+// withoutSecrets drops the URL from a client's error, and the words of the Authorization header.
+// The error may quote a reply that is not HTTP, and a receiver that echoes sends the header back.
+func (w *webhook) withoutSecrets(err error) error {
+	message := errors.Unwrap(err).Error()
+	for word := range strings.FieldsSeq(w.cfg.WebhookAuth) {
+		quoted := strconv.Quote(word)
+		message = strings.NewReplacer(word, "[REDACTED]", quoted[1:len(quoted)-1], "[REDACTED]").Replace(message)
+	}
+	return errors.New(message)
 }

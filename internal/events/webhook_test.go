@@ -3,10 +3,12 @@ package events
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"net/netip"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -118,4 +120,60 @@ func TestTheURLStaysOutOfMessages(t *testing.T) {
 	s.Record(denied("a", "a.test"))
 	deliver(t, s)
 	same[any](t, logs.FilterMessageSnippet("webhook").All()[0].ContextMap()["error"], "no route")
+}
+
+func TestOtherKindsOfAlert(t *testing.T) {
+	const common = `"timestamp":"0001-01-01T00:00:00Z","source":"opensandbox-egress",`
+	to := netip.AddrPortFrom(web, 443)
+	for want, event := range map[string]Event{
+		`{"hostname":"",` + common + `"sandboxId":"a","subject":"a","rule":"default","kind":"packet","address":"203.0.113.10","port":443,"protocol":"udp"}`: {
+			Kind: Packet, Subject: "a", Rule: "default", Destination: to, Protocol: "udp",
+		},
+		`{"hostname":"a.test",` + common + `"sandboxId":"sbx-12","rule":"default","kind":"connection","address":"203.0.113.10","port":443,"protocol":"tcp"}`: {
+			Kind: Connection, Subject: PodSubject, Rule: "default", Name: "a.test", Destination: to, Protocol: "tcp",
+		},
+	} {
+		var got atomic.Value
+		cfg := serve(t, func(_ http.ResponseWriter, r *http.Request) {
+			body, _ := io.ReadAll(r.Body)
+			got.Store(r.Header.Get("Authorization") + " " + string(body))
+		})
+		cfg.WebhookKinds, cfg.WebhookAuth = []Kind{Connection, Packet}, "Bearer secret"
+		s, _ := newStream(t, cfg)
+		s.Record(denied("a", "not-asked-for.test"))
+		s.Record(Event{Kind: Packet, Subject: "a", Rule: invalidPacket})
+		s.Record(event)
+		same(t, len(s.webhook.queue.events), 1)
+		deliver(t, s)
+		same[any](t, got.Load(), "Bearer secret "+want)
+	}
+}
+
+func TestPacketsLeaveRoomForLookups(t *testing.T) {
+	s, _ := newStream(t, Config{Webhook: "http://hook.test", Dial: neverDial, WebhookKinds: []Kind{Packet, Lookup}})
+	for range 1000 {
+		s.Record(Event{Kind: Packet, Subject: "a"})
+	}
+	packets := len(s.webhook.queue.events)
+	s.Record(denied("a", "a.test"))
+	same(t, packets < 1000 && len(s.webhook.queue.events) == packets+1, true)
+}
+
+func TestAnEchoedHeaderStaysOutOfTheLog(t *testing.T) {
+	for _, start := range []string{"", "HTTP/1.1 ", "HTTP/1.1 200 OK\r\n", "HTTP/1.1 200 OK\r\nContent-Length: "} {
+		cfg := serve(t, func(w http.ResponseWriter, r *http.Request) {
+			_, _ = io.Copy(io.Discard, r.Body)
+			if conn, _, err := http.NewResponseController(w).Hijack(); err == nil {
+				defer conn.Close()
+				_, _ = io.WriteString(conn, start+r.Header.Get("Authorization")+"\r\n\r\n")
+			}
+		})
+		cfg.WebhookAuth = "Bearer secret"
+		s, logs := newStream(t, cfg)
+		s.Record(denied("a", "a.test"))
+		deliver(t, s)
+		if warnings := logs.FilterMessageSnippet("webhook").All(); len(warnings) != 1 || strings.Contains(fmt.Sprint(warnings[0].ContextMap()), "secret") {
+			t.Errorf("after %q: %v", start, warnings)
+		}
+	}
 }
