@@ -10,7 +10,7 @@ import (
 // The history of a subject that has gone stays for KeptAfterDeparture, within these limits for all such subjects.
 const (
 	KeptAfterDeparture = 24 * time.Hour
-	maxDeparted        = 1024
+	maxDeparted        = 512
 	maxDepartedBytes   = 3 << 20
 
 	stateOverhead = 1 << 10 // a subjectState and its empty maps
@@ -25,8 +25,6 @@ type departures struct {
 // Depart says that a subject has gone. Its history stays for a while, and takes the last
 // counts of its flows. If the UID is bound again, it goes on with that history.
 func (s *Stream) Depart(uid string) {
-	s.departed.mu.Lock()
-	defer s.departed.mu.Unlock()
 	subject := s.find(uid)
 	if subject == nil {
 		return
@@ -34,7 +32,15 @@ func (s *Stream) Depart(uid string) {
 	subject.mu.Lock()
 	subject.journal.counters = Counters{}
 	subject.mu.Unlock()
-	s.departed.left[uid] = time.Now()
+
+	now := time.Now()
+	s.departed.mu.Lock()
+	s.departed.left[uid] = now
+	overdue := len(s.departed.left) > maxDeparted+maxDeparted/8
+	s.departed.mu.Unlock()
+	if overdue { // subjects leave too fast to wait for the timer
+		s.expireHistories(now)
+	}
 }
 
 // Departure is a subject that has gone.
@@ -60,8 +66,8 @@ func (s *Stream) Departures() (list []Departure) {
 func (s *Stream) isBack(uid string) bool { return s.subjects != nil && s.subjects.Exists(uid) }
 
 // expireHistories keeps the departed subjects within their limits. Histories that are both old and
-// large go first, so one noisy job does not push out those of a hundred quiet ones. A history
-// stays for one period of the flow log whatever its size, so that its last counts get their lines.
+// large go first, so one noisy job does not push out those of a hundred quiet ones. However
+// large it is, a history stays until its last counts have had their lines in the flow log.
 func (s *Stream) expireHistories(now time.Time) {
 	type history struct {
 		uid   string
@@ -86,7 +92,7 @@ func (s *Stream) expireHistories(now time.Time) {
 	burden := func(h history) float64 { return (h.age + time.Minute).Seconds() * float64(h.bytes) }
 	slices.SortFunc(kept, func(a, b history) int { return cmp.Compare(burden(b), burden(a)) })
 	for _, h := range kept {
-		if (total > maxDepartedBytes || len(s.departed.left) > maxDeparted) && h.age >= flowLogPeriod {
+		if total > maxDepartedBytes && h.age >= flowLogPeriod || len(s.departed.left) > maxDeparted {
 			s.forget(h.uid)
 			total -= h.bytes
 		}

@@ -7,6 +7,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/hashicorp/golang-lru/v2/simplelru"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	"go.uber.org/zap"
@@ -22,10 +23,12 @@ import (
 
 const (
 	// forgetAfter is several passes over conntrack.
-	forgetAfter = time.Minute
+	forgetAfter = 30 * time.Second
 
-	// The purge that collects a closed subject's flows takes milliseconds, and its lease book may be large.
-	keepBookFor = 5 * time.Second
+	// A closed subject is remembered for the purge that collects its last flows, which follows
+	// within a second. It is not remembered for long, since its lease book may be large.
+	keepClosedFor = 3 * time.Second
+	maxClosed     = 1024
 
 	// openFlowBytes is an entry of Flows.open, without its name.
 	openFlowBytes       = 112
@@ -51,7 +54,7 @@ type Flows struct {
 
 	mu     sync.Mutex // guards the maps, and is taken before the event stream's locks
 	open   map[nft.FlowID]openFlow
-	closed map[tenancy]closedSubject
+	closed *simplelru.LRU[tenancy, owner]
 }
 
 // openFlow is a flow that has been counted and may carry more. One that the quota has no room
@@ -71,16 +74,18 @@ type tenancy struct {
 	zone nft.Zone
 }
 
-type closedSubject struct {
-	uid  string
-	book *leases.Book // nil after keepBookFor
-	when time.Time
+// owner is the subject that opened a flow. The zero value is none.
+type owner struct {
+	uid      string
+	book     *leases.Book
+	closedAt time.Time // zero while the subject is active
 }
 
 // NewFlows returns a collector that knows no flow yet.
 func NewFlows(parts FlowParts) *Flows {
+	closed, _ := simplelru.NewLRU[tenancy, owner](maxClosed, nil) // only a size below 1 is an error
 	return &Flows{
-		parts: parts, open: map[nft.FlowID]openFlow{}, closed: map[tenancy]closedSubject{},
+		parts: parts, open: map[nft.FlowID]openFlow{}, closed: closed,
 		quota: budget.NewQuota(budget.Limits{Total: sharedOpenFlowBytes, Guaranteed: 32 << 10, Account: parts.Memory, UnitCost: budget.Cost{Heap: 1}}),
 		overflows: promauto.With(parts.Metrics).NewCounter(prometheus.CounterOpts{
 			Name: "egress_flow_events_overflows_total", Help: "Times that flows ended faster than their last bytes could be read.",
@@ -93,7 +98,7 @@ func (f *Flows) Closing(s *state.Subject) {
 	f.parts.Events.Open(s.UID)
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.closed[tenancyOf(f.parts.Views(), s.Network.Addr, nft.Zone(s.Zone))] = closedSubject{s.UID, s.Book, time.Now()}
+	f.closed.Add(tenancyOf(f.parts.Views(), s.Network.Addr, nft.Zone(s.Zone)), owner{s.UID, s.Book, time.Now()})
 }
 
 func tenancyOf(v *state.View, source netip.Addr, zone nft.Zone) tenancy {
@@ -103,14 +108,14 @@ func tenancyOf(v *state.View, source netip.Addr, zone nft.Zone) tenancy {
 	return tenancy{source, zone}
 }
 
-// ownerOf returns the subject that opened a flow, and its lease book or nil. It needs f.mu.
-func (f *Flows) ownerOf(v *state.View, flow nft.Flow) (uid string, book *leases.Book) {
+// ownerOf needs f.mu.
+func (f *Flows) ownerOf(v *state.View, flow nft.Flow) owner {
 	of := tenancyOf(v, flow.Source, flow.Zone)
 	if s := v.At(flow.Source); s.Active() && nft.Zone(s.Zone) == of.zone {
-		return s.UID, s.Book
+		return owner{uid: s.UID, book: s.Book}
 	}
-	closed := f.closed[of]
-	return closed.uid, closed.book
+	closed, _ := f.closed.Peek(of)
+	return closed
 }
 
 // goesStraightOut reports whether a flow leaves the pod without passing the DNS server or the proxy.
@@ -137,11 +142,8 @@ func (f *Flows) Wants(flow nft.Flow) bool {
 		known.lastSeen = time.Now().Unix()
 		f.open[flow.ID] = known
 	}
-	if flow.Sent+flow.Received == 0 && (isOpen || !flow.Missing || flow.Over) {
-		return false
-	}
-	uid, _ := f.ownerOf(v, flow)
-	return isOpen || uid != ""
+	isNews := flow.Sent+flow.Received > 0 || flow.Missing && !isOpen && !flow.Over
+	return isNews && (isOpen || f.ownerOf(v, flow).uid != "")
 }
 
 // Collect adds a flow's counters to its subject's record.
@@ -150,39 +152,40 @@ func (f *Flows) Collect(flow nft.Flow) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	traffic := events.Traffic{Sent: flow.Sent, Received: flow.Received}
-	uid, book := f.ownerOf(v, flow)
+	from := f.ownerOf(v, flow)
 	known, isOpen := f.open[flow.ID]
-	if isOpen && uid != "" && uid != known.uid { // the kernel makes an ID from the ports, which a clone uses again
+	if isOpen && from.uid != "" && from.uid != known.uid { // the kernel makes an ID from the ports, which a clone uses again
 		f.forget(flow.ID)
 		isOpen = false
 	}
 	if !isOpen {
-		traffic.Flows, known = 1, f.begin(v, flow, uid, book)
+		traffic.Flows, known = 1, f.begin(v, flow, from)
 	}
 	target := events.Target{Name: known.name, Addr: flow.To.Addr, Port: flow.To.Port, Protocol: protocolName(flow.Protocol)}
 	f.parts.Events.AddTraffic(known.uid, target, traffic)
 	known.audited = known.audited || f.parts.Events.AuditFlow(known.uid, target)
-	switch {
-	case flow.Over && isOpen:
+	switch isOver := flow.Over || !from.closedAt.IsZero(); {
+	case isOver && isOpen:
 		f.forget(flow.ID)
-	case flow.Over:
+	case isOver:
 	case isOpen || f.quota.Take(known.uid, known.bytes()) == nil:
 		f.open[flow.ID] = known
 	}
 }
 
 // begin describes a flow that is seen for the first time.
-func (f *Flows) begin(v *state.View, flow nft.Flow, uid string, book *leases.Book) openFlow {
-	begun := openFlow{uid: uid, lastSeen: time.Now().Unix()}
-	if book != nil {
-		begun.name, _ = book.Name(flow.To.Addr)
+func (f *Flows) begin(v *state.View, flow nft.Flow, from owner) openFlow {
+	begun := openFlow{uid: from.uid, lastSeen: time.Now().Unix()}
+	if from.uid == "" {
+		return begun // it has been forgotten since Wants
 	}
-	if uid != "" && (begun.name == "" || !isLeasable(v, flow.To.Addr)) {
+	begun.name, _ = from.book.Name(flow.To.Addr)
+	if begun.name == "" || !isLeasable(v, flow.To.Addr) {
 		dial := events.Dial{Addr: flow.To.Addr}
 		if flow.To.TCP {
 			dial.Port = flow.To.Port
 		}
-		f.parts.Events.Dialled(uid, dial)
+		f.parts.Events.Dialled(from.uid, dial)
 	}
 	return begun
 }
@@ -195,7 +198,7 @@ func (f *Flows) forget(id nft.FlowID) {
 
 // Run forgets flows and subjects that are long gone, until ctx ends. It starts no goroutine.
 func (f *Flows) Run(ctx context.Context) {
-	background.Every(ctx, keepBookFor, func() {
+	background.Every(ctx, keepClosedFor, func() {
 		now := time.Now()
 		f.mu.Lock()
 		defer f.mu.Unlock()
@@ -204,11 +207,9 @@ func (f *Flows) Run(ctx context.Context) {
 				f.forget(id)
 			}
 		}
-		for of, closed := range f.closed {
-			if age := now.Sub(closed.when); age > forgetAfter {
-				delete(f.closed, of)
-			} else if age > keepBookFor {
-				f.closed[of] = closedSubject{uid: closed.uid, when: closed.when}
+		for _, of := range f.closed.Keys() {
+			if closed, _ := f.closed.Peek(of); now.Sub(closed.closedAt) > keepClosedFor {
+				f.closed.Remove(of)
 			}
 		}
 	})

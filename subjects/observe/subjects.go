@@ -44,6 +44,9 @@ func (o Subjects) AuditFlow(uid string, target events.Target) (source netip.Addr
 		source, rules = s.Network.Addr, v.RulesOf(s)
 		names = s.Book.LeasedNames(rules, target.Addr, time.Now())
 	}
+	if v.Pod.Sidecar {
+		source = netip.Addr{} // it has several
+	}
 	if target.Name != "" {
 		names = append(names, target.Name) // its lease may have run out under the open flow
 	}
