@@ -35,6 +35,13 @@ func (s *Server) report(l *lookup) {
 	if l.answer != nil {
 		event.Addrs, event.Records = l.answer.Addrs, l.answer.Records()
 	}
+	if overlay := l.subject.Rules.Overlay; l.verdict.Allowed && !l.followsA && overlay != nil && overlay.Audit != nil {
+		var via []policy.Name
+		if l.answer != nil {
+			via = l.answer.Resolution.Via()
+		}
+		event.WouldDeny = l.subject.Rules.AuditLookup(l.name, via)
+	}
 	if l.err != nil {
 		event.Error = l.err.Error()
 	}
