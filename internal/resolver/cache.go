@@ -65,7 +65,7 @@ func (c *cache) put(k key, answer *Answer) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.entries.Remove(k)
-	if c.memory.Take(budget.Cost{Heap: budget.Bytes(size)}) == nil {
+	if c.memory.TakeBesideReserve(budget.Cost{Heap: budget.Bytes(size)}) == nil {
 		c.entries.Add(k, answer)
 		c.bytes += size
 	}

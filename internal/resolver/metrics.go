@@ -44,9 +44,10 @@ func newMetrics(reg prometheus.Registerer, cache *cache, configured upstreams) *
 		hits:   with.NewCounter(prometheus.CounterOpts{Name: "egress_dns_cache_hits_total", Help: "Lookups answered from the cache."}),
 		misses: with.NewCounter(prometheus.CounterOpts{Name: "egress_dns_cache_misses_total", Help: "Lookups that waited for a resolver."}),
 		duration: with.NewHistogram(prometheus.HistogramOpts{
-			Name:    "egress_dns_query_duration_seconds",
-			Help:    "Time that forwarded lookups took, failover included.",
-			Buckets: prometheus.ExponentialBuckets(0.00025, 2, 16),
+			Name: "egress_dns_query_duration_seconds",
+			Help: "Time that forwarded lookups took, failover included.",
+			// From 0.001 on, these are OpenSandbox's bounds, which the OTLP export has to keep.
+			Buckets: []float64{0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 15, 30, 60, 120, 300, 600},
 		}),
 		failedUpstream: failed.WithLabelValues("upstream_error"),
 		failedEmpty:    failed.WithLabelValues("empty_response"),

@@ -56,9 +56,9 @@ type reply struct {
 // parse reads a packet whose records start at offset. It returns errBadReply for a garbled one.
 func (p *parser) parse(ctx context.Context, q Query, packet []byte, offset int) (reply, error) {
 	received := p.now()
-	slots := p.small
+	slots, take := p.small, p.memory.Take
 	if len(packet) > datagramSize {
-		slots = p.large
+		slots, take = p.large, p.memory.TakeBesideReserve // one such reply could use up the quiet subjects' reserve
 	}
 	select {
 	case slots <- struct{}{}:
@@ -67,7 +67,7 @@ func (p *parser) parse(ctx context.Context, q Query, packet []byte, offset int) 
 		return reply{}, ctx.Err()
 	}
 	cost := budget.Cost{Heap: parseBase + parseFactor*budget.Bytes(len(packet))}
-	if err := p.memory.Take(cost); err != nil {
+	if err := take(cost); err != nil {
 		return reply{}, busy(err)
 	}
 	defer p.memory.Release(cost)
