@@ -9,7 +9,7 @@ import (
 	"fastlet-egress/verify/lab"
 )
 
-func TestMain(m *testing.M) { lab.Main(m) }
+func TestMain(m *testing.M) { lab.MainWithoutRace(m) }
 
 // The experiments have to work. How fast is not for a test to say.
 func TestEveryRowIsMeasured(t *testing.T) {

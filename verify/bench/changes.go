@@ -12,32 +12,39 @@ import (
 
 var otherPolicy = lab.DefaultDeny(lab.Allow("npm.test"), lab.Allow("*."+allowedZone), lab.Deny("198.51.100.7"), lab.Allow("198.51.100.0/24"))
 
-// restTime is how long a rested slot has been free, with nothing else going on in the pod.
-const restTime = 50 * time.Millisecond
+// restTime is long enough for all that the daemon and the kernel do after a removal.
+const restTime = 500 * time.Millisecond
 
-// apiChanges gives the last slot two lives at a time: one after a rest, and one straight after the
-// removal. A bind is three calls: the binding and both hooks.
+// apiChanges gives one life to each of many rested slots, and then as many lives to one slot.
+// Neither series has a pause. A bind is three calls: the binding and both hooks.
 func apiChanges(t lab.T, p plan) sampler {
 	l := startPod(t, p)
 	l.crowd(p.subjects - 1)
-	box, lives := l.next(), 0
-	asker := l.asker(box)
+	slots, askers := make([]*lab.Sandbox, p.lives), make([]asker, p.lives)
+	for i := range slots {
+		slots[i] = l.next()
+		askers[i] = l.asker(slots[i])
+	}
+	lives, lastRemoval := 0, time.Time{}
 	return func() sample {
 		var rested, reused, replace, remove []float64
-		live := func() (bindTime float64) {
+		live := func(slot int) (bindTime float64) {
 			lives++
-			box = box.Reset(fmt.Sprint("life", lives))
+			box := slots[slot].Reset(fmt.Sprint("life", lives))
 			bindTime = milliseconds(func() { box.Activate(typicalPolicy) })
-			l.must(asker.ask(originName)) // leaves a flow and a lease for the removal
+			l.must(askers[slot].ask(originName)) // leaves a flow and a lease for the removal
 			replace = append(replace, milliseconds(func() { box.PutPolicy(otherPolicy).OK() }))
 			remove = append(remove, milliseconds(func() { box.RemoveBinding().OK() }))
 			return bindTime
 		}
-		for range p.lives {
-			time.Sleep(restTime)
-			rested = append(rested, live())
-			reused = append(reused, live())
+		time.Sleep(time.Until(lastRemoval.Add(restTime)))
+		for slot := range slots {
+			rested = append(rested, live(slot))
 		}
+		for range slots {
+			reused = append(reused, live(len(slots)-1))
+		}
+		lastRemoval = time.Now()
 		return sample{
 			bindTime: median(rested), rebindTime: median(reused), bindTail: percentile(slices.Concat(rested, reused), 0.99),
 			replaceTime: median(replace), removeTime: median(remove),
