@@ -64,6 +64,8 @@ func (constant) IsNXDomain(context.Context, policy.Name) bool { return false }
 
 func (constant) Record(events.Event) {}
 
+func (constant) Meter(string, events.Target) *events.Meter { return nil }
+
 func (c constant) Dial(ctx context.Context, _ netip.AddrPort) (*net.TCPConn, error) {
 	return directDialer{}.connect(ctx, c.origin)
 }

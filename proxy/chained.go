@@ -59,6 +59,7 @@ func (c *conn) dialChained(tunnel policy.Tunnel, deadline time.Time) (upstream *
 	if err != nil {
 		return nil, err
 	}
+	upstream.chained = true
 	ctx, cancel := context.WithDeadline(c.ctx, deadline)
 	defer cancel()
 	tcp := tcpOf{upstream.TCPConn, upstream}

@@ -11,6 +11,7 @@ import (
 	"fastlet-egress/internal/budget"
 	"fastlet-egress/internal/cpu"
 	"fastlet-egress/internal/credentials"
+	"fastlet-egress/internal/events"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/proxy/intercept"
 )
@@ -87,6 +88,12 @@ type Subjects interface {
 	Vault(subject policy.Subject) *credentials.Vault
 }
 
+// Recorder takes the proxy's decisions, and the bytes of the connections that it allows.
+type Recorder interface {
+	events.Recorder
+	Meter(uid string, target events.Target) *events.Meter
+}
+
 // Resolver looks up the names that rules allow.
 type Resolver interface {
 	// Addresses returns no addresses and no error for a name that does not exist.
@@ -109,6 +116,7 @@ type timeouts struct {
 	attempt       time.Duration // for one address, while others remain
 	flush         time.Duration // to deliver what a peer sent before it reset
 	review        time.Duration // between checks of whether large buffers are still used
+	flowName      time.Duration // until bytes that pass without a name are reported as a flow
 }
 
 func defaultTimeouts() timeouts {
@@ -120,6 +128,7 @@ func defaultTimeouts() timeouts {
 		preamble:      5 * time.Second,
 		connect:       10 * time.Second,
 		attempt:       2 * time.Second, // survives one lost SYN, which is resent after 1 s
+		flowName:      time.Second,
 		flush:         time.Second,
 	}
 }

@@ -52,6 +52,7 @@ type conn struct {
 	origins  map[*conn]struct{}
 	upgrade  *policy.Request // the last request that asked to switch protocols
 	tuners   []*tuner
+	flow     flow
 	upstream *socket
 	relay    policy.Relay   // what admit last allowed
 	verdict  policy.Verdict // why admit allowed it; a denial until then
@@ -125,6 +126,9 @@ func (c *conn) open(first *preamble) (relay policy.Relay, read reading, err erro
 			return relay, read, err
 		}
 		c.reportAllowed()
+		if read.stage == settled {
+			c.startFlow()
+		}
 		if err := c.forward(first); err != nil || read.stage == settled {
 			return relay, read, err
 		}
@@ -192,5 +196,6 @@ func (c *conn) endLocked(closeSocket func(*socket)) {
 	for _, t := range c.tuners {
 		t.stop()
 	}
+	c.endFlowLocked()
 	c.afterEnd()
 }

@@ -14,7 +14,8 @@
 // takes the place of the last two steps, and dials through gate.go. With a chained proxy,
 // dialling goes through chained.go.
 //
-// A connection that is refused gets a TCP reset, or a 403 (reject.go).
+// A connection that is refused gets a TCP reset, or a 403 (reject.go). One that is allowed
+// is reported to the flow records (flow.go).
 //
 // Subjects share the relays (quotas.go), the socket buffers (tuner.go) and the source ports
 // (sourceports.go). Each is charged to the subject and to the memory budget before it is used.

@@ -132,6 +132,7 @@ func (g gate) Dial(target intercept.Target) (intercept.Origin, error) {
 		return nil, requestRefusal(err)
 	}
 	origin.reportAllowed()
+	origin.joinFlow()
 	return &originStream{stream: origin.newStream(origin.upstream), release: release}, nil
 }
 

@@ -64,6 +64,7 @@ func (c *conn) readPreamble(first *preamble) (reading, error) {
 		if err != nil && !late && !finished {
 			if c.upstream != nil {
 				c.reportAllowed() // the server has been reached, and may have spoken
+				c.startFlow()
 			}
 			return reading{}, err
 		}
@@ -195,6 +196,7 @@ func (c *conn) forward(first *preamble) error {
 	}
 	first.forwarded = len(first.data)
 	c.download.use()
+	c.count(len(held), 0)
 	c.upstream.writing.Store(true)
 	if _, err := c.upstream.Write(held); err != nil {
 		return err

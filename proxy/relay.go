@@ -66,10 +66,19 @@ func (d *direction) run() {
 		}
 		d.tuner.moved(budget.Bytes(d.size))
 		d.conn.paceChunk(d.size, relayWorkPerKiB)
+		d.count()
 		if err := d.write(); err != nil {
 			d.writeFailed()
 			return
 		}
+	}
+}
+
+func (d *direction) count() {
+	if d.from == d.conn.client {
+		d.conn.count(d.size, 0)
+	} else {
+		d.conn.count(0, d.size)
 	}
 }
 

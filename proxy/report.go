@@ -46,6 +46,9 @@ func (c *conn) reportAllowed() {
 	c.reported = true
 	event := c.event(c.relay.Name, peerOf(c.relay), c.verdict.Rule())
 	event.Allowed = true
+	if subject, active := c.subject(); active && subject.Rules.Overlay.Audit != nil {
+		event.WouldDeny = subject.Rules.AuditRelay(c.relay, c.server.subjects.LeasedNames(subject, c.relay.Destination.Addr()))
+	}
 	c.server.record(event)
 }
 

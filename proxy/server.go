@@ -27,7 +27,7 @@ type Server struct {
 	timeouts timeouts
 	subjects Subjects
 	resolver Resolver
-	recorder events.Recorder
+	recorder Recorder
 	log      *zap.Logger
 	metrics  metrics
 
@@ -54,7 +54,7 @@ type Server struct {
 }
 
 // Listen binds cfg.Addrs. Connections wait until Serve is called.
-func Listen(cfg Config, subjects Subjects, resolver Resolver, recorder events.Recorder, registerer prometheus.Registerer, log *zap.Logger) (*Server, error) {
+func Listen(cfg Config, subjects Subjects, resolver Resolver, recorder Recorder, registerer prometheus.Registerer, log *zap.Logger) (*Server, error) {
 	cfg, err := cfg.withDefaults()
 	if err != nil {
 		return nil, fmt.Errorf("proxy: %w", err)

@@ -25,6 +25,7 @@ type socket struct {
 	// These fields are set before the socket is shared.
 	afterClose       func()   // may be nil
 	tunnel           net.Conn // TLS to a chained proxy, through which all bytes go; or nil
+	chained          bool     // the peer is the chained proxy
 	largeFirstWindow bool     // the handshake offered more than a small buffer holds
 
 	largeWrites atomic.Bool // the send buffer is charged for more than a chunk beyond its size

@@ -89,6 +89,17 @@ type originStream struct {
 	proven     bool // BelongsToName has been true, which a later change in DNS does not undo
 }
 
+func (s *originStream) Read(p []byte) (int, error) {
+	n, err := s.stream.Read(p)
+	s.conn.count(0, n)
+	return n, err
+}
+
+func (s *originStream) Write(p []byte) (int, error) {
+	s.conn.count(len(p), 0)
+	return s.stream.Write(p)
+}
+
 func (s *originStream) CloseWrite() error {
 	s.halfClosed.Store(true)
 	return s.stream.CloseWrite()

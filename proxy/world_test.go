@@ -40,11 +40,12 @@ var (
 // world is everything around a proxy: subjects, DNS, conntrack and origins. All
 // traffic stays on loopback: whatever the proxy dials leads to one listener.
 type world struct {
-	t      testing.TB
-	server *Server
-	logs   *observer.ObservedLogs
-	origin *net.TCPListener
-	stop   func()
+	t       testing.TB
+	server  *Server
+	logs    *observer.ObservedLogs
+	origin  *net.TCPListener
+	stop    func()
+	history *events.Stream // gets only the meters
 
 	// dialling is held from a client's connect until its destination is known.
 	dialling     sync.RWMutex
@@ -71,6 +72,8 @@ func newWorld(t testing.TB, adjust ...func(*Server)) *world {
 		leases: map[netip.Addr]policy.Lease{}, remembered: map[netip.Addr]policy.Lease{}, leasedNames: map[netip.Addr][]policy.Name{},
 	}
 	var err error
+	w.history, err = events.New(events.Config{}, prometheus.NewRegistry(), zap.NewNop())
+	must(t, err)
 	w.origin, err = net.ListenTCP("tcp", net.TCPAddrFromAddrPort(loopback))
 	must(t, err)
 	t.Cleanup(func() { w.origin.Close() })
@@ -78,7 +81,7 @@ func newWorld(t testing.TB, adjust ...func(*Server)) *world {
 	must(t, err)
 	w.server.destination, w.server.dialer = w.destination, w
 	// No time limit plays a part unless the test sets it.
-	w.server.timeouts = timeouts{time.Hour, time.Hour, time.Hour, time.Hour, time.Hour, time.Hour, generous, time.Hour}
+	w.server.timeouts = timeouts{time.Hour, time.Hour, time.Hour, time.Hour, time.Hour, time.Hour, generous, time.Hour, time.Hour}
 	for _, f := range adjust {
 		f(w.server)
 	}
@@ -170,6 +173,10 @@ func (w *world) CachedAddresses(name policy.Name, _ bool) (answer policy.Resolut
 }
 
 func (w *world) Record(event events.Event) { w.with(func() { w.events = append(w.events, event) }) }
+
+func (w *world) Meter(uid string, target events.Target) *events.Meter {
+	return w.history.Meter(uid, target)
+}
 
 func (w *world) destination(client *socket) (netip.AddrPort, error) {
 	w.dialling.RLock()
