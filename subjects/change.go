@@ -85,6 +85,7 @@ func (r *Registry) restoreRecord(prev *state.Subject) error {
 // closeSubject gives a subject a registration that is not active, and ends all its
 // connections. An error means "not yet". The caller sees to the record afterwards.
 func (r *Registry) closeSubject(prev *state.Subject, next state.Registration) error {
+	r.announceClosing(prev)
 	err := r.parts.Enforcer.Close(next)
 	r.endConnections(prev)
 	r.settleCharge(prev.UID)
@@ -93,11 +94,18 @@ func (r *Registry) closeSubject(prev *state.Subject, next state.Registration) er
 
 // unregister is closeSubject for a subject that is to be absent.
 func (r *Registry) unregister(s *state.Subject) error {
+	r.announceClosing(s)
 	err := r.parts.Enforcer.Remove(s.UID)
 	r.endConnections(s)
 	r.settleCharge(s.UID)
 	r.parts.OnDeparture(s.UID)
 	return err
+}
+
+func (r *Registry) announceClosing(s *state.Subject) {
+	if s.Active() {
+		r.parts.OnClosing(s)
+	}
 }
 
 func (r *Registry) endConnections(s *state.Subject) {

@@ -194,7 +194,8 @@ func (r *rig) start() {
 		FindDevice: f.findDevice, WatchDevices: func(context.Context, func(devices.Change)) {}, // every event is lost
 		Memory: r.memory, SubjectCost: subjectCost, LeaseQuota: leases.NewQuota(nil),
 		Vaults:   subjects.VaultConfig{Store: vault.NewStore(vaultFiles{files{f}}), Dir: "/vault", CheckCA: func() error { return nil }},
-		OnPolicy: func(string) {}, OnDeparture: func(string) {}, Metrics: prometheus.NewRegistry(), Log: zap.NewNop(),
+		OnPolicy: func(string) {}, OnDeparture: func(string) {},
+		OnClosing: func(*state.Subject) {}, Metrics: prometheus.NewRegistry(), Log: zap.NewNop(),
 	})
 	r.Registry = registry
 	r.must(r.Adopt(&policy.Overlay{}))

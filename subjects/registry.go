@@ -87,6 +87,8 @@ type Parts struct {
 
 	// OnPolicy hears of each active subject whose policy has just come into force.
 	OnPolicy func(uid string)
+	// OnClosing hears of each active subject just before it is closed.
+	OnClosing func(*state.Subject)
 	// OnDeparture hears of each subject that leaves, before its UID can be bound again.
 	OnDeparture func(uid string)
 

@@ -89,7 +89,8 @@ func (r *rig) start() {
 		Enforcer: enforcer, Store: store.New(faultyFiles{r.disk, &r.faults}), Relays: outside{}, Configs: outside{},
 		Vaults:      subjects.VaultConfig{Store: vault.NewStore(&store.Memory{})},
 		SubjectCost: nft.SubjectCost, LeaseQuota: quota,
-		FindDevice: devices.Find, WatchDevices: devices.Watch, OnPolicy: func(string) {}, OnDeparture: func(string) {}, Metrics: metrics, Log: zap.NewNop(),
+		FindDevice: devices.Find, WatchDevices: devices.Watch, OnPolicy: func(string) {}, OnDeparture: func(string) {},
+		OnClosing: func(*state.Subject) {}, Metrics: metrics, Log: zap.NewNop(),
 	})
 	r.enforcer, r.Registry, r.Lookups = enforcer, registry, subjects.Lookups{Enforcer: enforcer, OnDeniedName: func(string, policy.Name) {}}
 	r.must(r.Adopt(&policy.Overlay{}))
