@@ -14,6 +14,10 @@ const (
 	// roundTime is about how long jobs that share a transaction may take together.
 	roundTime = 20 * time.Millisecond
 
+	// A job that waits is forgiven its user's load at this fraction of real time. Otherwise
+	// a stream of new subjects, which have no load, could keep it waiting for ever.
+	agingDivisor = 2
+
 	// operatorWeight gives reloads, which concern every subject, the time of this many subjects.
 	operatorWeight = 16
 )

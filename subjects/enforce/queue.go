@@ -2,6 +2,7 @@ package enforce
 
 import (
 	"cmp"
+	"math"
 	"slices"
 	"sync"
 	"time"
@@ -25,7 +26,8 @@ type job struct {
 	// The tables are then rebuilt until they match.
 	closes bool
 
-	rank time.Duration // only nextRound uses it
+	queued time.Time
+	rank   time.Duration // only nextRound uses it
 
 	done chan struct{} // closed once err is set
 	err  error
@@ -65,7 +67,7 @@ func (q *queue) push(jobs ...*job) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	for _, j := range jobs {
-		j.done = make(chan struct{})
+		j.done, j.queued = make(chan struct{}), time.Now()
 		if q.stopped {
 			j.finish(state.ErrStopping)
 		} else {
@@ -94,9 +96,9 @@ func (q *queue) nextRound() (round []*job) {
 	defer q.mu.Unlock()
 	now := time.Now()
 	for _, j := range q.jobs {
-		j.rank = q.loads[j.user()].at(now)
+		j.rank = q.loads[j.user()].at(now) - now.Sub(j.queued)/agingDivisor
 		if j.closes {
-			j.rank = -1
+			j.rank = math.MinInt64
 		}
 	}
 	slices.SortStableFunc(q.jobs, func(a, b *job) int { return cmp.Compare(a.rank, b.rank) })

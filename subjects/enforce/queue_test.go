@@ -1,6 +1,7 @@
 package enforce
 
 import (
+	"fmt"
 	"slices"
 	"testing"
 	"testing/synctest"
@@ -35,5 +36,22 @@ func TestQuietSubjectsGoAheadOfNoisyOnes(t *testing.T) {
 		if got := q.nextRound(); got[0] != noisiest {
 			t.Errorf("a noisy subject that has waited is still held back: %v", got)
 		}
+	})
+}
+
+func TestNewSubjectsDoNotStarveASlowOne(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		q := newQueue()
+		slow := &job{uid: "slow", operation: opApply}
+		q.charge(slow, 10*roundTime)
+		q.push(slow)
+		for n := range 30 {
+			q.push(&job{uid: fmt.Sprint("new", n), operation: opApply})
+			if slices.Contains(q.nextRound(), slow) {
+				return
+			}
+			time.Sleep(roundTime)
+		}
+		t.Error("the slow subject's job is still waiting")
 	})
 }
