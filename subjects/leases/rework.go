@@ -26,10 +26,17 @@ const (
 
 // Rework returns the book as it is under new rules, worked out anew from the
 // names in it, and what the kernel must do to match. A lease with no name goes.
-// b is unchanged, and the new book is complete before the edit is applied.
+// b is unchanged, and the new book is complete before the edit is applied. It is b itself if nothing changes.
 func (b *Book) Rework(rules policy.Evaluator, mode Mode, now time.Time) (*Book, Edit) {
+	t := b.termsForMany(rules, now)
+	if b.holdsUnder(t, mode) {
+		return b, Edit{apply: func() {
+			b.version.Add(1) // its file names the rules that it was earned under
+			b.settle()
+		}}
+	}
 	next := b.quota.NewBook(b.uid, b.grace)
-	t, d := b.termsForMany(rules, now), next.draft()
+	d := next.draft()
 	edit := Edit{apply: next.settle}
 
 	// New rules can multiply the elements of every address, as by listing ports.
@@ -58,6 +65,21 @@ func (b *Book) Rework(rules policy.Evaluator, mode Mode, now time.Time) (*Book, 
 		edit.addDifference(old, next.addresses.get(addr), now)
 	}
 	return next, edit
+}
+
+// holdsUnder reports whether new rules change nothing in the book, as is usual when a feed changes.
+func (b *Book) holdsUnder(t terms, mode Mode) bool {
+	for addr, e := range b.addresses.all {
+		if t.reworkAddress(e, addr, mode) != e {
+			return false
+		}
+	}
+	for _, e := range b.aliases.all {
+		if mode == DropAll || t.reworkAlias(e) != e {
+			return false
+		}
+	}
+	return true
 }
 
 func (t terms) reworkAlias(old *entry) *entry {
