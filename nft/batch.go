@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"slices"
+	"sync"
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/userdata"
@@ -23,24 +24,40 @@ const elementsPerMessage = 500
 // If the library sent it, the kernel would acknowledge every message and echo every
 // rule, which overflows the socket after the transaction has already been committed.
 type batch struct {
-	*nftables.Conn
+	*encoder  // nil once the batch has been committed
 	messages  []message
 	bytes     int // of messages
 	lastSetID uint32
 	err       error // the first error in encoding
 }
 
-func newBatch() *batch {
-	b := &batch{}
-	b.Conn = &nftables.Conn{TestDial: func(encoded []netlink.Message) ([]netlink.Message, error) {
-		for _, m := range encoded {
-			flags := uint16(m.Header.Flags) &^ (unix.NLM_F_ACK | unix.NLM_F_ECHO)
-			if m.Header.Type != unix.NFNL_MSG_BATCH_BEGIN && m.Header.Type != unix.NFNL_MSG_BATCH_END {
-				b.insert(message{kind: uint16(m.Header.Type), flags: flags, body: m.Data})
-			}
+// encoder is a connection of the library that hands its messages to a batch.
+type encoder struct {
+	*nftables.Conn
+	into *batch
+}
+
+// encoders keeps the idle ones. The library seeds a random number generator for each
+// connection, which takes longer than encoding a message does.
+var encoders = sync.Pool{New: func() any {
+	e := &encoder{}
+	e.Conn, _ = nftables.New(nftables.AsLasting(), nftables.WithTestDial(e.receive)) // it opens no socket, so it cannot fail
+	return e
+}}
+
+func (e *encoder) receive(encoded []netlink.Message) ([]netlink.Message, error) {
+	for _, m := range encoded {
+		flags := uint16(m.Header.Flags) &^ (unix.NLM_F_ACK | unix.NLM_F_ECHO)
+		if m.Header.Type != unix.NFNL_MSG_BATCH_BEGIN && m.Header.Type != unix.NFNL_MSG_BATCH_END {
+			e.into.insert(message{kind: uint16(m.Header.Type), flags: flags, body: m.Data})
 		}
-		return nil, io.EOF
-	}}
+	}
+	return nil, io.EOF
+}
+
+func newBatch() *batch {
+	b := &batch{encoder: encoders.Get().(*encoder)}
+	b.into = b
 	return b
 }
 
@@ -85,16 +102,6 @@ func (b *batch) addSet(s *nftables.Set, elements []nftables.SetElement) {
 	b.addElements(s, elements)
 }
 
-func (b *batch) deleteElements(s *nftables.Set, elements []nftables.SetElement) {
-	for chunk := range slices.Chunk(elements, elementsPerMessage) {
-		keys := make([]nftables.SetElement, len(chunk))
-		for i, element := range chunk {
-			keys[i].Key = element.Key
-		}
-		b.check(b.SetDeleteElements(s, keys))
-	}
-}
-
 // chainWriter appends rules to one chain.
 type chainWriter struct {
 	batch *batch
@@ -120,6 +127,9 @@ func (b *batch) commit(s *socket) (sent bool, err error) {
 	if b.check(b.Flush()); b.err != nil {
 		return false, fmt.Errorf("encoding a transaction: %w", b.err)
 	}
+	b.into = nil
+	encoders.Put(b.encoder) // not after an error, which the library would repeat for ever
+	b.encoder = nil
 	if len(b.messages) == 0 {
 		return false, nil
 	}

@@ -6,6 +6,8 @@ import (
 	"testing"
 	"time"
 
+	"go4.org/netipx"
+
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/nft"
 	"fastlet-egress/verify/isolate"
@@ -58,4 +60,58 @@ func crowd(subjects, leasesEach int) (state nft.Change) {
 		}
 	}
 	return state
+}
+
+// BenchmarkReload is the writer's part of a reload at 250 subjects. Its longest step is how long a lease may have to wait.
+func BenchmarkReload(b *testing.B) {
+	list := func(count, size, revision int) policy.List {
+		var builder policy.ListBuilder
+		for i := range count {
+			n := 11<<24 + (4*i+2*(revision%2))<<4
+			from := netip.AddrFrom4([4]byte{byte(n >> 24), byte(n >> 16), byte(n >> 8), byte(n)})
+			builder.Add(policy.Target{Addrs: netipx.RangeOfPrefix(netip.PrefixFrom(from, size))}, "deny", i)
+		}
+		return builder.List()
+	}
+	for _, kind := range []struct {
+		name        string
+		count, size int
+	}{{"line", 1, 32}, {"hosts", 100_000, 32}, {"ranges", 100_000, 28}} {
+		b.Run(kind.name, func(b *testing.B) {
+			var longest, switching time.Duration
+			step := func(do func() error) time.Duration {
+				began := time.Now()
+				if err := do(); err != nil {
+					b.Fatal(err)
+				}
+				took := time.Since(began)
+				longest = max(longest, took)
+				return took
+			}
+			var table *nft.Table
+			step(func() error {
+				return isolate.New(b).Do(func() (err error) {
+					table, err = nft.Open(nft.Config{SlotInterface: lab.Bridge, DNSPort: 15353, ProxyPort: 15354, MaxFlows: 4096})
+					return err
+				})
+			})
+			defer table.Close()
+			state, lists := crowd(250, 0), []policy.List{list(kind.count, kind.size, 0), list(kind.count, kind.size, 1)}
+			step(func() error { return table.Rebuild(&policy.Overlay{Deny: lists[0]}, state) })
+			longest = 0
+			for revision := 1; b.Loop(); revision++ {
+				scan := table.Scan(&policy.Overlay{Deny: lists[revision%2]}, &policy.Overlay{}, func() {})
+				step(func() (err error) {
+					state.Overlay, err = table.StageScanned(scan)
+					return err
+				})
+				for !state.Overlay.Filled() {
+					step(func() error { return table.Fill(state.Overlay) })
+				}
+				switching += step(func() error { return table.Commit(state) })
+			}
+			b.ReportMetric(longest.Seconds()*1000, "ms-longest-step")
+			b.ReportMetric(switching.Seconds()*1000/float64(b.N), "ms-switching/op")
+		})
+	}
 }

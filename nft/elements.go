@@ -9,16 +9,19 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// keyWriter adds set elements that have a key and no data. Feeds and leases have hundreds
+// keyWriter adds or deletes set elements that have a key and no data. Feeds and leases have hundreds
 // of thousands of them, and the library allocates a dozen times to encode each.
 type keyWriter struct {
-	batch *batch
-	set   *nftables.Set
-	list  []byte // the elements of the next message
-	count int
+	batch   *batch
+	set     *nftables.Set
+	command uint16
+	list    []byte // the elements of the next message
+	count   int
 }
 
-func (b *batch) keysOf(s *nftables.Set) *keyWriter { return &keyWriter{batch: b, set: s} }
+func (b *batch) keysOf(s *nftables.Set) *keyWriter {
+	return &keyWriter{batch: b, set: s, command: unix.NFT_MSG_NEWSETELEM}
+}
 
 func (w *keyWriter) add(key []byte, flags uint32, timeout time.Duration) {
 	w.list = appendElement(w.list, key, flags, timeout)
@@ -32,10 +35,12 @@ func (w *keyWriter) close() {
 	if w.count == 0 {
 		return
 	}
-	m := listRequest(unix.NFT_MSG_NEWSETELEM, w.set.Table,
+	m := listRequest(w.command, w.set.Table,
 		textAttribute(unix.NFTA_SET_ELEM_LIST_SET, w.set.Name),
 		attribute(unix.NLA_F_NESTED|unix.NFTA_SET_ELEM_LIST_ELEMENTS, w.list))
-	m.flags = unix.NLM_F_CREATE
+	if w.command == unix.NFT_MSG_NEWSETELEM {
+		m.flags = unix.NLM_F_CREATE
+	}
 	w.batch.addMessage(m)
 	w.list, w.count = w.list[:0], 0
 }
@@ -71,13 +76,24 @@ func (b *batch) addElements(s *nftables.Set, elements []nftables.SetElement) {
 	}
 	w := b.keysOf(s)
 	for _, e := range elements {
-		var flags uint32
-		if e.IntervalEnd {
-			flags = unix.NFT_SET_ELEM_INTERVAL_END
-		}
-		w.add(e.Key, flags, e.Timeout)
+		w.add(e.Key, flagsOf(e), e.Timeout)
 	}
 	w.close()
+}
+
+func (b *batch) deleteElements(s *nftables.Set, elements []nftables.SetElement) {
+	w := &keyWriter{batch: b, set: s, command: unix.NFT_MSG_DELSETELEM}
+	for _, e := range elements {
+		w.add(e.Key, flagsOf(e), 0)
+	}
+	w.close()
+}
+
+func flagsOf(e nftables.SetElement) uint32 {
+	if e.IntervalEnd {
+		return unix.NFT_SET_ELEM_INTERVAL_END
+	}
+	return 0
 }
 
 func hasMoreThanKey(e nftables.SetElement) bool {

@@ -35,7 +35,7 @@ type StagedOverlay struct {
 
 	portCap *set
 	lists   []*overlaySet // for each family: the small deny files together, each large one, and allow.always
-	empty   []*overlaySet // of feeds; they are not in the kernel, and only save the next overlay a pass over the feed
+	parts   []listPart    // for the next overlay to take over
 
 	allow           map[*family]*set
 	allowsAddresses bool
@@ -46,61 +46,66 @@ type StagedOverlay struct {
 
 // planOverlay takes over the sets of the overlay in force that are worth it. It sends nothing.
 // present lists the kernel's sets, so that the new sets can take the idle banks.
-func (t *Table) planOverlay(rules *policy.Overlay, present map[string]listedSet) *StagedOverlay {
+func (t *Table) planOverlay(scan *ScannedOverlay, present map[string]listedSet) *StagedOverlay {
 	inIdleBank := func(stem string) string {
 		if _, taken := present[stem+banks[0]]; taken {
 			return stem + banks[1]
 		}
 		return stem + banks[0]
 	}
-	o := &StagedOverlay{rules: rules, allow: map[*family]*set{}, portCap: newRangeSet(t.inet, inIdleBank(portCapStem), flowPort)}
-	add := func(stem string, source policy.List, f *family, shape shape) *overlaySet {
-		s := t.reusableSet(stem+f.suffix, source, shape)
-		if s == nil {
-			s = t.newOverlaySet(stem+f.suffix, stem != allowStem, source, f, shape)
-			if !s.isFeed() {
-				s.Name = inIdleBank(s.stem)
-			} else if equal := t.overlay.named(s.Name); equal != nil {
-				s, equal.source = equal, source // only the file's names or comments have changed
+	o := &StagedOverlay{rules: scan.rules, allow: map[*family]*set{}, portCap: newRangeSet(t.inet, inIdleBank(portCapStem), flowPort)}
+	for _, part := range scan.parts {
+		if reused := t.overlay.setsWorthKeeping(part); reused != nil {
+			part.sets = reused
+		} else {
+			part.sets = t.nameSets(part, inIdleBank)
+		}
+		o.parts = append(o.parts, part)
+		for _, s := range part.sets {
+			if o.named(s.Name) == nil && (s.count > 0 || !s.isFeed()) {
+				o.lists = append(o.lists, s)
+			}
+			if !s.denies {
+				o.allow[s.family], o.allowsAddresses = s.set, o.allowsAddresses || s.count > 0
 			}
 		}
-		if s.isFeed() && s.count == 0 {
-			o.empty = append(o.empty, s)
-		} else if o.named(s.Name) == nil {
-			o.lists = append(o.lists, s)
-		}
-		return s
 	}
-
-	small, feeds := splitBySize(rules.Deny)
+	small, _ := splitBySize(scan.rules.Deny)
 	for _, f := range t.families {
-		add(denyStem, policy.JoinLists(small...), f, anyShape)
-		for _, feed := range feeds {
-			if feed.Size().Hosts > 0 {
-				add(feedStem, feed, f, hostsShape)
-			}
-			if feed.Size().Ranges > 0 {
-				add(feedStem, feed, f, rangesShape)
-			}
-		}
-		allow := add(allowStem, rules.Allow, f, anyShape)
-		o.allow[f], o.allowsAddresses = allow.set, o.allowsAddresses || allow.count > 0
 		o.mirror = append(o.mirror, f.mirrorOf(small)...)
 	}
 	return o
 }
 
-// reusableSet returns the set that the overlay in force has for the very same files, or nil.
-func (t *Table) reusableSet(stem string, source policy.List, shape shape) *overlaySet {
-	if t.overlay == nil {
-		return nil
+// nameSets returns the sets for a part that the overlay in force lacks. That overlay may still
+// have some of them, if only a feed's names or comments have changed, or only its later ranges.
+func (t *Table) nameSets(part listPart, inIdleBank func(stem string) string) []*overlaySet {
+	sets := part.sets
+	if sets == nil {
+		sets = t.scanPart(part, func() {})
 	}
-	for _, s := range slices.Concat(t.overlay.lists, t.overlay.empty) {
-		if s.stem == stem && s.shape == shape && s.source.Same(source) && (s.isFeed() || s.isLarge()) {
-			return s
+	for i, s := range sets {
+		if !s.isFeed() {
+			s.Name = inIdleBank(s.stem)
+		} else if equal := t.overlay.named(s.Name); equal != nil {
+			equal.source, equal.first, equal.rest = s.source, s.first, s.rest // so that the old file can be freed
+			sets[i] = equal
 		}
 	}
-	return nil
+	return sets
+}
+
+// setsWorthKeeping returns the sets that the overlay has for the very same files, or nil. Even
+// a small set of allow.always is worth keeping, because every subject's rules name it.
+func (o *StagedOverlay) setsWorthKeeping(part listPart) []*overlaySet {
+	if o == nil {
+		return nil
+	}
+	at := slices.IndexFunc(o.parts, part.same)
+	if at < 0 || part.stem == denyStem && !o.parts[at].sets[0].isLarge() {
+		return nil
+	}
+	return o.parts[at].sets
 }
 
 // splitBySize leaves out the files without addresses.
@@ -156,7 +161,7 @@ func (o *StagedOverlay) sets() []*set {
 func (o *StagedOverlay) writeDenies(w chainWriter) {
 	for _, s := range o.lists {
 		if s.denies {
-			w.add("deny.always", s.has(), dropFor(DropDenyAlways))
+			w.add("deny.always", s.matches(), dropFor(DropDenyAlways))
 		}
 	}
 	for _, s := range o.lists {
@@ -176,16 +181,21 @@ func (o *StagedOverlay) Filled() bool { return o.firstIncomplete() == nil }
 
 var errSuperseded = errors.New("the staged overlay is incomplete, or a rebuild has taken its place")
 
-// Stage makes the sets that an overlay needs beside those in use. Call Fill until
+// Stage is Scan and StageScanned in one step.
+func (t *Table) Stage(rules *policy.Overlay) (*StagedOverlay, error) {
+	return t.StageScanned(t.divide(rules))
+}
+
+// StageScanned makes the sets that an overlay needs beside those in use. Call Fill until
 // it is Filled. Nothing changes for any packet. Only the overlay that was staged
 // last may be used.
-func (t *Table) Stage(rules *policy.Overlay) (*StagedOverlay, error) {
+func (t *Table) StageScanned(scan *ScannedOverlay) (*StagedOverlay, error) {
 	t.staged = nil
 	present, err := t.deleteIdleSets()
 	if err != nil {
 		return nil, fmt.Errorf("staging the overlay: %w", err)
 	}
-	o := t.planOverlay(rules, present)
+	o := t.planOverlay(scan, present)
 	b := newBatch()
 	b.AddTable(t.inet) // also wakes a table that someone made dormant
 	create := func(s *set) {
@@ -195,7 +205,7 @@ func (t *Table) Stage(rules *policy.Overlay) (*StagedOverlay, error) {
 		b.addSet(s.Set, nil)
 	}
 	create(o.portCap)
-	b.addElements(o.portCap.Set, portElements(rules.PortCap))
+	b.addElements(o.portCap.Set, portElements(scan.rules.PortCap))
 	for _, s := range o.lists {
 		_, exists := present[s.Name]
 		switch {

@@ -17,12 +17,15 @@ import (
 )
 
 const (
-	// rangesPerFill keeps one step of filling to some tens of milliseconds, which
-	// is how long a lease may have to wait behind it.
-	rangesPerFill = 8192
+	// These keep one step of filling to a few milliseconds, which is how long a lease may have to wait behind it.
+	rangesPerFill = 768
+	hostsPerFill  = 2048
 
-	// The kernel walks a whole interval set at each commit. To keep filling a large set from taking
-	// quadratic time, each step adds at least this fraction of what the set already holds.
+	// The kernel walks a whole interval set at each commit, so a feed's ranges are divided between sets of this size.
+	rangesPerFeedSet = 8192
+
+	// Other interval sets cannot be divided. To keep filling a large one from taking quadratic
+	// time, each step adds at least this fraction of what the set already holds.
 	// The last steps are then longer, and so is a lease's wait.
 	fillDivisor = 8
 
@@ -55,7 +58,9 @@ type overlaySet struct {
 	shape  shape
 
 	count int
+	first netip.Addr // where the set's part of the source begins
 	last  netip.Addr // the start of the last range
+	rest  netip.Addr // where the next set's part begins; invalid if there is none
 
 	// outline is a few ranges that cover all of the set's. Dispatch drops them while the set is incomplete.
 	outline []netipx.IPRange
@@ -65,12 +70,24 @@ type overlaySet struct {
 	sent     int
 }
 
-func (l *layout) newOverlaySet(stem string, denies bool, source policy.List, f *family, shape shape) *overlaySet {
-	s := &overlaySet{set: newRangeSet(l.inet, stem, f.destination), stem: stem, denies: denies, source: source, family: f, shape: shape}
+// newOverlaySet goes through the source's ranges from first on. It calls pause now and then.
+func (l *layout) newOverlaySet(stem string, source policy.List, shape shape, first netip.Addr, pause func()) *overlaySet {
+	f := familyOf(first)
+	s := &overlaySet{
+		set: newRangeSet(l.inet, stem+f.suffix, f.destination), stem: stem + f.suffix, denies: stem != allowStem,
+		source: source, family: f, shape: shape, first: first,
+	}
 	var outline outliner
 	hash := sha256.New()
 	var encoded []byte
-	for addrs := range s.rangesFrom(f.everywhere.From()) {
+	for addrs := range s.rangesFrom(first) {
+		if shape == rangesShape && s.count == rangesPerFeedSet {
+			s.rest = addrs.From()
+			break
+		}
+		if s.count%hostsPerFill == 0 {
+			pause()
+		}
 		s.count, s.last = s.count+1, addrs.From()
 		outline.add(addrs)
 		encoded, _ = addrs.From().AppendBinary(encoded[:0])
@@ -80,7 +97,7 @@ func (l *layout) newOverlaySet(stem string, denies bool, source policy.List, f *
 	s.outline = outline.ranges
 	if s.isFeed() {
 		// With its content in its name, the next process can find the set again.
-		s.Name = fmt.Sprintf("%s_%x%s", stem, hash.Sum(nil)[:8], shape)
+		s.Name = fmt.Sprintf("%s_%x%s", s.stem, hash.Sum(nil)[:8], shape)
 	}
 	if shape == hostsShape {
 		// A declared size makes loading three times as fast. The one to spare lets an element be added again.
@@ -95,12 +112,22 @@ func (s *overlaySet) isFeed() bool { return s.shape != anyShape }
 // isLarge reports whether the set is worth keeping in the kernel. Other sets are simply written again.
 func (s *overlaySet) isLarge() bool { return policy.ListSize{Ranges: s.count}.Large() }
 
+// matches matches the flows to the set's addresses. A feed may have dozens of sets of ranges, and
+// a comparison with a set's bounds is far quicker than a lookup.
+func (s *overlaySet) matches() clause {
+	if s.shape != rangesShape {
+		return s.has()
+	}
+	bounds := netipx.IPRangeFrom(s.outline[0].From(), s.outline[len(s.outline)-1].To())
+	return slices.Concat(s.family.goesTo(bounds), s.has())
+}
+
 func (s *overlaySet) needsOutline() bool { return s.denies && !s.complete }
 
 func (s *overlaySet) rangesFrom(start netip.Addr) iter.Seq[netipx.IPRange] {
 	return func(yield func(netipx.IPRange) bool) {
 		for addrs := range s.source.RangesFrom(start) {
-			if addrs.From().Is4() != start.Is4() {
+			if addrs.From().Is4() != start.Is4() || s.rest.IsValid() && !addrs.From().Less(s.rest) {
 				return
 			}
 			isHost := addrs.From() == addrs.To()
@@ -120,7 +147,7 @@ func (s *overlaySet) markEmpty() {
 func (s *overlaySet) sendAgain() {
 	s.unsent, s.sent = netip.Addr{}, 0
 	if s.count > 0 {
-		s.unsent = s.family.everywhere.From()
+		s.unsent = s.first
 	}
 }
 
@@ -149,7 +176,11 @@ func (s *overlaySet) writeNext(b *batch, limit int) {
 // fillStep sends the next part of a set.
 func (t *Table) fillStep(s *overlaySet) error {
 	b, before := newBatch(), *s
-	s.writeNext(b, min(max(rangesPerFill, s.sent/fillDivisor), maxRangesPerFill, t.socket.sendBuffer/2/bytesPerRange))
+	step := hostsPerFill
+	if s.Interval {
+		step = max(rangesPerFill, s.sent/fillDivisor)
+	}
+	s.writeNext(b, min(step, maxRangesPerFill, t.socket.sendBuffer/2/bytesPerRange))
 	if err := t.send(b); err != nil {
 		*s = before
 		return fmt.Errorf("filling the operator's sets: %w", err)
@@ -178,7 +209,7 @@ func (t *Table) holdsExactly(s *overlaySet) bool {
 		isEnd bool
 	}
 	want, found := map[boundary]bool{}, map[boundary]bool{}
-	for _, e := range s.family.rangeElements(s.rangesFrom(s.family.everywhere.From())) {
+	for _, e := range s.family.rangeElements(s.rangesFrom(s.first)) {
 		want[boundary{string(e.Key), e.IntervalEnd}] = true
 	}
 	// eachElement would skip a catch-all element, which has no key.

@@ -65,7 +65,7 @@ func (t *Table) rebuildBy(method rebuildMethod, rules *policy.Overlay, state Cha
 	case t.overlay != nil && t.overlay.rules == rules:
 		state.Overlay = t.overlay
 	case method == replaceTables || rules == noOverlayYet:
-		state.Overlay = t.planOverlay(rules, nil)
+		state.Overlay = t.planOverlay(t.divide(rules), nil)
 	default:
 		state.Overlay, err = t.Stage(rules)
 		for err == nil && !state.Overlay.Filled() {

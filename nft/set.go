@@ -33,8 +33,8 @@ func newSet(table *nftables.Table, name string, key ...field) *set {
 	return &set{s, key}
 }
 
-// newRangeSet returns an interval set. Never delete and add elements of one in the same batch
-// while rules use it. Older kernels stop a lookup at the nearest element even if that is still
+// newRangeSet returns an interval set. Never delete and add ranges that overlap or touch in the same
+// batch while rules use it. Older kernels stop a lookup at the nearest element even if that is still
 // pending, so for as long as the batch takes, addresses that are in the set both before and
 // after it can miss. Create the set again instead, and write the rules that use it again.
 func newRangeSet(table *nftables.Table, name string, key field) *set {

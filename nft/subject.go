@@ -34,6 +34,7 @@ type rendering struct {
 	addr       netip.Addr
 	generation Generation // zero unless it is active
 	zone       zoneChain
+	inputs     chainInputs
 
 	sets     []filledSet
 	rules    []pendingRule
@@ -46,9 +47,11 @@ type filledSet struct {
 }
 
 func (s filledSet) equal(other filledSet) bool {
-	return s.Name == other.Name && slices.EqualFunc(s.elements, other.elements, func(a, b nftables.SetElement) bool {
-		return a.IntervalEnd == b.IntervalEnd && slices.Equal(a.Key, b.Key)
-	})
+	return s.Name == other.Name && slices.EqualFunc(s.elements, other.elements, sameElement)
+}
+
+func sameElement(a, b nftables.SetElement) bool {
+	return a.IntervalEnd == b.IntervalEnd && slices.Equal(a.Key, b.Key)
 }
 
 type pendingRule struct {
@@ -85,7 +88,7 @@ func (r *rendering) ownSet(s *set, elements []nftables.SetElement) *set {
 func (l *layout) render(s Subject, names naming, overlay *StagedOverlay) *rendering {
 	revision := member(l.revisions, s.Addr.AsSlice())
 	revision.comment = s.Fingerprint
-	r := &rendering{naming: names, addr: s.Addr, elements: append(l.profile.memberships(s, names.chain), revision)}
+	r := &rendering{naming: names, addr: s.Addr, inputs: inputsOf(s, overlay), elements: append(l.profile.memberships(s, names.chain), revision)}
 	l.renderZone(r, s)
 	if s.Policy == nil {
 		r.rule("denying", dropFor(DropInactive))

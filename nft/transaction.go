@@ -100,7 +100,7 @@ func (tx *transaction) remove(uid string) {
 	tx.removedChains = append(tx.removedChains, old.chain)
 }
 
-// put deletes a set whose content changes and creates it again; it never edits one. A packet
+// If the rules change, put deletes a set whose content changes and creates it again. A packet
 // that is half-way through the old rules then still sees the old sets. With old rules and
 // new content, the packet could pass where both policies would drop it.
 func (tx *transaction) put(s Subject) {
@@ -121,6 +121,11 @@ func (tx *transaction) put(s Subject) {
 		tx.changeZone(old.zone, next.zone)
 		if s.Zone != 0 && s.Zone != old.zone.zone {
 			tx.removals = append(tx.removals, resetQuotas{s.Addr.AsSlice()})
+		}
+		if edits, possible := editsInPlace(old, next); possible {
+			tx.additions = append(tx.additions, edits...)
+			tx.setSubject(s.UID, next)
+			return
 		}
 		tx.removals = append(tx.removals, flushChain(old.chain), deleteSets(without(old.sets, next.sets)))
 		write.sets = without(next.sets, old.sets)

@@ -21,7 +21,7 @@ const maxGrowthAtStart = 16 * budget.MiB
 // with none stored, Open fails or, under Config.Wait, waits.
 func Open(ctx context.Context, config Config, log *zap.Logger, registerer prometheus.Registerer) (*Reloader, Revision, error) {
 	r := &Reloader{
-		source: config.Source, check: config.Check, store: store{dir: config.StateDir},
+		source: config.Source, check: config.Check, pause: config.Pause, store: store{dir: config.StateDir},
 		log: log, metrics: newMetrics(registerer),
 	}
 	r.memory = charge{account: config.Memory, storeInMemory: r.store.inMemory()}
@@ -52,7 +52,7 @@ func (r *Reloader) open(ctx context.Context, inKernel bool) error {
 	if err != nil {
 		return r.openStored(failure{result: resultOf(err)}, err)
 	}
-	first, err := r.parse(published)
+	first, err := r.parse(published, noPause)
 	if err != nil {
 		r.refuse(ctx, first, err)
 		return r.openStored(failure{files: first.sum, result: resultRefused}, err)
@@ -117,7 +117,7 @@ func (r *Reloader) restore() error {
 	if err != nil {
 		return err
 	}
-	stored, err := r.parse(newPublication(files))
+	stored, err := r.parse(newPublication(files), noPause)
 	if err != nil {
 		return fmt.Errorf("the stored revision is refused too: %w", err)
 	}

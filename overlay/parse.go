@@ -30,6 +30,7 @@ func Parse(files Files) (Revision, Report) {
 type parser struct {
 	earlier map[string]*parsedKey // of the revision in force
 	memory  *charge
+	pause   func()      // see Config.Pause
 	added   budget.Cost // by the keys so far that are not among the earlier ones
 	full    bool        // the revision does not fit in memory, and is only being measured
 
@@ -55,12 +56,14 @@ type parsedKey struct {
 }
 
 func newParser(earlier Revision, memory *charge) *parser {
-	p := &parser{earlier: map[string]*parsedKey{}, memory: memory, bytesLeft: MaxTotalSize, linesLeft: MaxLines, entriesLeft: MaxEntries}
+	p := &parser{earlier: map[string]*parsedKey{}, memory: memory, pause: noPause, bytesLeft: MaxTotalSize, linesLeft: MaxLines, entriesLeft: MaxEntries}
 	for _, key := range earlier.keys {
 		p.earlier[key.name] = key
 	}
 	return p
 }
+
+func noPause() {}
 
 func (p *parser) exhausted() bool { return p.bytesLeft < 0 || p.linesLeft < 0 || p.entriesLeft < 0 }
 
@@ -181,7 +184,7 @@ func (p *parser) parseFile(key *parsedKey, data []byte) {
 	f.reserveGrowth()
 	size := f.list.Size()
 	if !p.full {
-		key.list = f.list.List()
+		key.list = f.list.ListWithPauses(p.pause)
 		size = key.list.Size()
 	}
 	key.ports, key.on, key.report = policy.MergePorts(f.ports...), f.on, f.report
@@ -194,6 +197,7 @@ func (p *parser) parseFile(key *parsedKey, data []byte) {
 type growthMeter struct{ *fileParser }
 
 func (m growthMeter) Write(block []byte) (int, error) {
+	m.pause()
 	m.reserveGrowth()
 	return len(block), nil
 }

@@ -55,6 +55,8 @@ type Config struct {
 	Memory *budget.Account
 	// InKernel says that an earlier process has left its rules in the kernel.
 	InKernel bool
+	// Pause, if set, is called after each millisecond or so of parsing a reload, and may sleep. A start does not pause.
+	Pause func(context.Context)
 }
 
 // Apply puts a revision in force, or fails and leaves the old one whole. If only
@@ -66,6 +68,7 @@ type Apply func(context.Context, Revision) error
 type Reloader struct {
 	source  Source
 	check   func(Revision) error
+	pause   func(context.Context)
 	store   store
 	log     *zap.Logger
 	metrics *metrics
@@ -159,7 +162,11 @@ func (r *Reloader) reload(ctx context.Context, apply Apply) (settled bool) {
 	}
 
 	start := time.Now()
-	next, err := r.parse(published)
+	next, err := r.parse(published, func() {
+		if r.pause != nil {
+			r.pause(ctx)
+		}
+	})
 	if err != nil {
 		r.fail(failure{files: next.sum, result: resultRefused}, err)
 		r.refuse(ctx, next, err)
@@ -207,9 +214,11 @@ func resultOf(readErr error) string {
 
 func lacksMemory(err error) bool { return errors.As(err, new(*budget.ExceededError)) }
 
-func (r *Reloader) parse(published publication) (loaded, error) {
+func (r *Reloader) parse(published publication, pause func()) (loaded, error) {
 	r.memory.reserveStore(budget.Bytes(published.files.size()))
-	revision, report := newParser(r.current.Revision, &r.memory).parse(published.files, published.sums)
+	parser := newParser(r.current.Revision, &r.memory)
+	parser.pause = pause
+	revision, report := parser.parse(published.files, published.sums)
 	err := report.Err()
 	if err == nil && r.memory.refusal != nil {
 		err = r.memory.refusal

@@ -155,7 +155,7 @@ func (d *daemon) openEnforcer() error {
 		Resolvers: d.Upstreams, HadTable: d.hadTable,
 	}, enforce.Parts{
 		Table: d.guarded, Conntrack: conntrack, OpenMonitor: func() (enforce.Monitor, error) { return d.table.Monitor() },
-		ReadNamespace: d.readTopology, LeaseQuota: d.leaseQuota, Metrics: d.metrics, Log: d.log,
+		ReadNamespace: d.readTopology, LeaseQuota: d.leaseQuota, Pacer: d.pacer, Metrics: d.metrics, Log: d.log,
 	})
 	d.refresher = refresh.New(d.enforcer, d.resolver, d.LeaseGrace, d.memory.Account(budget.Lookups))
 	d.lookups = subjects.Lookups{Enforcer: d.enforcer, OnDeniedName: d.refresher.DenyName}
@@ -173,7 +173,7 @@ func (d *daemon) openRegistry() error {
 	}, subjects.Parts{
 		Enforcer: d.enforcer, Store: d.store, Vaults: vaults, Relays: d.proxy, Configs: d.configs, FindDevice: devices.Find, WatchDevices: d.watchDevices,
 		Memory: d.memory.Account(budget.Policies), SubjectCost: nft.SubjectCost, LeaseQuota: d.leaseQuota,
-		OnPolicy: d.refresher.DenyAllNames, OnDeparture: d.events.Depart, Metrics: d.metrics, Log: d.log,
+		OnPolicy: d.refresher.DenyAllNames, OnClosing: d.flows.Closing, OnDeparture: d.events.Depart, Metrics: d.metrics, Log: d.log,
 	})
 	return nil
 }

@@ -50,6 +50,7 @@ func (d *daemon) openRules(ctx context.Context) (*overlay.Reloader, overlay.Revi
 	config := overlay.Config{
 		Source: source, StateDir: d.StateDir, Check: d.checkConfigs, Wait: d.RulesConfigMaps != "",
 		Memory: d.memory.Account(budget.Rules), InKernel: d.hadTable,
+		Pause: func(ctx context.Context) { _ = d.pacer.Yield(ctx) }, // the reloader notices the end of ctx by itself
 	}
 	return overlay.Open(ctx, config, d.log, d.metrics)
 }

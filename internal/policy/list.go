@@ -93,20 +93,31 @@ func (b *ListBuilder) Size() ListSize { return b.size }
 func (b *ListBuilder) CountOnly() { b.files, b.countOnly = nil, true }
 
 // List finishes the list and empties the builder.
-func (b *ListBuilder) List() List {
+func (b *ListBuilder) List() List { return b.ListWithPauses(func() {}) }
+
+// ListWithPauses is List for background work. It calls pause after each millisecond or so.
+func (b *ListBuilder) ListWithPauses(pause func()) List {
+	const stepsPerPause = 8192
+	steps := 0
+	step := func() {
+		if steps++; steps%stepsPerPause == 0 {
+			pause()
+		}
+	}
 	list := List{b.files}
 	if b.countOnly {
 		list = List{}
 	}
 	*b = ListBuilder{}
 	for _, f := range list.files {
-		f.size.Heap = int(unsafe.Sizeof(*f)) + f.v4.finish() + f.v6.finish() + f.names.finish()
+		f.size.Heap = int(unsafe.Sizeof(*f)) + f.v4.finish(step) + f.v6.finish(step) + f.names.finish(step)
 		for pattern := range f.starred.all() {
 			f.size.Heap += len(pattern.Name) + starredOverhead
 		}
 		alone := List{[]*listFile{f}}
 		for addrs := range alone.Ranges() {
 			f.size.count(addrs.From(), addrs.To())
+			step()
 		}
 	}
 	return list

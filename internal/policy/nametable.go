@@ -68,7 +68,7 @@ func (t *nameTable) add(p Pattern, line uint32, countOnly bool) (size int) {
 }
 
 // finish builds the hash table, and returns the bytes that the whole table keeps.
-func (t *nameTable) finish() int {
+func (t *nameTable) finish(step func()) int {
 	if t.count == 0 {
 		return 0
 	}
@@ -86,6 +86,7 @@ func (t *nameTable) finish() int {
 			t.slots[slot] = uint32(offset) + 1
 		}
 		offset += record.size()
+		step()
 	}
 	return len(t.records) + 4*len(t.slots)
 }

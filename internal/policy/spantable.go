@@ -53,8 +53,11 @@ func (t *spanTable[A]) add(s span[A], countOnly bool) int {
 }
 
 // finish returns the bytes that the table keeps.
-func (t *spanTable[A]) finish() int {
-	slices.SortFunc(*t, func(a, b span[A]) int { return cmp.Or(a.from.compare(b.from), cmp.Compare(a.line, b.line)) })
+func (t *spanTable[A]) finish(step func()) int {
+	slices.SortFunc(*t, func(a, b span[A]) int {
+		step()
+		return cmp.Or(a.from.compare(b.from), cmp.Compare(a.line, b.line))
+	})
 	kept := (*t)[:0]
 	for _, s := range *t {
 		if len(kept) == 0 || kept[len(kept)-1].to.compare(s.to) < 0 {

@@ -20,6 +20,7 @@ import (
 	"go.uber.org/zap"
 
 	"fastlet-egress/internal/background"
+	"fastlet-egress/internal/cpu"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/nft"
 	"fastlet-egress/subjects/devices"
@@ -51,7 +52,8 @@ type Table interface {
 	Rebuild(*policy.Overlay, nft.Change) error
 	Refilling() bool
 	Refill() error
-	Stage(*policy.Overlay) (*nft.StagedOverlay, error)
+	Scan(rules, inForce *policy.Overlay, pause func()) *nft.ScannedOverlay
+	StageScanned(*nft.ScannedOverlay) (*nft.StagedOverlay, error)
 	Fill(*nft.StagedOverlay) error
 	Commit(...nft.Change) error
 }
@@ -67,7 +69,7 @@ type Monitor interface {
 	Check() (missed bool, err error)
 }
 
-// Parts are what an enforcer works with. All are required.
+// Parts are what an enforcer works with. All but Pacer are required.
 type Parts struct {
 	Table     Table
 	Conntrack Conntrack
@@ -77,20 +79,23 @@ type Parts struct {
 
 	ReadNamespace func(slotInterface string) (devices.Topology, error)
 	LeaseQuota    *leases.Quota
+	Pacer         *cpu.Pacer
 	Metrics       prometheus.Registerer
 	Log           *zap.Logger
 }
 
 // Enforcer is safe for concurrent use. Call Adopt once, then Run; changes wait until Run runs.
 type Enforcer struct {
-	cfg      Config
-	writer   *writer
-	sweeper  *sweeper
-	planner  *planner
-	topology *topology
-	answers  pendingAnswers
-	metrics  *metrics
-	log      *zap.Logger
+	cfg         Config
+	writer      *writer
+	sweeper     *sweeper
+	planner     *planner
+	topology    *topology
+	answers     pendingAnswers
+	pacer       *cpu.Pacer
+	scanOverlay func(rules, inForce *policy.Overlay, pause func()) *nft.ScannedOverlay
+	metrics     *metrics
+	log         *zap.Logger
 
 	openMonitor func() (Monitor, error)
 	monitor     Monitor // from Adopt on
@@ -99,6 +104,7 @@ type Enforcer struct {
 // New returns an enforcer with no subjects. It touches nothing yet.
 func New(cfg Config, parts Parts) *Enforcer {
 	e := &Enforcer{cfg: cfg, log: parts.Log, openMonitor: parts.OpenMonitor, answers: pendingAnswers{groups: map[uint64]*answerGroup{}}}
+	e.pacer, e.scanOverlay = parts.Pacer, parts.Table.Scan
 	e.metrics = newMetrics(parts.Metrics, e.Status)
 	e.planner = &planner{leaseGrace: cfg.LeaseGrace, leaseQuota: parts.LeaseQuota, metrics: e.metrics}
 	e.topology = &topology{cfg: cfg, readNamespace: parts.ReadNamespace}

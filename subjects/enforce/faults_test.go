@@ -101,9 +101,9 @@ func (k faultyTable) Rebuild(overlay *policy.Overlay, state nft.Change) error {
 	return err
 }
 
-func (k faultyTable) Stage(overlay *policy.Overlay) (staged *nft.StagedOverlay, err error) {
+func (k faultyTable) StageScanned(scan *nft.ScannedOverlay) (staged *nft.StagedOverlay, err error) {
 	err = k.around(stage, nil, func() (err error) {
-		staged, err = k.Table.Stage(overlay)
+		staged, err = k.Table.StageScanned(scan)
 		return err
 	})
 	return staged, err

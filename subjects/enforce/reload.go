@@ -1,6 +1,7 @@
 package enforce
 
 import (
+	"cmp"
 	"context"
 	"net/netip"
 
@@ -17,22 +18,27 @@ func (e *Enforcer) Reload(ctx context.Context, overlay *policy.Overlay) (rejudge
 	if overlay == e.View().Overlay {
 		return nil, nil
 	}
+	scan := e.scanOverlay(overlay, e.View().Overlay, func() { _ = e.pacer.Yield(ctx) }) // the end of ctx is noticed below
+
 	// Each step of the staging is a job of its own, so that lookups get their leases in between.
 	var staged *nft.StagedOverlay
 	var filled bool // only the writer may look into staged
 	err = e.writer.withTable(opApply, func(table Table) (err error) {
-		staged, err = table.Stage(overlay)
+		staged, err = table.StageScanned(scan)
 		filled = err == nil && staged.Filled()
 		return err
 	})
 	for err == nil && !filled {
-		if err = ctx.Err(); err == nil {
+		if err = cmp.Or(e.pacer.Yield(ctx), ctx.Err()); err == nil {
 			err = e.writer.withTable(opApply, func(table Table) error {
 				err := table.Fill(staged)
 				filled = staged.Filled()
 				return err
 			})
 		}
+	}
+	if err == nil {
+		err = e.pacer.Yield(ctx)
 	}
 	if err != nil {
 		return nil, err

@@ -1,6 +1,7 @@
 package enforce
 
 import (
+	"context"
 	"net/netip"
 	"sync/atomic"
 	"time"
@@ -13,7 +14,21 @@ import (
 // Put adds a subject or changes it. If the kernel refuses, nothing has changed.
 // rejudge says that the subject's open connections are to be judged again: the
 // caller sees to its relays, and then calls Sweep.
-func (e *Enforcer) Put(next state.Registration) (rejudge bool, err error) { return e.put(next, false) }
+func (e *Enforcer) Put(next state.Registration) (rejudge bool, err error) {
+	e.awaitCPU(next.UID)
+	return e.put(next, false)
+}
+
+// awaitCPU keeps a flood of changes from using up the CPU limit, which would stall every sandbox. A subject's changes count
+// apart from its traffic, so that a noisy sandbox cannot delay its own lockdown. All binds count as one user's.
+func (e *Enforcer) awaitCPU(uid string) {
+	const cost = time.Millisecond // a low estimate
+	account := "\x00binds"        // no UID has a zero byte
+	if e.View().Subject(uid).Active() {
+		account = "\x00changes of " + uid
+	}
+	_ = e.pacer.Wait(context.Background(), account, cost) // it fails only if the context ends
+}
 
 func (e *Enforcer) put(next state.Registration, closes bool) (rejudge bool, err error) {
 	operation := opApply
