@@ -18,7 +18,7 @@ func nthTarget(n int) Target {
 	return Target{Addr: netip.AddrFrom4([4]byte{198, 18, byte(n >> 8), byte(n)}), Port: 443, Protocol: "tcp"}
 }
 
-func sum(page FlowPage) (total Traffic) {
+func trafficOf(page FlowPage) (total Traffic) {
 	for _, flow := range page.Flows {
 		total = total.Plus(flow.Traffic)
 	}
@@ -55,7 +55,7 @@ func TestEveryByteIsShownOrSaidToBeMissing(t *testing.T) {
 		}
 		s.logFlows()
 	}
-	same(t, sum(s.Flows(FlowQuery{})), want)
+	same(t, trafficOf(s.Flows(FlowQuery{})), want)
 	total, targets := logged(logs)
 	same(t, total, want)
 	if targets == 0 || targets > periods*podFlowLines {
@@ -136,7 +136,7 @@ func TestAMeterReportsWhileItRuns(t *testing.T) {
 	meter.Received(100)
 	meter.Close()
 	to, _ := ParseTo("*.test")
-	same(t, sum(s.Flows(FlowQuery{To: to})), Traffic{Received: 100})
+	same(t, trafficOf(s.Flows(FlowQuery{To: to})), Traffic{Received: 100})
 	same(t, s.Totals("a"), Traffic{Flows: 1, Sent: 24, Received: 100})
 }
 

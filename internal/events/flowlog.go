@@ -103,8 +103,11 @@ func (s *Stream) logFlowsOf(subject *subjectState, limit int) int {
 	subject.mu.Unlock()
 
 	who := SubjectFields(subject.uid, subject.identity)
+	if source := s.sourceOf(subject); source.IsValid() {
+		who = append(who, zap.Stringer("source", source))
+	}
 	for _, line := range lines {
-		fields := append([]zap.Field{zap.String("opensandbox.event", "egress.flow")}, who...)
+		fields := append([]zap.Field{zap.String("opensandbox.event", "egress.flow"), zap.String("kind", string(OpenFlow))}, who...)
 		if line.Name != "" {
 			fields = append(fields, zap.String("target.host", string(line.Name)))
 		}

@@ -28,8 +28,7 @@ func (s *Stream) Meter(uid string, target Target) *Meter {
 		if target.Name == "" {
 			target.Name = s.subjects.NameOf(uid, target.Addr)
 		}
-		_, rule := s.subjects.AuditFlow(uid, target)
-		m.audited.Store(rule != "") // the connection's own event reports it
+		m.audited.Store(s.subjects.AuditFlow(uid, target) != "") // the connection's own event reports it
 	}
 	m.target = target
 
@@ -112,10 +111,10 @@ func (s *Stream) AuditFlow(uid string, target Target) bool {
 	if s.subjects == nil {
 		return false
 	}
-	source, rule := s.subjects.AuditFlow(uid, target)
+	rule := s.subjects.AuditFlow(uid, target)
 	if rule != "" {
 		s.Record(Event{
-			Time: time.Now(), Kind: OpenFlow, Subject: uid, Source: source, Allowed: true, Rule: rule, WouldDeny: rule,
+			Time: time.Now(), Kind: OpenFlow, Subject: uid, Source: s.sourceOf(s.stateOf(uid)), Allowed: true, Rule: rule, WouldDeny: rule,
 			Name: target.Name, Protocol: target.Protocol, Destination: netip.AddrPortFrom(target.Addr, target.Port),
 		})
 	}

@@ -54,6 +54,7 @@ type subjectState struct {
 	forgotten bool
 	journal   journal
 	flows     flowHistory
+	source    netip.Addr // see sourceOf
 	meters    map[*Meter]struct{}
 	log       subjectLog
 }
@@ -137,8 +138,11 @@ type Subjects interface {
 	// NameOf returns the name that most lately led the subject to an address, or "".
 	NameOf(uid string, addr netip.Addr) policy.Name
 
-	// AuditFlow returns the audit rule that would deny a flow, or "", and the subject's address.
-	AuditFlow(uid string, target Target) (source netip.Addr, rule string)
+	// AuditFlow returns the audit rule that would deny a flow, or "".
+	AuditFlow(uid string, target Target) string
+
+	// AddrOf returns the subject's address. It is the zero value if the subject has gone, or is a sidecar's.
+	AddrOf(uid string) netip.Addr
 }
 
 // Record takes an event. It never waits for I/O or for a reader.
@@ -187,7 +191,21 @@ func (s *Stream) stateOf(uid string) *subjectState {
 }
 
 // Open gives a subject a history, if it has none yet. Flows that are counted after it has gone need one.
-func (s *Stream) Open(uid string) { s.stateOf(uid) }
+func (s *Stream) Open(uid string) { s.sourceOf(s.stateOf(uid)) }
+
+// sourceOf returns the address that a subject has, or last had.
+func (s *Stream) sourceOf(subject *subjectState) netip.Addr {
+	var now netip.Addr
+	if s.subjects != nil {
+		now = s.subjects.AddrOf(subject.uid)
+	}
+	subject.mu.Lock()
+	defer subject.mu.Unlock()
+	if now.IsValid() {
+		subject.source = now
+	}
+	return subject.source
+}
 
 // selectStates returns one subject's state, or for the empty UID all states.
 func (s *Stream) selectStates(uid string) (states []*subjectState) {

@@ -71,7 +71,9 @@ func (*roster) Identity(string) Identity { return Identity{} }
 
 func (*roster) NameOf(string, netip.Addr) policy.Name { return "" }
 
-func (*roster) AuditFlow(string, Target) (netip.Addr, string) { return netip.Addr{}, "" }
+func (*roster) AuditFlow(string, Target) string { return "" }
+
+func (*roster) AddrOf(string) netip.Addr { return netip.Addr{} }
 
 func (*roster) UIDAt(netip.Addr) string { return "" }
 

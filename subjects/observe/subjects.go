@@ -25,6 +25,14 @@ func (o Subjects) Identity(uid string) events.Identity {
 	return events.Identity{}
 }
 
+// AddrOf returns a subject's address. A sidecar's subject has several, and gets the zero value.
+func (o Subjects) AddrOf(uid string) netip.Addr {
+	if v := o.Views(); v.Subject(uid) != nil && !v.Pod.Sidecar {
+		return v.Subject(uid).Network.Addr
+	}
+	return netip.Addr{}
+}
+
 // NameOf returns the name that most lately led a subject to an address, or "".
 func (o Subjects) NameOf(uid string, addr netip.Addr) (name policy.Name) {
 	if s := o.Views().Subject(uid); s.Active() {
@@ -33,28 +41,25 @@ func (o Subjects) NameOf(uid string, addr netip.Addr) (name policy.Name) {
 	return name
 }
 
-// AuditFlow returns the audit rule that would deny an allowed flow, or "", and the subject's address.
-func (o Subjects) AuditFlow(uid string, target events.Target) (source netip.Addr, rule string) {
+// AuditFlow returns the audit rule that would deny an allowed flow, or "".
+func (o Subjects) AuditFlow(uid string, target events.Target) string {
 	v := o.Views()
 	if v.Overlay.Audit == nil {
-		return source, ""
+		return ""
 	}
 	rules, names := v.Rules(policy.DenyAll), []policy.Name(nil) // a closed subject's policy has gone
 	if s := v.Subject(uid); s.Active() {
-		source, rules = s.Network.Addr, v.RulesOf(s)
+		rules = v.RulesOf(s)
 		names = s.Book.LeasedNames(rules, target.Addr, time.Now())
-	}
-	if v.Pod.Sidecar {
-		source = netip.Addr{} // it has several
 	}
 	if target.Name != "" {
 		names = append(names, target.Name) // its lease may have run out under the open flow
 	}
 	if target.Relayed && target.Name != "" && policy.IsWebPort(target.Port) {
 		to := netip.AddrPortFrom(target.Addr, target.Port)
-		return source, rules.AuditRelay(policy.Relay{Destination: to, Name: target.Name, Peer: target.Addr, ByName: true, ByAddress: true}, names)
+		return rules.AuditRelay(policy.Relay{Destination: to, Name: target.Name, Peer: target.Addr, ByName: true, ByAddress: true}, names)
 	}
-	return source, rules.AuditFlow(target.Use().Flow, names)
+	return rules.AuditFlow(target.Use().Flow, names)
 }
 
 // UIDAt returns the subject that sends from an address, in whatever state, or "".
