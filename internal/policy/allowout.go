@@ -6,14 +6,16 @@ import (
 	"slices"
 )
 
+type listsDocument struct {
+	AllowOut []string `json:"allow_out,omitzero"`
+	DenyOut  []string `json:"deny_out,omitzero"`
+	Internet *bool    `json:"allow_internet_access,omitempty"`
+}
+
 // readAllowOut reads Tensorlake's dialect, in which a deny always wins. The deny
 // rules are added first, which has that effect in the evaluator.
 func readAllowOut(fields object, p *Policy) error {
-	var doc struct {
-		AllowOut []string `json:"allow_out,omitzero"`
-		DenyOut  []string `json:"deny_out,omitzero"`
-		Internet *bool    `json:"allow_internet_access,omitempty"`
-	}
+	var doc listsDocument
 	var err error
 	if doc.DenyOut, err = readDestinations(fields, "deny_out", false, p); err != nil {
 		return err

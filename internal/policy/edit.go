@@ -26,7 +26,7 @@ func (p *Policy) Prepend(rules []json.RawMessage) (*Policy, error) {
 		return nil, err
 	}
 	doc.Egress = withoutRepeats(all, doc.Egress)
-	return doc.compile()
+	return compileDocument(doc)
 }
 
 // withoutRepeats concatenates lists of rules, and drops a rule if an earlier one has the same
@@ -67,7 +67,7 @@ func (p *Policy) Without(targets []string) (*Policy, error) {
 	if doc.Egress = slices.DeleteFunc(doc.Egress, func(r Rule) bool { return unwanted[canonicalTarget(r.Target)] }); len(doc.Egress) == before {
 		return p, nil
 	}
-	return doc.compile()
+	return compileDocument(doc)
 }
 
 func (p *Policy) editable(items int) (doc Document, err error) {
@@ -90,7 +90,7 @@ func canonicalTarget(text string) string {
 	return text
 }
 
-func (doc Document) compile() (*Policy, error) {
+func compileDocument[D Document | listsDocument | tenantDocument](doc D) (*Policy, error) {
 	data, err := json.Marshal(doc)
 	if err != nil {
 		return nil, err

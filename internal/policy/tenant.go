@@ -10,11 +10,13 @@ import (
 
 const maxTenantServers = 10
 
+type tenantDocument struct {
+	DNS      []string `json:"dns,omitzero"`
+	EgressIP []string `json:"egress_ip,omitzero"`
+}
+
 func readTenant(fields object, p *Policy) error {
-	var doc struct {
-		DNS      []string `json:"dns,omitzero"`
-		EgressIP []string `json:"egress_ip,omitzero"`
-	}
+	var doc tenantDocument
 	var err error
 	if doc.DNS, err = stringList(fields, "dns"); err != nil {
 		return err
