@@ -50,8 +50,8 @@ func TestImportsPointOneWay(t *testing.T) {
 			switch {
 			case ours && !slices.ContainsFunc(mayImport[folder], func(allowed string) bool { return within(imported, allowed) }):
 				t.Errorf("%s imports %s, but %s may import only %q", name, imported, folder, mayImport[folder])
-			case imported == "os/exec":
-				t.Errorf("%s imports os/exec, but egress starts no subprocess", name)
+			case imported == "os/exec" && path.Dir(name) != "cmd/egress/commands": // --pool runs the admin's kubectl
+				t.Errorf("%s imports os/exec, but the daemon starts no subprocess", name)
 			}
 		}
 	}
