@@ -159,6 +159,8 @@ func printResult(out *output, r *lint.Result) {
 	switch {
 	case len(r.Errors) > 0:
 		out.labelled("failed", "%s, %s", count(len(r.Errors)+r.MoreErrors, "error"), warnings)
+	case r.AuditDigest != "":
+		out.labelled("ok", "%s; digest %s, audit digest %s", warnings, r.Digest, r.AuditDigest)
 	case r.Digest != "":
 		out.labelled("ok", "%s; digest %s", warnings, r.Digest)
 	default:

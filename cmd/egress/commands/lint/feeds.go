@@ -1,6 +1,7 @@
 package lint
 
 import (
+	"cmp"
 	"path"
 	"slices"
 	"strings"
@@ -15,7 +16,9 @@ var switchedOffEndings = []string{"disabled", "disable", "off", "inactive", "unu
 // adviseOnFeeds warns of feeds that block less, or more, than they seem to. The operator
 // cannot edit a feed line by line, so each gets one warning of a kind.
 func (r *Result) adviseOnFeeds(files []overlay.FileReport) {
-	apexesByFile := findOpenApexes(&r.Overlay.Deny)
+	deny := &cmp.Or(r.Overlay.Audit, r.Overlay).Deny // an audited feed is checked as it will be enforced
+	r.adviseOnReach(deny)
+	apexesByFile := findOpenApexes(deny)
 	for _, file := range files {
 		if !file.Feed {
 			continue

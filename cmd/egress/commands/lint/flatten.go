@@ -58,6 +58,12 @@ func (r *Result) Flatten() Flat {
 				len(rules), stars.effect, rules[0].Target, rules[0].Place)
 		}
 	}
+	if o.Audit != nil {
+		lose("the audit keys have no counterpart, and are left out: they deny nothing here either")
+	}
+	if r.flowLog {
+		lose("%s has no counterpart: no flow will be logged", overlay.KeyFlowLog)
+	}
 	if o.Reject {
 		lose("%s has no counterpart: denied connections will time out instead of being refused", overlay.KeyDenyAction)
 	}

@@ -73,12 +73,16 @@ type Result struct {
 	Digest   string        `json:"digest,omitempty"` // as in egress_overlay_info
 	Memory   *Memory       `json:"memory,omitempty"`
 
+	// AuditDigest is set if the audit keys hold a rule. Digest leaves those keys out.
+	AuditDigest string `json:"auditDigest,omitempty"`
+
 	// These are set only if there is no error. Policy is that of a policy or a config.
 	Overlay *policy.Overlay           `json:"-"`
 	Configs map[string]*policy.Policy `json:"-"`
 	Policy  *policy.Policy            `json:"-"`
 
 	logSkip  policy.List
+	flowLog  bool
 	metadata metadata          // of a manifest's first ConfigMap
 	shownAs  map[string]string // for a single file: the key that it is parsed as, and its own name
 	blocks   map[string]block  // where a manifest has each key
@@ -127,15 +131,15 @@ func Check(path string, opts Options) (*Result, error) {
 		r.checkRules(files, opts)
 		return r, nil
 	}
-	data, err := read(path, opts.Stdin)
+	data, err := Read(path, opts.Stdin)
 	if err != nil {
 		return nil, err
 	}
 	return r, r.checkFile(data, opts)
 }
 
-// read also takes a pipe, which is what a shell's <(...) is.
-func read(path string, from io.Reader) ([]byte, error) {
+// Read reads a file or standard input. It also takes a pipe, which is what a shell's <(...) is.
+func Read(path string, from io.Reader) ([]byte, error) {
 	if path != Stdin {
 		file, err := os.Open(path)
 		if err != nil {
@@ -247,14 +251,15 @@ func (r *Result) checkRules(files overlay.Files, opts Options) {
 	if len(r.Errors) > 0 {
 		return
 	}
-	r.Overlay, r.Configs, r.logSkip = revision.Overlay, configs, revision.LogSkip
+	r.Overlay, r.Configs, r.logSkip, r.flowLog = revision.Overlay, configs, revision.LogSkip, revision.FlowLog
 	if r.Kind != RuleFile {
-		r.Digest = revision.Overlay.Digest
+		r.Digest, r.AuditDigest = revision.Overlay.Digest, revision.Overlay.AuditDigest
 	}
 	for _, f := range report.Files {
 		r.Files = append(r.Files, FileCount{cmp.Or(r.shownAs[f.Key], f.Key), f.Addresses, f.Names, f.Ports, f.Skipped})
 	}
 	r.adviseOnRules()
+	r.adviseOnAudit(report.Files)
 	r.adviseOnFeeds(report.Files)
 	for _, id := range slices.Sorted(maps.Keys(configs)) {
 		r.describePolicy("config."+id+".json", configs[id], r, nil)
