@@ -449,10 +449,120 @@ paths:
       parameters:
         - $ref: "#/components/parameters/Subject"
         - {name: dialect, in: query, description: The dialect of the policy., schema: {type: string, enum: [egress, allow_out], default: egress}}
+        - {name: ports, in: query, description: Hold each name to the TCP ports that it was used on., schema: {type: boolean}}
+        - {name: wildcards, in: query, description: Fold the names that share a parent., schema: {type: boolean}}
       responses:
         "200":
           description: The suggestion.
           content: {application/json: {schema: {$ref: "#/components/schemas/Suggestion"}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/Unauthorized"}
+        "403": {$ref: "#/components/responses/Relayed"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "409": {$ref: "#/components/responses/Ambiguous"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+  /_egress/v1/subjects/{who}/policy:
+    parameters:
+      - $ref: "#/components/parameters/Who"
+    get:
+      operationId: getSubjectPolicy
+      tags: [fast-sandbox, sidecar]
+      summary: Read a subject's policy, in either profile
+      security: [{token: []}, {}]
+      responses:
+        "200":
+          description: The policy and its revision.
+          content: {application/json: {schema: {$ref: "#/components/schemas/SubjectPolicy"}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/Unauthorized"}
+        "403": {$ref: "#/components/responses/Relayed"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "409": {$ref: "#/components/responses/Ambiguous"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+    put:
+      operationId: setSubjectPolicy
+      tags: [fast-sandbox, sidecar]
+      summary: Replace a subject's policy, in either profile
+      security: [{token: []}, {}]
+      parameters:
+        - $ref: "#/components/parameters/DryRun"
+        - $ref: "#/components/parameters/DropEstablished"
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/Replacement"}}}
+      responses:
+        "200":
+          description: Stored and enforced, or held until the subject is active.
+          content: {application/json: {schema: {$ref: "#/components/schemas/SubjectPolicy"}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/Unauthorized"}
+        "403": {$ref: "#/components/responses/Relayed"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "409": {description: "Several subjects have that name, the policy is sealed, or there is no memory for it.", content: {text/plain: {}}}
+        "412": {$ref: "#/components/responses/Stale"}
+        "413": {$ref: "#/components/responses/TooManyRules"}
+        "500": {$ref: "#/components/responses/Failed"}
+        "501": {$ref: "#/components/responses/NamesOnly"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+    patch:
+      operationId: amendSubjectPolicy
+      tags: [fast-sandbox, sidecar]
+      summary: Allow or deny one target, and leave all else as it is
+      security: [{token: []}, {}]
+      parameters:
+        - $ref: "#/components/parameters/DryRun"
+        - $ref: "#/components/parameters/DropEstablished"
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/Amendment"}}}
+      responses:
+        "200":
+          description: Done, or there was nothing to do. Read `effect`.
+          content: {application/json: {schema: {$ref: "#/components/schemas/SubjectPolicy"}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/Unauthorized"}
+        "403": {$ref: "#/components/responses/Relayed"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "409": {description: "Several subjects have that name, the policy is sealed, or there is no memory for it.", content: {text/plain: {}}}
+        "412": {$ref: "#/components/responses/Stale"}
+        "413": {$ref: "#/components/responses/TooManyRules"}
+        "500": {$ref: "#/components/responses/Failed"}
+        "501": {$ref: "#/components/responses/NamesOnly"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+  /_egress/v1/preview:
+    post:
+      operationId: preview
+      tags: [fast-sandbox, sidecar]
+      summary: List what has been used and a policy would deny, and change nothing
+      security: [{token: []}, {}]
+      parameters:
+        - {name: subject, in: query, description: "Only this subject. Otherwise all, those that have gone included.", schema: {type: string}}
+      requestBody:
+        required: true
+        content: {application/json: {schema: {$ref: "#/components/schemas/Replacement"}}}
+      responses:
+        "200":
+          description: The uses that would be denied.
+          content: {application/json: {schema: {$ref: "#/components/schemas/Preview"}}}
+        "400": {$ref: "#/components/responses/Invalid"}
+        "401": {$ref: "#/components/responses/Unauthorized"}
+        "403": {$ref: "#/components/responses/Relayed"}
+        "404": {$ref: "#/components/responses/NotFound"}
+        "409": {$ref: "#/components/responses/Ambiguous"}
+        "503": {$ref: "#/components/responses/Unavailable"}
+  /_egress/v1/uses:
+    get:
+      operationId: listUses
+      tags: [fast-sandbox, sidecar]
+      summary: Read what subjects have used, to judge it by other rules
+      security: [{token: []}, {}]
+      parameters:
+        - {name: subject, in: query, description: "Only this subject. Otherwise all, those that have gone included.", schema: {type: string}}
+        - {name: after, in: query, description: The `next` of the last page., schema: {type: string}}
+      responses:
+        "200":
+          description: Some subjects, by UID.
+          content: {application/json: {schema: {$ref: "#/components/schemas/HistoryPage"}}}
         "400": {$ref: "#/components/responses/Invalid"}
         "401": {$ref: "#/components/responses/Unauthorized"}
         "403": {$ref: "#/components/responses/Relayed"}
@@ -1028,6 +1138,8 @@ components:
         allowed: {type: boolean}
         rule: {type: string, description: "A place such as deny.always:12 or egress[3], or a reason."}
         change: {type: string, description: What would give the opposite verdict.}
+        command: {type: string, description: "An egress command that makes that edit, if one does so alone."}
+        wouldDeny: {type: string, description: The audit rule that would deny an allowed flow.}
         method: {type: string, description: Of the request that HTTP rules have judged.}
         path: {type: string}
         fullName: {type: string, description: "The name that was judged, if the pod's search list has completed the host."}
@@ -1172,6 +1284,92 @@ components:
             expires: {type: string, format: date-time}
         problems: {type: array, items: {type: string}, description: Empty if the daemon is well.}
         warnings: {type: array, items: {type: string}}
+    Amendment:
+      type: object
+      additionalProperties: false
+      required: [action, target]
+      properties:
+        action: {type: string, enum: [allow, deny]}
+        target: {type: string, description: "A policy's target, perhaps with :PORT or :LOW-HIGH. IPv6 then stands in brackets."}
+        expectedRevision: {type: integer, minimum: 0}
+    SubjectPolicy:
+      description: Only the reply to a change has more than the required fields.
+      type: object
+      additionalProperties: false
+      required: [uid, revision, policy]
+      properties:
+        uid: {type: string}
+        revision: {type: integer}
+        policy: {$ref: "#/components/schemas/Policy"}
+        previous: {$ref: "#/components/schemas/Policy"}
+        droppedEstablished: {type: integer, description: About how many TCP flows ended. Only with dropEstablished.}
+        dryRun: {$ref: "#/components/schemas/DryRun"}
+        warnings: {$ref: "#/components/schemas/Warnings"}
+        effect: {$ref: "#/components/schemas/Effect"}
+    Effect:
+      description: How far an amendment holds.
+      type: object
+      additionalProperties: false
+      required: [holds]
+      properties:
+        holds: {type: boolean, description: False if other rules win for all of the target.}
+        notes: {type: array, items: {type: string}}
+        exceptions:
+          description: The first ten rules that still win, each with a destination for which it does.
+          type: array
+          items:
+            type: object
+            additionalProperties: false
+            required: [target, allowed, rule]
+            properties:
+              target: {type: string}
+              allowed: {type: boolean}
+              rule: {type: string}
+              change: {type: string}
+              command: {type: string}
+    Preview:
+      type: object
+      additionalProperties: false
+      required: [subjects, uses, denials]
+      properties:
+        subjects: {type: integer, description: How many were judged.}
+        uses: {type: integer, description: How many of their names and flow records.}
+        denials: {type: array, maxItems: 4096, items: {$ref: "#/components/schemas/Use"}}
+        more: {type: integer, description: Denials that are not listed.}
+        overflowed: {type: array, items: {type: string}, description: Subjects that used more than their history holds.}
+    Use:
+      description: A name that was looked up, or a flow record.
+      type: object
+      additionalProperties: false
+      properties:
+        subject: {type: string, description: In a Preview.}
+        rule: {type: string, description: "In a Preview, what would deny it."}
+        name: {type: string}
+        address: {type: string, description: Left out for a lookup.}
+        port: {type: integer}
+        protocol: {type: string}
+        relayed: {type: boolean}
+        flows: {type: integer}
+        nameless: {type: boolean, description: "A relay showed no name, so `name` is only that of a lookup."}
+        deniedNow: {type: boolean, description: The rules in force would deny it too.}
+    HistoryPage:
+      type: object
+      additionalProperties: false
+      required: [facts, subjects]
+      properties:
+        facts: {type: object, description: The pod's settings and addresses that verdicts depend on.}
+        next: {type: string, description: Set if there is another page.}
+        subjects:
+          type: array
+          items:
+            type: object
+            additionalProperties: false
+            required: [uid, uses]
+            properties:
+              uid: {type: string}
+              policy: {$ref: "#/components/schemas/Policy"}
+              uses: {type: array, items: {$ref: "#/components/schemas/Use"}}
+              overflowed: {type: boolean}
     Suggestion:
       type: object
       additionalProperties: false

@@ -15,6 +15,9 @@ type Revision struct {
 	Policy   *policy.Policy
 	Warnings []string
 
+	// Previous is the policy that a change has replaced, if any.
+	Previous *policy.Policy
+
 	// Ended is about how many open TCP flows the change to this revision ended.
 	Ended int
 }
@@ -47,7 +50,8 @@ func (t Target) checkPolicy(s *state.Subject) error {
 	return refuse(ErrConflict, "the policy is sealed for a snapshot")
 }
 
-var errNoPolicy = refuse(ErrNotFound, "the subject has no policy")
+// ErrNoPolicy refuses to read or edit the policy of a subject whose binding is null.
+var ErrNoPolicy = refuse(ErrNotFound, "the subject has no policy")
 
 // Policy returns a subject's own policy, without the operator's rules.
 func (r *Registry) Policy(t Target) (Revision, error) {
@@ -56,7 +60,7 @@ func (r *Registry) Policy(t Target) (Revision, error) {
 		return Revision{}, err
 	}
 	if s.Policy == nil {
-		return Revision{}, errNoPolicy
+		return Revision{}, ErrNoPolicy
 	}
 	return Revision{Number: s.Revision, Policy: s.Policy}, nil
 }
@@ -82,7 +86,7 @@ type Replacement struct {
 func (with Replacement) check(s *state.Subject) error {
 	switch {
 	case s.Policy == nil && (with.MustExist || with.Edit != nil):
-		return errNoPolicy
+		return ErrNoPolicy
 	case with.Expected == nil:
 	case s.Policy == nil:
 		return refuse(ErrPrecondition, "expected revision %d, but the subject has no policy", *with.Expected)
@@ -107,7 +111,7 @@ func (r *Registry) Replace(ctx context.Context, t Target, with Replacement) (now
 				return err
 			}
 			if with.Policy == s.Policy && !with.DropEstablished {
-				now = Revision{Number: s.Revision, Policy: s.Policy}
+				now = Revision{Number: s.Revision, Policy: s.Policy, Previous: s.Policy}
 				return nil
 			}
 		}
@@ -128,7 +132,7 @@ func (r *Registry) revise(ctx context.Context, s *state.Subject, with Replacemen
 	}
 	next := s.Registration
 	next.Revise(p, with.DropEstablished)
-	now := Revision{Number: next.Revision, Policy: p, Warnings: r.view().Rules(p).Warnings()}
+	now := Revision{Number: next.Revision, Policy: p, Previous: s.Policy, Warnings: r.view().Rules(p).Warnings()}
 	if dryRun {
 		return now, r.checkMemory(&next)
 	}
@@ -141,6 +145,17 @@ func (r *Registry) revise(ctx context.Context, s *state.Subject, with Replacemen
 	r.logPodPolicy("egress.updated", p)
 	r.logf(s.UID, "policy replaced (revision=%d rules=%d dropEstablished=%t)", next.Revision, p.Len(), with.DropEstablished)
 	return now, nil
+}
+
+// Rules returns the evaluator that a subject with this policy would have now.
+func (r *Registry) Rules(p *policy.Policy) policy.Evaluator { return r.view().Rules(p) }
+
+// Resolve returns the policy that a subject would get for p, or the reason why none could have it.
+func (r *Registry) Resolve(p *policy.Policy) (*policy.Policy, error) {
+	if err := p.CheckReplaces(nil); err != nil {
+		return nil, err
+	}
+	return r.resolve(p)
 }
 
 // resolve is resolveConfig, and also checks what only the current overlay can tell.

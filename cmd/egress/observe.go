@@ -40,7 +40,7 @@ func (d *daemon) startAccounting() (collectEnded func(context.Context)) {
 
 func (d *daemon) operatorRoutes(mux *http.ServeMux) {
 	inspect.Routes(mux, inspect.Parts{
-		Registry: d.registry, Events: d.events, Resolver: d.resolver, CollectFlows: d.enforcer.CollectFlows, Status: d.status,
+		Registry: d.registry, Events: d.events, Resolver: d.resolver, CollectFlows: d.enforcer.CollectFlows, Status: d.status, MaxRules: d.MaxRules,
 		Exceptions: inspect.Exceptions{PodPorts: d.PodPorts, ExemptResolvers: d.ExemptResolvers},
 	})
 }

@@ -87,8 +87,8 @@ func (p *Policy) Amend(a Amendment) (*Policy, error) {
 	}
 }
 
-// covers reports whether t matches all that other matches. The zero Target is every address.
-func (t Target) covers(other Target) bool {
+// Covers reports whether t matches all that other matches. The zero Target is every address.
+func (t Target) Covers(other Target) bool {
 	switch {
 	case t == Target{}:
 		return !other.IsName()

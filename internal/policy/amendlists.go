@@ -9,7 +9,7 @@ import (
 
 // listed reports whether one of the policy's allow rules, or deny rules, covers a target.
 func (p *Policy) listed(allow bool, target Target) bool {
-	return slices.ContainsFunc(p.Rules(), func(r RuleSummary) bool { return r.Allow == allow && r.Target.covers(target) })
+	return slices.ContainsFunc(p.Rules(), func(r RuleSummary) bool { return r.Allow == allow && r.Target.Covers(target) })
 }
 
 // amendLists amends a policy of allow_out and deny_out. It never empties allow_out, and adds

@@ -73,7 +73,7 @@ func (d *draft) setPorts(r RuleSummary, ports Ports) {
 
 // firstCovering finds the first rule that matches all of the target.
 func (d *draft) firstCovering() (_ RuleSummary, found bool) {
-	at := slices.IndexFunc(d.rules, func(r RuleSummary) bool { return r.Target.covers(d.Target) })
+	at := slices.IndexFunc(d.rules, func(r RuleSummary) bool { return r.Target.Covers(d.Target) })
 	if at < 0 {
 		return RuleSummary{}, false
 	}
@@ -114,7 +114,7 @@ func (d *draft) overruleDeny(deny RuleSummary) error {
 		return inexact("under default allow, a name that resolves is open on every port; leave the port out to allow all of %s", d.Target)
 	}
 	for _, r := range d.rules {
-		if r.Place.Number < deny.Place.Number || !d.Target.covers(r.Target) {
+		if r.Place.Number < deny.Place.Number || !d.Target.Covers(r.Target) {
 			continue
 		}
 		if r.HTTP != nil {
@@ -190,7 +190,7 @@ func (d *draft) denyPortsOfName() error {
 
 func (d *draft) denyName() {
 	for _, r := range d.rules {
-		if !r.Allow && r.Target.covers(d.Target) {
+		if !r.Allow && r.Target.Covers(d.Target) {
 			return
 		}
 		if r.Allow && r.Target.Pattern.Name != "" && mayOverlap(r.Target.Pattern, d.Target.Pattern) {
@@ -214,7 +214,7 @@ func (d *draft) allowAddresses() {
 	var denies, allows []RuleSummary // that cover the target; the allows stand ahead of the denies
 	for _, r := range d.rules {
 		switch {
-		case !r.Target.covers(d.Target):
+		case !r.Target.Covers(d.Target):
 		case r.Allow && len(denies) == 0:
 			allows = append(allows, r)
 		case !r.Allow && len(r.Ports) == 0:
@@ -255,7 +255,7 @@ func (d *draft) denyAddresses() {
 		allowAhead = allowAhead || r.Allow && (r.Target == Target{} || r.Target.Addrs.Overlaps(d.Target.Addrs))
 		deniesAll := len(r.Ports) == 0 && !allowAhead
 		deniesPorts := len(d.Ports) > 0 && len(d.Ports.Without(r.Ports)) == 0
-		if !r.Allow && r.Target.covers(d.Target) && (deniesAll || deniesPorts) {
+		if !r.Allow && r.Target.Covers(d.Target) && (deniesAll || deniesPorts) {
 			return
 		}
 	}

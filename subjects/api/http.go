@@ -108,6 +108,11 @@ func readJSON[T any](w http.ResponseWriter, r *http.Request, fields policy.Field
 	})
 }
 
+// ReadJSON decodes a request's body, in which an unknown field is an error.
+func ReadJSON[T any](w http.ResponseWriter, r *http.Request) (T, error) {
+	return readJSON[T](w, r, policy.KnownFields)
+}
+
 // reply always returns nil: once the status is out, a failure has nobody to go to.
 func reply[T any](w http.ResponseWriter, status int, body T) error {
 	w.Header().Set("Content-Type", "application/json")

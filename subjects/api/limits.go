@@ -109,6 +109,8 @@ func heapOf(r *http.Request) budget.Bytes {
 	switch path := r.URL.Path; {
 	case r.ContentLength < 0:
 		return heapPerBodyByte * maxBodySize
+	case strings.HasPrefix(path, "/_egress/") && (strings.HasSuffix(path, "/policy") || strings.HasSuffix(path, "/preview")):
+		return 4*budget.MiB + heapPerBodyByte*budget.Bytes(min(r.ContentLength, maxBodySize)) // a short body can have a whole policy compiled
 	case r.Method != http.MethodGet:
 		return heapPerBodyByte * budget.Bytes(min(r.ContentLength, maxBodySize))
 	case strings.HasPrefix(path, "/_egress/") && !strings.HasSuffix(path, "/explain"):

@@ -101,6 +101,8 @@ func TestADryRunChangesNothing(t *testing.T) {
 	r.twice(412, "PUT", "/policy/a", `{"expectedRevision":7,"policy":{}}`)
 	r.twice(204, "DELETE", "/policy/a", nil)
 	r.twice(200, "PUT", "/policy/a", policyBody(lab.DefaultDeny(lab.Allow("a.test"))))
+	r.twice(200, "PUT", inspect.Prefix+"subjects/a/policy", policyBody(lab.DefaultDeny()))
+	r.twice(200, "PATCH", inspect.Prefix+"subjects/a/policy", `{"action":"allow","target":"a.test"}`)
 	r.twice(400, "POST", "/vault/a", lab.BearerVault("s3cret", "b.test"))
 	r.twice(201, "POST", "/vault/a", lab.BearerVault("s3cret", "a.test"))
 	r.twice(200, "PUT", "/vault/a", lab.BearerVault("other", "a.test"))

@@ -121,16 +121,33 @@ func callOperatorRoutes(s *spec, l *lab.Lab, box *lab.Sandbox) {
 		s.call(l.API, 200, "GET", prefix+"explain?"+query, "")
 	}
 	for who, want := range map[string]int{"a": 200, "nobody": 404, "twin": 409, "a?x&misspelt": 400} {
-		for _, route := range []string{"subjects/", "explain?target=a.test&subject=", "events?subject=", "flows?subject=", "suggest?subject="} {
+		for _, route := range []string{"subjects/", "explain?target=a.test&subject=", "events?subject=", "flows?subject=", "suggest?ports=true&subject=", "uses?subject="} {
 			s.call(l.API, want, "GET", prefix+route+who, "")
 		}
+		s.call(l.API, want, "POST", prefix+"preview?subject="+who, `{"policy":{}}`)
 	}
+	for who, want := range map[string]int{"a": 200, "nobody": 404, "twin": 409} {
+		s.call(l.API, want, "GET", prefix+"subjects/"+who+"/policy", "")
+		s.editPolicy(l, want, who, "?dryRun=true")
+	}
+	s.call(l.API, 400, "GET", prefix+"subjects/a/policy?misspelt", "")
+	s.editPolicy(l, 400, "a", "?dryRun=maybe")
+	s.call(l.API, 412, "PUT", prefix+"subjects/a/policy", `{"policy":{},"expectedRevision":0}`)
+	s.call(l.API, 412, "PATCH", prefix+"subjects/a/policy", `{"action":"deny","target":"a.test","expectedRevision":0}`)
 	for _, method := range []string{"PUT", "DELETE"} {
 		for who, want := range map[string]int{"a": 200, "nobody": 404, "twin": 409} {
 			s.call(l.API, want, method, quarantinePath(who), "")
 		}
 		s.call(l.API, 400, method, quarantinePath("a")+"?dryRun=maybe", "")
 	}
+}
+
+// editPolicy gives a subject three rules, and then one more, through the routes of the commands.
+func (s *spec) editPolicy(l *lab.Lab, want int, who, query string, headers ...string) {
+	s.t.Helper()
+	path := inspect.Prefix + "subjects/" + who + "/policy" + query
+	s.call(l.API, want, "PUT", path, `{"policy":{"egress":[{"target":"1.test"},{"target":"2.test"},{"target":"3.test"}]}}`, headers...)
+	s.call(l.API, want, "PATCH", path, `{"action":"allow","target":"10.0.0.0/8:25"}`, headers...)
 }
 
 func callWhileBroken(s *spec, l *lab.Lab, box *lab.Sandbox, setFull func(bool)) {
@@ -148,6 +165,7 @@ func callWhileBroken(s *spec, l *lab.Lab, box *lab.Sandbox, setFull func(bool)) 
 	s.act(l, 500, box.BindingEnvelope(new("{}")))
 	s.call(l.API, 500, "PUT", "/policy/a", `{"policy":{}}`)
 	s.call(l.API, 500, "DELETE", "/policy/a", "")
+	s.editPolicy(l, 500, "a", "")
 	s.call(l.API, 500, "PUT", "/sandbox-configs/ci", someConfig)
 	// A full disk still takes an empty marker file, so the folder itself has to fail.
 	markers := filepath.Join(l.Egress.StateDir, "quarantine")
@@ -181,9 +199,13 @@ func callSidecarRoutes(s *spec) {
 	for method, body := range tooMany {
 		s.call(l.API, 413, method, "/policy", body, token)
 	}
+	s.call(l.API, 200, "PUT", "/policy", `{"egress":[{"target":"1.test"},{"target":"2.test"}]}`, token)
+	s.editPolicy(l, 413, "pod", "", token)
 
 	l.Egress.Restart(lab.Settings{"MODE": "dns", "POLICY_FILE": filepath.Join(l.Egress.StateDir, "policy")})
 	s.call(l.API, 200, "PUT", "/policy", good["PUT"], token)
+	s.call(l.API, 501, "PUT", inspect.Prefix+"subjects/pod/policy?dropEstablished=true", `{"policy":{}}`, token)
+	s.call(l.API, 501, "PATCH", inspect.Prefix+"subjects/pod/policy?dropEstablished=true", `{"action":"deny","target":"a.test"}`, token)
 	setFull(true)
 	for method, body := range good {
 		s.call(l.API, 501, method, "/policy?dropEstablished=true", body, token)

@@ -21,12 +21,13 @@ var errNegativeAnswer = ExitError{Code: 1}
 // All returns the commands, newly made.
 func All() []*cobra.Command {
 	all := []*cobra.Command{
-		checkCommand(), explainCommand(), statusCommand(), subjectsCommand(), eventsCommand(), flowsCommand(), suggestCommand(), quarantineCommand(), releaseCommand(),
+		checkCommand(), explainCommand(), statusCommand(), subjectsCommand(), eventsCommand(), flowsCommand(),
+		suggestCommand(), previewCommand(), quarantineCommand(), releaseCommand(),
 	}
 	for _, cmd := range all {
 		cmd.Flags().Bool(jsonFlag, false, "print JSON, for scripts")
 	}
-	return append(all, requestCommand())
+	return append(all, policyCommand(), requestCommand())
 }
 
 // arguments is cobra.RangeArgs with the usage line as its error.

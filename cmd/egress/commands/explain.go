@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"net/url"
 	"strconv"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -20,7 +21,8 @@ func explainCommand() *cobra.Command {
 		Use:   "explain UID HOST[:PORT]",
 		Short: "Say whether a sandbox may reach a host, and why",
 		Long: `Say what each layer makes of a new connection, which rule decides, and what would
-change that. It grants no lease, and resolves no name that is denied.
+change that. It also says if an audit rule would deny the connection. It grants
+no lease, and resolves no name that is denied.
 
 A sandbox's name or address serves as well as its UID; a sidecar's is "pod". HOST
 is a name, an address or a URL, and the port is 443 unless given. If the host has
@@ -35,7 +37,7 @@ Exit status: 0 allowed, 1 denied, 2 error.`,
   egress explain --rules ./rules --policy policy.json db.example:5432 --address 10.96.0.10`,
 		Args: arguments(1, 2),
 	}
-	d := withDaemon(cmd)
+	ds := withDaemons(cmd)
 	cmd.Flags().StringVar(&protocol, "protocol", string(inspect.TCP), "tcp, udp or icmp")
 	cmd.Flags().StringVar(&method, "method", "", "the request's method, for HTTP rules (default GET for a URL)")
 	files.declare(cmd)
@@ -46,30 +48,38 @@ Exit status: 0 allowed, 1 denied, 2 error.`,
 			target, err = target.WithMethod(method)
 		}
 		var e inspect.Explanation
+		d := new(daemon)
 		switch {
 		case len(args) == 1 && !files.chosen():
 			return errors.New("usage: egress explain UID HOST[:PORT], or HOST[:PORT] alone with --rules or --policy")
 		case err != nil:
+		case files.chosen() && ds.remote():
+			return errors.New("--rules and --policy work from files, and ask no pod")
 		case files.chosen():
 			e, err = files.explain(out, target)
 		case cmd.Flags().Changed("address") || cmd.Flags().Changed("mode") || cmd.Flags().Changed("profile"):
 			return errors.New("--address, --mode and --profile need --rules or --policy")
 		default:
-			query := url.Values{"subject": {args[0]}, "target": {text}, "protocol": {protocol}, "method": {method}}
+			var uid string
+			if d, uid, err = ds.find(out, args[0]); err != nil {
+				return err
+			}
+			query := url.Values{"subject": {uid}, "target": {text}, "protocol": {protocol}, "method": {method}}
 			e, err = call[inspect.Explanation](cmd.Context(), d, http.MethodGet, "explain", query)
 		}
 		if err != nil {
 			return err
 		}
-		return reportExplanation(out, e)
+		return reportExplanation(out, ds, d, e)
 	})
 	return cmd
 }
 
-func reportExplanation(out *output, e inspect.Explanation) error {
+func reportExplanation(out *output, ds *daemons, d *daemon, e inspect.Explanation) error {
 	if !out.json {
 		printExplanation(out, e)
-	} else if err := out.encode(e); err != nil {
+		printConclusion(out, ds, e)
+	} else if err := out.encode(withPod(d, e)); err != nil {
 		return err
 	}
 	switch {
@@ -100,9 +110,9 @@ func printExplanation(out *output, e inspect.Explanation) {
 		flow += " from " + e.Subject
 	}
 	if e.Error != "" {
-		out.labelled("failed", "%s", flow)
+		out.paragraph("failed", flow)
 	} else {
-		out.labelled(verdictWord(e.Allowed), "%s, by %s", flow, e.Rule)
+		out.paragraph(verdictWord(e.Allowed), flow+", by "+e.Rule)
 	}
 
 	layers := newTable("LAYER", "VERDICT", "RULE", "WHY")
@@ -131,17 +141,46 @@ func printExplanation(out *output, e inspect.Explanation) {
 		}
 	}
 	out.linef("")
-	out.table(layers)
+	out.wrappedTable(layers)
+}
 
-	if len(e.Notes) > 0 || e.Change != "" {
+func printConclusion(out *output, ds *daemons, e inspect.Explanation) {
+	if len(e.Notes) > 0 || e.Change != "" || e.WouldDeny != "" {
 		out.linef("")
 	}
+	if e.WouldDeny != "" {
+		out.paragraph("warning", e.WouldDeny+" would deny it, once that rule is enforced")
+	}
 	for _, note := range e.Notes {
-		out.linef("%s", note)
+		out.paragraph("", note)
 	}
-	if e.Change != "" && e.Allowed {
-		out.linef("To deny it: %s", e.Change)
-	} else if e.Change != "" {
-		out.linef("To allow it: %s", e.Change)
+	printAdvice(out, ds, e.Decision)
+}
+
+// printAdvice keeps the command on one line, so that it can be copied.
+func printAdvice(out *output, ds *daemons, decision inspect.Decision) {
+	switch {
+	case decision.Change == "":
+	case decision.Allowed:
+		out.paragraph("To deny it", decision.Change)
+	default:
+		out.paragraph("To allow it", decision.Change)
 	}
+	if decision.Command == "" {
+		return
+	}
+	command, operands, hasDashes := strings.Cut(decision.Command, " -- ")
+	if hasDashes = hasDashes && !strings.Contains(command, "'"); !hasDashes { // they may be part of a quoted UID
+		command = decision.Command
+	}
+	// The command has to reach the same daemon. A token is never printed.
+	for _, name := range []string{"http-addr", "pool", "selector", "pod", "namespace", "all-namespaces", "container", "context", "kubeconfig"} {
+		if ds.flags.Changed(name) {
+			command += " " + inspect.ShellWord("--"+name+"="+ds.flags.Lookup(name).Value.String())
+		}
+	}
+	if hasDashes {
+		command += " -- " + operands
+	}
+	out.linef("  %s", command)
 }

@@ -29,7 +29,7 @@ type Case struct {
 	Resolve func(ctx context.Context, name policy.Name, servers []netip.Addr, ipv6 bool) (policy.Resolution, error)
 }
 
-// explainer holds the state of one call of Explain.
+// explainer holds the state of one explanation.
 type explainer struct {
 	Case
 	Target
@@ -48,14 +48,34 @@ type explainer struct {
 // Explain judges a new flow as if the sandbox looked the name up first. It
 // changes no lease, and resolves no name that is denied.
 func (c Case) Explain(ctx context.Context, target Target) Explanation {
-	q := &explainer{Case: c, Target: target, rules: c.Subject.Rules, now: time.Now(), byPlace: map[policy.Place]policy.RuleSummary{}}
-	e := Explanation{Subject: c.Subject.UID, Host: target.host(), Port: target.Port, Protocol: target.Protocol, Layers: []Layer{}, Paths: []Path{}}
-	if c.Subject.State != subjects.Active {
+	q := c.explainer()
+	e := q.explain(ctx, target)
+	if c.Subject.State == subjects.Active {
+		e.Command = q.command(ctx, e)
+	}
+	if c.Subject.State == subjects.Active && e.Allowed {
+		e.WouldDeny = q.auditRule(e)
+	}
+	return e
+}
+
+func (c Case) explainer() *explainer {
+	q := &explainer{Case: c, rules: c.Subject.Rules, now: time.Now(), byPlace: map[policy.Place]policy.RuleSummary{}}
+	if q.rules.Policy != nil {
+		for _, rule := range q.rules.Policy.Rules() {
+			q.byPlace[rule.Place] = rule
+		}
+	}
+	return q
+}
+
+// explain forgets the explainer's last target, and judges another.
+func (q *explainer) explain(ctx context.Context, target Target) Explanation {
+	*q = explainer{Case: q.Case, Target: target, rules: q.rules, now: q.now, byPlace: q.byPlace}
+	e := Explanation{Subject: q.Subject.UID, Host: target.host(), Port: target.Port, Protocol: target.Protocol, Layers: []Layer{}, Paths: []Path{}}
+	if q.Subject.State != subjects.Active {
 		q.explainClosed(&e)
 		return e
-	}
-	for _, rule := range q.rules.Policy.Rules() {
-		q.byPlace[rule.Place] = rule
 	}
 	q.explainActive(ctx, &e)
 	if !e.Allowed && e.Rule == policy.ReasonDefault.String() {
@@ -100,7 +120,8 @@ func (q *explainer) explainClosed(e *Explanation) {
 	e.Change = "nothing passes until the Fastlet sends the hook sandbox.data-plane-ready"
 	switch {
 	case q.Subject.State == subjects.Quarantined:
-		layer.Rule, layer.Detail, e.Change = string(subjects.Quarantined), "an operator has closed it", "run: egress release "+q.Subject.UID
+		layer.Rule, layer.Detail, e.Change = string(subjects.Quarantined), "an operator has closed it", "end the quarantine"
+		e.Command = "egress release " + ShellWord(q.Subject.UID)
 	case q.rules.Policy == nil:
 		layer.Detail, e.Change = "its binding has no policy", "give the sandbox a network policy"
 	}
@@ -131,6 +152,9 @@ func (q *explainer) explainName(ctx context.Context, e *Explanation) []netip.Add
 		// Whoever opens the name should not need a second round to learn of the port.
 		if port := q.portLayer(q.typicalPublicAddr()); port.Verdict == Deny && !q.rules.Pod.NamesOnly {
 			e.Layers = append(e.Layers, port)
+			if port.Rule == policy.ReasonPortCap.String() {
+				e.Change += fmt.Sprintf("; then add %d to reachable.ports.cap, for every sandbox", q.Port)
+			}
 		}
 	case found.err != nil:
 		e.Error = fmt.Sprintf("the name is allowed, but looking it up fails: %v", found.err)

@@ -31,7 +31,7 @@ func (q *explainer) path(addr netip.Addr) Path {
 		verdict.Reason = policy.ReasonDefault
 	}
 	path := Path{
-		Decision: Decision{verdict.Allowed, verdict.Rule(), q.advise(addr, verdict, lease)},
+		Decision: Decision{Allowed: verdict.Allowed, Rule: verdict.Rule(), Change: q.advise(addr, verdict, lease)},
 		Layers:   []Layer{q.addressLayer(addr), q.portLayer(addr), q.leaseLayer(addr, lease), proxy},
 	}
 	// The proxy refuses in the HTTP rule's name what it cannot read, and judgeRequest says why.
@@ -44,7 +44,7 @@ func (q *explainer) path(addr netip.Addr) Path {
 // bypass covers the flows that the kernel settles before it asks any policy.
 func (q *explainer) bypass(addr netip.Addr) (_ Path, decided bool) {
 	decide := func(layer LayerName, verdict Verdict, rule, detail, change string) (Path, bool) {
-		return Path{Decision: Decision{verdict == Allow, rule, change}, Layers: []Layer{{layer, verdict, rule, detail}}}, true
+		return Path{Decision: Decision{Allowed: verdict == Allow, Rule: rule, Change: change}, Layers: []Layer{{layer, verdict, rule, detail}}}, true
 	}
 	pod, isDNS := q.rules.Pod, q.Port == policy.PortDNS
 	isThePod := slices.Contains(pod.Addrs, addr) || addr == q.Subject.Gateway

@@ -1,6 +1,6 @@
 // Package inspect holds the routes behind the operator's commands: which subjects
-// exist, what they did, and why a flow is allowed or denied. Only the quarantine
-// routes change anything.
+// exist, what they did, and why a flow is allowed or denied. Only the routes of
+// a quarantine and of a policy change anything.
 package inspect
 
 import (
@@ -23,6 +23,9 @@ type Parts struct {
 	Resolver *resolver.Resolver
 	Exceptions
 
+	// MaxRules is a sidecar's MAX_RULES.
+	MaxRules int
+
 	// CollectFlows reads conntrack into the history.
 	CollectFlows func() error
 
@@ -41,7 +44,7 @@ func Routes(mux *http.ServeMux, p Parts) {
 	mux.Handle("GET "+Prefix+"flows", route(p.flows, "subject", "since", "to"))
 	mux.Handle("GET "+Prefix+"find", route(p.find, "subject"))
 	mux.Handle("GET "+Prefix+"status", route(p.status))
-	mux.Handle("GET "+Prefix+"suggest", route(p.suggest, "subject", "dialect"))
+	p.policyRoutes(mux)
 }
 
 func (p Parts) subjectOf(r *http.Request) (subjects.Description, error) {
@@ -118,21 +121,4 @@ func (p Parts) explain(r *http.Request) (Explanation, error) {
 	ctx, cancel := context.WithTimeout(r.Context(), resolveTimeout)
 	defer cancel()
 	return Case{Subject: d, Exceptions: p.Exceptions, Resolve: p.resolve}.Explain(ctx, target), nil
-}
-
-func (p Parts) suggest(r *http.Request) (Suggestion, error) {
-	dialect, err := parseDialect(r.FormValue("dialect"))
-	if err != nil {
-		return Suggestion{}, api.Invalid("dialect: %w", err)
-	}
-	d, err := p.subjectOf(r)
-	if err != nil {
-		return Suggestion{}, err
-	}
-	if err := p.CollectFlows(); err != nil {
-		return Suggestion{}, err
-	}
-	suggestion := Suggest(d.Rules.Pod, d.Rules.Overlay, p.Events.Usage(d.UID), dialect)
-	suggestion.Subject = d.UID
-	return suggestion, nil
 }

@@ -10,7 +10,12 @@ import (
 // route serves a question. It refuses parameters that it does not know, so that a misspelt
 // filter is not ignored. answer finds the others under the names given here.
 func route[T any](answer func(*http.Request) (T, error), parameters ...string) http.HandlerFunc {
-	return serve(func(_ http.ResponseWriter, r *http.Request) (none T, _ error) {
+	return routeWithBody(func(_ http.ResponseWriter, r *http.Request) (T, error) { return answer(r) }, parameters...)
+}
+
+// routeWithBody is route for a question that has a body to be read.
+func routeWithBody[T any](answer func(http.ResponseWriter, *http.Request) (T, error), parameters ...string) http.HandlerFunc {
+	return serve(func(w http.ResponseWriter, r *http.Request) (none T, _ error) {
 		query, unknown, err := api.ParseQuery(r.URL.RawQuery, parameters...)
 		if err != nil {
 			return none, err
@@ -20,7 +25,7 @@ func route[T any](answer func(*http.Request) (T, error), parameters ...string) h
 		}
 		r = r.Clone(r.Context())
 		r.URL.RawQuery, r.Form = query.Encode(), query
-		return answer(r)
+		return answer(w, r)
 	})
 }
 

@@ -23,7 +23,12 @@ import (
 //	GET    flows[?subject&since&to]              FlowPage
 //	GET    find?subject                          Match
 //	GET    status                                Status
-//	GET    suggest?subject[&dialect]             Suggestion
+//	GET    subjects/{who}/policy                 SubjectPolicy
+//	PUT    subjects/{who}/policy                 PolicyChange
+//	PATCH  subjects/{who}/policy                 PolicyChange, for an AmendRequest
+//	GET    suggest?subject[&dialect&ports&wildcards]  Suggestion
+//	POST   preview[?subject]                     Preview, for a policy
+//	GET    uses[?subject&after]                  HistoryPage
 //
 // An error is one line of plain text: 400 for a bad parameter, 404 for no such
 // subject, 409 for a name that several have, 503 while stopping, else 500.
@@ -119,6 +124,9 @@ type Explanation struct {
 	// The decision is that of the first allowed path, or else of the first.
 	Decision
 
+	// WouldDeny is the audit rule that would deny an allowed flow, if it were enforced.
+	WouldDeny string `json:"wouldDeny,omitempty"`
+
 	// Layers are those that hold for every address: the subject's and the name's.
 	Layers []Layer  `json:"layers"`
 	Paths  []Path   `json:"paths"`
@@ -133,6 +141,9 @@ type Decision struct {
 	Allowed bool   `json:"allowed"`
 	Rule    string `json:"rule"`             // a place such as "deny.always:12" or "egress[3]", or a reason
 	Change  string `json:"change,omitempty"` // what would give the opposite verdict
+
+	// Command is an egress command that makes that edit, if one does so alone.
+	Command string `json:"command,omitempty"`
 }
 
 // Path explains a group of the host's addresses that are all judged in the same way.
