@@ -155,15 +155,24 @@ func (q Query) question() dns.Question {
 }
 
 // overUDP uses a socket of its own: the kernel draws a random port for it, and passes on
-// only what comes from the server. Every copy of the query has the same ID and port,
-// so a late reply to the first one counts.
+// only what comes from the server.
 func (x *attempt) overUDP(ctx context.Context, startTCP func()) (reply, error) {
-	conn, err := x.dialer.DialUDP(ctx, "udp", netip.AddrPort{}, x.server)
+	socket, err := x.resolver.sockets.connect(ctx, x.dialer, x.server)
 	if err != nil {
 		return reply{}, err
 	}
-	defer conn.Close()
-	defer context.AfterFunc(ctx, func() { conn.Close() })()
+	keepOpen := context.AfterFunc(ctx, func() { socket.Close() })
+	got, err := x.sendUntilAnswered(ctx, socket.UDPConn, startTCP)
+	if keepOpen() && err == nil {
+		x.resolver.sockets.release(x.server, socket)
+	} else {
+		socket.Close()
+	}
+	return got, err
+}
+
+// sendUntilAnswered gives every copy of the query the same ID and port, so a late reply to the first one counts.
+func (x *attempt) sendUntilAnswered(ctx context.Context, conn *net.UDPConn, startTCP func()) (reply, error) {
 	stepTime := min(x.resolver.cfg.Timeout/stepsInTimeout, maxStep)
 	for step := 0; time.Now().Before(x.dialer.Deadline); step++ {
 		if step&(step-1) == 0 { // zero, or a power of two

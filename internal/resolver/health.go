@@ -100,7 +100,7 @@ func (r *Resolver) upstreamsFor(k key, q Query) upstreams {
 	return list
 }
 
-// Run probes the configured servers and trims the cache. It returns nil when
+// Run probes the configured servers, trims the cache and closes idle sockets. It returns nil when
 // ctx has ended and its goroutines are gone.
 func (r *Resolver) Run(ctx context.Context) error {
 	var probers sync.WaitGroup
@@ -110,8 +110,12 @@ func (r *Resolver) Run(ctx context.Context) error {
 			background.Every(ctx, r.cfg.ProbeInterval, func() { r.probe(ctx, server) })
 		})
 	}
-	background.Every(ctx, trimInterval, func() { r.cache.trim(r.cfg.Now()) })
+	background.Every(ctx, trimInterval, func() {
+		r.cache.trim(r.cfg.Now())
+		r.sockets.closeAll()
+	})
 	probers.Wait()
+	r.sockets.closeAll()
 	return nil
 }
 

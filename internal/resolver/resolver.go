@@ -56,6 +56,7 @@ type Resolver struct {
 	metrics *metrics
 	cache   *cache
 	parser  *parser
+	sockets idleSockets
 
 	flightQuota, tcpQuota *budget.Quota
 
