@@ -15,6 +15,7 @@ import (
 	"time"
 
 	"fastlet-egress/internal/budget"
+	"fastlet-egress/internal/cpu"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/internal/resolver"
 )
@@ -44,6 +45,9 @@ type Config struct {
 	// Memory pays for waiting queries, their answers and socket buffers. If it is nil, there is no limit.
 	Memory *budget.Account
 
+	// Pacer holds back the queries of a noisy subject. If it is nil, none are held back.
+	Pacer Pacer
+
 	QueriesPerSubject     int // that wait for an upstream; as many may wait for a lease, and as many for an A lookup
 	ConnectionsPerSubject int // over TCP
 
@@ -66,6 +70,9 @@ func (c Config) withDefaults() (Config, error) {
 	c.IdleTimeout = cmp.Or(c.IdleTimeout, DefaultIdleTimeout)
 	c.TransferTimeout = cmp.Or(c.TransferTimeout, DefaultTransferTimeout)
 	c.AdmitTimeout = cmp.Or(c.AdmitTimeout, DefaultAdmitTimeout)
+	if c.Pacer == nil {
+		c.Pacer = cpu.NewPacer(cpu.Limit{})
+	}
 	if c.Now == nil {
 		c.Now = time.Now
 	}
@@ -87,6 +94,12 @@ type Subjects interface {
 	// Admit judges the answer, CNAME chain included, under the policy in force
 	// now, and returns once the kernel holds its leases.
 	Admit(ctx context.Context, subject policy.Subject, answer policy.Resolution) (policy.Lookup, error)
+}
+
+// Pacer shares out a limited CPU. *cpu.Pacer is one.
+type Pacer interface {
+	Charge(uid string, cost time.Duration) (wait time.Duration)
+	Wait(ctx context.Context, uid string, cost time.Duration) error
 }
 
 // Resolver finds answers. *resolver.Resolver is one.

@@ -74,11 +74,11 @@ func (s *Server) release(l *lookup) {
 
 // begin does all that needs no waiting. It returns false if the packet gets no reply.
 func (s *Server) begin(l *lookup, source netip.Addr, packet []byte, overTCP bool) bool {
+	*l = lookup{source: source}
 	if len(packet) < headerSize || packet[2]&flagResponse != 0 {
 		s.metrics.queries[outcomeMalformed].Inc()
 		return false
 	}
-	*l = lookup{source: source}
 	if !l.parseFast(packet) {
 		l.rcode = l.parseGeneral(packet)
 	}

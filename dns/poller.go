@@ -4,26 +4,9 @@ import (
 	"context"
 	"errors"
 	"os"
-	"runtime"
 	"time"
-	"unsafe"
 
 	"golang.org/x/sys/unix"
-)
-
-// Waking a thread costs as much as answering a query, and the sender pays half of
-// that. So under load the poller sleeps briefly and lets queries gather, as a
-// network card coalesces its interrupts.
-const (
-	sleepTime = 100 * time.Microsecond
-
-	// minQueriesToSleep is how many queries the last round must have had. A client that
-	// waits for each answer never reaches that number, so it is never slowed down.
-	minQueriesToSleep = 3
-
-	// busyWaitMilliseconds is how long a busy poller waits in a raw system call, which keeps
-	// its processor. An ordinary call would wake Go's scheduler. A preemption signal ends the wait.
-	busyWaitMilliseconds = 1
 )
 
 // poller waits for sockets with its own epoll instance. With Go's poller, every
@@ -35,11 +18,12 @@ type poller struct {
 
 	events []unix.EpollEvent
 	ready  []int
+	paused map[int]time.Time // until when, by descriptor
 }
 
 // newPoller returns a poller whose wait ends with ctx.
 func newPoller(ctx context.Context, sockets []int) (_ *poller, err error) {
-	p := &poller{stopped: make(chan struct{}), events: make([]unix.EpollEvent, len(sockets)+1)}
+	p := &poller{stopped: make(chan struct{}), events: make([]unix.EpollEvent, len(sockets)+1), paused: map[int]time.Time{}}
 	if p.epoll, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
 		return nil, os.NewSyscallError("epoll_create1", err)
 	}
@@ -52,12 +36,43 @@ func newPoller(ctx context.Context, sockets []int) (_ *poller, err error) {
 		_, _ = unix.Write(p.stop, []byte{1, 0, 0, 0, 0, 0, 0, 1}) // the first write to a counter cannot fail
 	})
 	for _, fd := range append([]int{p.stop}, sockets...) {
-		if err := unix.EpollCtl(p.epoll, unix.EPOLL_CTL_ADD, fd, &unix.EpollEvent{Events: unix.EPOLLIN, Fd: int32(fd)}); err != nil {
+		if err := p.watch(unix.EPOLL_CTL_ADD, fd); err != nil {
 			p.close()
-			return nil, os.NewSyscallError("epoll_ctl", err)
+			return nil, err
 		}
 	}
 	return p, nil
+}
+
+func (p *poller) watch(operation, fd int) error {
+	return os.NewSyscallError("epoll_ctl", unix.EpollCtl(p.epoll, operation, fd, &unix.EpollEvent{Events: unix.EPOLLIN, Fd: int32(fd)}))
+}
+
+// pause makes wait overlook a socket for a while. A pause below epoll's precision is left out.
+func (p *poller) pause(fd int, length time.Duration) error {
+	if length < time.Millisecond {
+		return nil
+	}
+	p.paused[fd] = time.Now().Add(length)
+	return p.watch(unix.EPOLL_CTL_DEL, fd)
+}
+
+// resume ends the pauses that are over. It returns the milliseconds until the next one ends, or -1 if none is left.
+func (p *poller) resume() (timeout int, err error) {
+	timeout = -1
+	for fd, until := range p.paused {
+		if left := time.Until(until); left > 0 {
+			if milliseconds := int(left.Milliseconds()) + 1; timeout < 0 || milliseconds < timeout {
+				timeout = milliseconds
+			}
+			continue
+		}
+		delete(p.paused, fd)
+		if err := p.watch(unix.EPOLL_CTL_ADD, fd); err != nil {
+			return 0, err
+		}
+	}
+	return timeout, nil
 }
 
 func (p *poller) close() {
@@ -67,24 +82,13 @@ func (p *poller) close() {
 	closeAll([]int{p.epoll, p.stop})
 }
 
-// wait returns the sockets that have queries, which may be none. answered is how many
-// queries the last round answered, and deferred whether it left work for other goroutines.
-func (p *poller) wait(answered int, deferred bool) (ready []int, err error) {
-	var count int
-	switch {
-	case deferred || answered == 0 || runtime.GOMAXPROCS(0) == 1:
-		count, err = unix.EpollWait(p.epoll, p.events, -1)
-	default:
-		if answered >= minQueriesToSleep && answered < batchSize {
-			sleep := unix.NsecToTimespec(int64(sleepTime))
-			_, _, _ = unix.RawSyscall(unix.SYS_NANOSLEEP, uintptr(unsafe.Pointer(&sleep)), 0, 0) // an interrupted sleep does no harm
-		}
-		n, _, errno := unix.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(p.epoll), uintptr(unsafe.Pointer(&p.events[0])), uintptr(len(p.events)), busyWaitMilliseconds, 0, 0)
-		count = int(n)
-		if errno != 0 {
-			err = errno
-		}
+// wait returns the sockets that have queries, which may be none.
+func (p *poller) wait() (ready []int, err error) {
+	timeout, err := p.resume()
+	if err != nil {
+		return nil, err
 	}
+	count, err := unix.EpollWait(p.epoll, p.events, timeout)
 	if errors.Is(err, unix.EINTR) {
 		return nil, nil
 	} else if err != nil {

@@ -76,13 +76,14 @@ func (s *Server) accept(ctx context.Context, conn *net.TCPConn) {
 	if !verdict.Allowed && verdict.Reason == policy.ReasonInactive {
 		quota = s.unknownSources
 	}
+	s.cfg.Pacer.Charge(subject.UID, tcpAcceptCost) // the wait comes before its query is read
 	if !quota.take(subject.UID) {
 		reset(conn)
 		return
 	}
 	s.handlers.Go(func() {
 		defer quota.release(subject.UID)
-		(&tcpClient{server: s, conn: conn, source: source}).serve(ctx)
+		(&tcpClient{server: s, conn: conn, source: source, uid: subject.UID}).serve(ctx)
 	})
 }
 
@@ -98,6 +99,7 @@ type tcpClient struct {
 	server *Server
 	conn   *net.TCPConn
 	source netip.Addr
+	uid    string // who pays for the CPU time
 
 	writing sync.Mutex // held while a reply is packed and written
 }
@@ -111,14 +113,16 @@ func (c *tcpClient) serve(ctx context.Context) {
 	defer waiting.Wait()
 
 	reader := bufio.NewReaderSize(c.conn, 1024)
-	for {
+	for cost := time.Duration(0); c.server.cfg.Pacer.Wait(ctx, c.uid, cost) == nil; {
 		packet, err := c.read(reader)
 		if err != nil {
 			return
 		}
 		l := new(lookup)
+		replies := c.server.begin(l, c.source, packet, true)
+		cost = l.cost()
 		switch {
-		case !c.server.begin(l, c.source, packet, true):
+		case !replies:
 		case l.waits():
 			waiting.Go(func() {
 				defer c.server.release(l) // last, so that unread replies count against the quota

@@ -26,7 +26,8 @@ func (d *daemon) openResolver() error {
 }
 
 func (d *daemon) listenDNS() (err error) {
-	d.dns, err = dns.Listen(dns.Config{Addrs: d.redirectedTo(dnsPort), IPv6: d.Profile == sidecar, Memory: d.memory.Account(budget.Lookups)},
-		d.lookups, d.resolver, d.events, d.metrics, d.log)
+	d.dns, err = dns.Listen(dns.Config{
+		Addrs: d.redirectedTo(dnsPort), IPv6: d.Profile == sidecar, Memory: d.memory.Account(budget.Lookups), Pacer: d.pacer,
+	}, d.lookups, d.resolver, d.events, d.metrics, d.log)
 	return err
 }
