@@ -16,8 +16,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/spf13/cobra"
-
 	"fastlet-egress/subjects/api"
 	"fastlet-egress/subjects/api/inspect"
 )
@@ -180,19 +178,4 @@ func (t tokenTransport) RoundTrip(r *http.Request) (*http.Response, error) {
 		r.Header.Set(api.TokenHeader, t.token)
 	}
 	return t.next.RoundTrip(r)
-}
-
-// withDaemon is withDaemons for a command that can only ask the daemon on this machine.
-func withDaemon(cmd *cobra.Command) *daemon {
-	d := new(daemon)
-	addr := cmd.Flags().String("http-addr", "", "where egress listens (default $"+envAddr+", or "+defaultAddr+")")
-	token := cmd.Flags().String("token", "", "a sidecar's token (default $"+envToken+")")
-	cmd.PreRunE = func(*cobra.Command, []string) error {
-		local, err := localDaemon(*addr, *token)
-		if err == nil {
-			*d = *local
-		}
-		return err
-	}
-	return d
 }

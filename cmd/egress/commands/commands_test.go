@@ -15,8 +15,6 @@ import (
 	"time"
 	"unicode"
 
-	"github.com/spf13/cobra"
-
 	"fastlet-egress/subjects/api"
 )
 
@@ -29,12 +27,9 @@ type result struct {
 // run does what main does.
 func run(ctx context.Context, t *testing.T, stdin string, args ...string) result {
 	var stdout, stderr bytes.Buffer
-	root := &cobra.Command{Use: "egress", SilenceErrors: true, SilenceUsage: true}
-	root.AddCommand(All()...)
+	root := newRoot(&stdout, &stderr)
 	root.SetArgs(args)
 	root.SetIn(strings.NewReader(stdin))
-	root.SetOut(&stdout)
-	root.SetErr(&stderr)
 	var exit ExitError
 	if err := root.ExecuteContext(ctx); err != nil && !errors.As(err, &exit) {
 		exit.Code = 2

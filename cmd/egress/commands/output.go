@@ -208,7 +208,8 @@ func (t *table) add(cells ...string) {
 func (o *output) table(t *table) {
 	for _, row := range t.rows {
 		for i, cell := range row {
-			if o.write(o.paint(cell)); i < len(row)-1 {
+			o.write(o.paint(cell))
+			if i < len(row)-1 {
 				o.write(strings.Repeat(" ", 2+max(0, t.widths[i]-utf8.RuneCountInString(cell))))
 			}
 		}

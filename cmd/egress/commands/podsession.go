@@ -47,7 +47,7 @@ func (t *podTransport) requestInSession(r *http.Request) (reply *http.Response, 
 		}
 	}
 	s := t.session
-	stop := context.AfterFunc(r.Context(), s.closePipes)
+	stop := context.AfterFunc(r.Context(), s.abort)
 	reply, err = s.exchange(r)
 	if interrupted := !stop(); err == nil && !interrupted {
 		return reply, nil
@@ -72,7 +72,9 @@ func (s *podSession) exchange(r *http.Request) (*http.Response, error) {
 	return newReply(reply.StatusCode, body), nil
 }
 
-func (s *podSession) closePipes() {
+// abort closes the pipes too, which a child of kubectl may hold open.
+func (s *podSession) abort() {
+	s.kill()
 	s.stdin.Close()
 	s.stdout.Close()
 }
