@@ -41,7 +41,9 @@ func TestDeploymentPage(t *testing.T) {
 		run  func()
 	}{
 		{"the quick start", r.quickStart},
+		{"a second pod", r.addSecondPod},
 		{"an edit through the watch", r.denyExternalAddress},
+		{"the commands across a pool", r.askPool},
 		{"a large feed in a second ConfigMap", r.addFeed},
 		{"a pool that mounts the rules", r.switchToMountedRules},
 		{"an edit through the volume", r.emergencyBlock},
