@@ -5,57 +5,13 @@ package devices
 import (
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 
 	"github.com/vishvananda/netlink"
-	"github.com/vishvananda/netlink/nl"
 	"go4.org/netipx"
-	"golang.org/x/sys/unix"
 
 	"fastlet-egress/internal/policy"
 )
-
-// Device is one network device. The zero value is none.
-type Device struct {
-	Index int
-	MAC   net.HardwareAddr
-
-	// PeerMAC is the address of a veth's other end, if that end is in another namespace.
-	PeerMAC net.HardwareAddr
-}
-
-// Find returns the device of that name, or the zero Device.
-func Find(name string) (Device, error) {
-	link, err := netlink.LinkByName(name)
-	if errors.As(err, new(netlink.LinkNotFoundError)) {
-		return Device{}, nil
-	} else if err != nil {
-		return Device{}, fmt.Errorf("looking up device %q: %w", name, err)
-	}
-	return Device{Index: link.Attrs().Index, MAC: link.Attrs().HardwareAddr, PeerMAC: peerMAC(link)}, nil
-}
-
-func peerMAC(link netlink.Link) net.HardwareAddr {
-	attrs := link.Attrs()
-	if link.Type() != "veth" || attrs.NetNsID < 0 {
-		return nil
-	}
-	peer := nl.NewIfInfomsg(unix.AF_UNSPEC)
-	peer.Index = int32(attrs.ParentIndex)
-	request := nl.NewNetlinkRequest(unix.RTM_GETLINK, unix.NLM_F_ACK)
-	request.AddData(peer)
-	request.AddData(nl.NewRtAttr(unix.IFLA_TARGET_NETNSID, nl.Uint32Attr(uint32(attrs.NetNsID))))
-	replies, err := request.Execute(unix.NETLINK_ROUTE, unix.RTM_NEWLINK)
-	if err != nil || len(replies) != 1 {
-		return nil
-	}
-	found, err := netlink.LinkDeserialize(nil, replies[0])
-	if err != nil {
-		return nil
-	}
-	return found.Attrs().HardwareAddr
-}
 
 // Topology is the namespace's addresses and its slot interface.
 type Topology struct {
@@ -71,19 +27,19 @@ type Topology struct {
 
 // ReadTopology lists the namespace's devices and addresses. A final * makes slotInterface a prefix.
 func ReadTopology(slotInterface string) (found Topology, err error) {
-	links, err := retry(netlink.LinkList)
+	links, err := listLinks()
 	if err != nil {
-		return found, fmt.Errorf("listing devices: %w", err)
+		return found, err
 	}
 	slots := map[int]bool{}
 	for _, link := range links {
-		if matches(slotInterface, link.Attrs().Name) {
-			slots[link.Attrs().Index], found.HasSlotInterface = true, true
+		if matches(slotInterface, link.name) {
+			slots[link.index], found.HasSlotInterface = true, true
 		}
 	}
 	for _, link := range links {
-		if slots[link.Attrs().MasterIndex] {
-			found.SlotPorts = append(found.SlotPorts, link.Attrs().Name)
+		if slots[link.master] {
+			found.SlotPorts = append(found.SlotPorts, link.name)
 		}
 	}
 

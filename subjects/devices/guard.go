@@ -145,6 +145,11 @@ func stillAttached(port bridgePort) bool {
 // Unguard undoes what a Guard has done to the namespace's bridges. It knows their ports
 // by the guard's flags together with its kind of forwarding entry, and returns their names.
 func Unguard() (ports []string, err error) {
+	// Every start comes here, and seldom finds a guarded bridge port.
+	all, err := listBridgePorts()
+	if err != nil || !slices.ContainsFunc(all, func(port bridgePort) bool { return port.guarded }) {
+		return nil, err
+	}
 	found, err := readBridges()
 	if err != nil {
 		return nil, err
@@ -168,7 +173,7 @@ func Unguard() (ports []string, err error) {
 
 // bridgeState is the namespace's bridges at one moment.
 type bridgeState struct {
-	links  map[int]netlink.Link
+	links  map[int]link
 	ports  []bridgePort
 	pinned map[int][]MAC // by bridge port: its sticky forwarding entries
 
@@ -178,16 +183,16 @@ type bridgeState struct {
 
 func readBridges() (*bridgeState, error) {
 	ports, err := listBridgePorts()
-	s := &bridgeState{links: map[int]netlink.Link{}, ports: ports, pinned: map[int][]MAC{}, taken: map[MAC]bool{}}
+	s := &bridgeState{links: map[int]link{}, ports: ports, pinned: map[int][]MAC{}, taken: map[MAC]bool{}}
 	if err != nil || len(ports) == 0 {
 		return s, err
 	}
-	links, err := retry(netlink.LinkList)
+	links, err := listLinks()
 	if err != nil {
-		return nil, fmt.Errorf("listing devices: %w", err)
+		return nil, err
 	}
 	for _, link := range links {
-		s.links[link.Attrs().Index] = link
+		s.links[link.index] = link
 	}
 	entries, err := retry(func() ([]netlink.Neigh, error) { return netlink.NeighList(0, unix.AF_BRIDGE) })
 	if err != nil {
@@ -209,7 +214,7 @@ func readBridges() (*bridgeState, error) {
 func (s *bridgeState) named(pattern string) map[int]bool {
 	indexes := map[int]bool{}
 	for index, link := range s.links {
-		if matches(pattern, link.Attrs().Name) {
+		if matches(pattern, link.name) {
 			indexes[index] = true
 		}
 	}
@@ -221,8 +226,8 @@ func (s *bridgeState) unboundMAC(port bridgePort, followPeer bool) (mac MAC) {
 	if pinned := s.pinned[port.index]; len(pinned) > 0 {
 		mac = pinned[0]
 	}
-	if link := s.links[port.index]; link != nil && (followPeer || mac == MAC{}) {
-		if peer := peerMAC(link); len(peer) == len(mac) && !s.taken[MAC(peer)] {
+	if link, found := s.links[port.index]; found && (followPeer || mac == MAC{}) {
+		if peer := (linkReader{}).peerMAC(link); len(peer) == len(mac) && !s.taken[MAC(peer)] {
 			mac = MAC(peer)
 		}
 	}

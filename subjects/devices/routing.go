@@ -18,8 +18,8 @@ func ReadUplinks() (policy.Routing, error) {
 	links, routes, err := listRoutes()
 	var found policy.Routing
 	for _, link := range links {
-		if slices.ContainsFunc(routes[link.Attrs().Index], isDefault) {
-			found.Uplinks = append(found.Uplinks, link.Attrs().Name)
+		if slices.ContainsFunc(routes[link.index], isDefault) {
+			found.Uplinks = append(found.Uplinks, link.name)
 		}
 	}
 	slices.Sort(found.Uplinks)
@@ -32,13 +32,12 @@ func ReadNested(podInterfaces []string) (policy.Routing, error) {
 	links, routes, err := listRoutes()
 	var found policy.Routing
 	for _, link := range links {
-		attrs := link.Attrs()
-		isPodInterface := slices.ContainsFunc(podInterfaces, func(pattern string) bool { return matches(pattern, attrs.Name) })
-		if isPodInterface || !canLeadToContainers(link) || slices.ContainsFunc(routes[attrs.Index], isDefault) {
+		isPodInterface := slices.ContainsFunc(podInterfaces, func(pattern string) bool { return matches(pattern, link.name) })
+		if isPodInterface || !canLeadToContainers(link) || slices.ContainsFunc(routes[link.index], isDefault) {
 			continue
 		}
-		found.NestedDevices = append(found.NestedDevices, attrs.Name)
-		for _, net := range routes[attrs.Index] {
+		found.NestedDevices = append(found.NestedDevices, link.name)
+		for _, net := range routes[link.index] {
 			if !net.Addr().Is6() || !net.Addr().IsLinkLocalUnicast() { // every device has that route
 				found.NestedNets = append(found.NestedNets, net)
 			}
@@ -50,9 +49,8 @@ func ReadNested(podInterfaces []string) (policy.Routing, error) {
 }
 
 // canLeadToContainers leaves out bridge ports, which IP rules never see, and tunnels, which lead out of the pod.
-func canLeadToContainers(link netlink.Link) bool {
-	attrs := link.Attrs()
-	return attrs.MasterIndex == 0 && attrs.EncapType == "ether" && slices.Contains([]string{"bridge", "veth", "tuntap"}, link.Type())
+func canLeadToContainers(link link) bool {
+	return link.master == 0 && link.isEthernet && slices.Contains([]string{"bridge", "veth", "tun"}, link.kind)
 }
 
 func isDefault(net netip.Prefix) bool { return net.Bits() == 0 }
@@ -64,10 +62,10 @@ func matches(pattern, name string) bool {
 }
 
 // listRoutes returns the devices, and the destinations of the unicast routes through each, by its index.
-func listRoutes() ([]netlink.Link, map[int][]netip.Prefix, error) {
-	links, err := retry(netlink.LinkList)
+func listRoutes() ([]link, map[int][]netip.Prefix, error) {
+	links, err := listLinks()
 	if err != nil {
-		return nil, nil, fmt.Errorf("listing devices: %w", err)
+		return nil, nil, err
 	}
 	routes, err := retry(func() ([]netlink.Route, error) {
 		return netlink.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Table: unix.RT_TABLE_UNSPEC}, netlink.RT_FILTER_TABLE)

@@ -5,7 +5,6 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
@@ -52,8 +51,9 @@ func WatchAll(ctx context.Context, changed func(Change)) {
 func parseChange(m syscall.NetlinkMessage) (change Change, matters bool) {
 	switch m.Header.Type {
 	case unix.RTM_NEWLINK, unix.RTM_DELLINK:
-		if link, err := netlink.LinkDeserialize(nil, m.Data); err == nil {
-			change = Change{link.Attrs().Name, link.Attrs().Index}
+		if len(m.Data) >= unix.SizeofIfInfomsg {
+			link := parseLink(m.Data)
+			change = Change{link.name, link.index}
 		}
 		return change, true
 	case unix.RTM_NEWROUTE, unix.RTM_DELROUTE:
