@@ -21,7 +21,7 @@ const (
 	// DefaultTick is how often a Folder looks for changes that raised no event.
 	DefaultTick = time.Minute
 
-	// eventDelay gathers the events of one save or swap into one notice.
+	// eventDelay gathers the events of one save into one notice.
 	eventDelay = 10 * time.Millisecond
 
 	// vanishGrace is how long a file of a plain folder may be gone or empty
@@ -95,18 +95,25 @@ func (f *Folder) Watch(ctx context.Context, changed func()) {
 	ticker := time.NewTicker(f.tick)
 	defer ticker.Stop()
 	var last listing
+	var watcher *fsnotify.Watcher
+	defer func() { closeWatcher(watcher) }()
 	for hadEvent := true; ctx.Err() == nil; {
 		// A new watcher in each round follows a folder that was replaced. The folder is
 		// listed only once the watcher runs, so no change can fall between the two.
-		watcher := f.startWatcher()
+		previous := watcher
+		watcher = f.startWatcher()
 		if now := listFolder(f.dir); hadEvent || !now.same(last) {
 			last = now
 			changed()
 		}
+		closeWatcher(previous) // only now, because the kernel takes some milliseconds for it
 		hadEvent = f.await(ctx, watcher, ticker.C)
-		if watcher != nil {
-			watcher.Close()
-		}
+	}
+}
+
+func closeWatcher(watcher *fsnotify.Watcher) {
+	if watcher != nil {
+		watcher.Close()
 	}
 }
 
@@ -128,6 +135,9 @@ func (f *Folder) await(ctx context.Context, watcher *fsnotify.Watcher, tick <-ch
 		case event := <-events:
 			if !f.matters(event) {
 				continue
+			}
+			if filepath.Base(event.Name) == dataLink && event.Has(fsnotify.Create) {
+				return true // the kubelet's swap is one step
 			}
 		}
 		return background.Sleep(ctx, eventDelay)
