@@ -119,7 +119,7 @@ var (
 
 // openRegular follows no final symlink, and does not wait for a FIFO's writer.
 func openRegular(name string, limit int64) (io.ReadCloser, error) {
-	file, err := os.OpenFile(name, os.O_RDONLY|syscall.O_NOFOLLOW|syscall.O_NONBLOCK, 0)
+	file, err := os.OpenFile(name, os.O_RDONLY|syscall.O_NOFOLLOW|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0)
 	if err != nil {
 		return nil, err
 	}

@@ -21,7 +21,7 @@ func (s *Store) KeepPolicyIn(path string) { s.policyFile = path }
 
 // ReadPolicyFile returns no policy and no error for a file that is missing or empty.
 func ReadPolicyFile(path string) (*policy.Policy, error) {
-	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0)
 	if err != nil {
 		return nil, ignoreMissing(err)
 	}
