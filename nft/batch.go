@@ -124,7 +124,8 @@ func (w chainWriter) add(comment string, parts ...clause) {
 // commit applies the batch wholly or not at all. It reports whether there was
 // anything to apply.
 func (b *batch) commit(s *socket) (sent bool, err error) {
-	if b.check(b.Flush()); b.err != nil {
+	b.check(b.Flush())
+	if b.err != nil {
 		return false, fmt.Errorf("encoding a transaction: %w", b.err)
 	}
 	b.into = nil
@@ -213,7 +214,7 @@ func describe(m message) string {
 		return "delete set " + name
 	case unix.NFT_MSG_NEWSETELEM:
 		return "add elements to " + name
-	case unix.NFT_MSG_DELSETELEM:
+	case unix.NFT_MSG_DELSETELEM, msgDestroyElements:
 		return "delete elements of " + name
 	}
 	return "change " + name

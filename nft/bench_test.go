@@ -3,6 +3,7 @@ package nft_test
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 	"testing"
 	"time"
 
@@ -88,14 +89,7 @@ func BenchmarkReload(b *testing.B) {
 				longest = max(longest, took)
 				return took
 			}
-			var table *nft.Table
-			step(func() error {
-				return isolate.New(b).Do(func() (err error) {
-					table, err = nft.Open(nft.Config{SlotInterface: lab.Bridge, DNSPort: 15353, ProxyPort: 15354, MaxFlows: 4096})
-					return err
-				})
-			})
-			defer table.Close()
+			table := openAlone(b)
 			state, lists := crowd(250, 0), []policy.List{list(kind.count, kind.size, 0), list(kind.count, kind.size, 1)}
 			step(func() error { return table.Rebuild(&policy.Overlay{Deny: lists[0]}, state) })
 			longest = 0
@@ -114,4 +108,48 @@ func BenchmarkReload(b *testing.B) {
 			b.ReportMetric(switching.Seconds()*1000/float64(b.N), "ms-switching/op")
 		})
 	}
+}
+
+// BenchmarkLife is the transactions of one subject among 250. It reports the median of each.
+func BenchmarkLife(b *testing.B) {
+	table, others := openAlone(b), crowd(250, 0)
+	last := others.Put[249]
+	others.Put = others.Put[:249]
+	if err := table.Rebuild(&policy.Overlay{}, others); err != nil {
+		b.Fatal(err)
+	}
+	denying, zoned := last, last
+	denying.Policy, zoned.Zone = nil, nft.FirstZone
+	times := map[string][]time.Duration{}
+	commit := func(name string, change nft.Change) {
+		began := time.Now()
+		if err := table.Commit(change); err != nil {
+			b.Fatal(err)
+		}
+		times[name] = append(times[name], time.Since(began))
+	}
+	for b.Loop() {
+		for name, active := range map[string]nft.Subject{"activate": last, "activate-in-a-zone": zoned} {
+			commit("bind", put(denying))
+			commit(name, put(active))
+			commit("remove", nft.Change{Remove: []string{last.UID}})
+		}
+	}
+	for name, each := range times {
+		slices.Sort(each)
+		b.ReportMetric(float64(each[len(each)/2].Microseconds()), "µs-"+name)
+	}
+}
+
+// openAlone opens a table in a namespace that has no devices, with the daemon's default quota of flows.
+func openAlone(b *testing.B) (table *nft.Table) {
+	err := isolate.New(b).Do(func() (err error) {
+		table, err = nft.Open(nft.Config{SlotInterface: lab.Bridge, DNSPort: 15353, ProxyPort: 15354, MaxFlows: 16384})
+		return err
+	})
+	if err != nil {
+		b.Fatal(err)
+	}
+	b.Cleanup(table.Close)
+	return table
 }

@@ -25,7 +25,8 @@ func (b *batch) keysOf(s *nftables.Set) *keyWriter {
 
 func (w *keyWriter) add(key []byte, flags uint32, timeout time.Duration) {
 	w.list = appendElement(w.list, key, flags, timeout)
-	if w.count++; w.count == elementsPerMessage {
+	w.count++
+	if w.count == elementsPerMessage {
 		w.close()
 	}
 }
@@ -82,7 +83,38 @@ func (b *batch) addElements(s *nftables.Set, elements []nftables.SetElement) {
 }
 
 func (b *batch) deleteElements(s *nftables.Set, elements []nftables.SetElement) {
-	w := &keyWriter{batch: b, set: s, command: unix.NFT_MSG_DELSETELEM}
+	b.removeElements(unix.NFT_MSG_DELSETELEM, s, elements)
+}
+
+// msgDestroyElements deletes the elements that are there and skips the others. Linux 6.3 added it.
+const msgDestroyElements = 30 // NFT_MSG_DESTROYSETELEM
+
+// deleteIfThere is for elements that may be absent or may have expired, as deleting one such would fail the transaction.
+func (l *layout) deleteIfThere(b *batch, s *nftables.Set, elements []nftables.SetElement) {
+	if l.canDestroy {
+		b.removeElements(msgDestroyElements, s, elements)
+		return
+	}
+	if s.HasTimeout {
+		for i := range elements {
+			elements[i].Timeout = time.Hour // must not run out before the deletion, however large the batch
+		}
+	}
+	b.addElements(s, elements)
+	b.deleteElements(s, elements)
+}
+
+// probeDestroy tries the command on an absent element, which some kernels before 6.7 know but still refuse.
+// The transaction changes nothing, so the kernel does not count it.
+func (t *Table) probeDestroy() {
+	b := newBatch()
+	b.removeElements(msgDestroyElements, t.revisions.Set, []nftables.SetElement{{Key: []byte{255, 255, 255, 255}}})
+	_, err := b.commit(t.socket)
+	t.canDestroy = err == nil
+}
+
+func (b *batch) removeElements(command uint16, s *nftables.Set, elements []nftables.SetElement) {
+	w := &keyWriter{batch: b, set: s, command: command}
 	for _, e := range elements {
 		w.add(e.Key, flagsOf(e), 0)
 	}

@@ -6,6 +6,7 @@ import (
 	"strings"
 
 	"github.com/google/nftables"
+	"golang.org/x/sys/unix"
 
 	"fastlet-egress/internal/policy"
 )
@@ -274,7 +275,7 @@ func (in *installation) writeOverlaySet(s *overlaySet) {
 	switch {
 	case !existed:
 		s.markEmpty()
-	case !s.isLarge() && in.holdsExactly(s):
+	case !s.isLarge() && in.holdsExactly(s.whole()):
 	case !in.isIntact(s):
 		in.batch.FlushSet(s.Set)
 		s.markEmpty()
@@ -340,10 +341,24 @@ func (in *installation) writeSubject(subject writeSubject) {
 		flushChain(subject.chain).encode(in.batch, in.layout)
 	}
 	delete(in.found[in.inet].chains, subject.chain)
+	var missing []filledSet
 	for _, s := range subject.sets {
-		in.deleteSet(in.inet, s.Name)
+		if in.isAsWanted(s) {
+			delete(in.found[in.inet].sets, s.Name)
+		} else {
+			in.deleteSet(in.inet, s.Name)
+			missing = append(missing, s)
+		}
 	}
+	subject.sets = missing
 	subject.encode(in.batch, in.layout)
+}
+
+// isAsWanted reports whether a subject's set can stay. To create a set, the kernel walks
+// the list of all sets several times, so listing a small set is quicker.
+func (in *installation) isAsWanted(s filledSet) bool {
+	found := in.found[in.inet].sets[s.Name]
+	return found.flags == unix.NFT_SET_INTERVAL && len(s.elements) <= elementsPerMessage && in.holdsExactly(s)
 }
 
 func (in *installation) deleteLeftovers() {

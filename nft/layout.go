@@ -27,6 +27,7 @@ type layout struct {
 	bridge, arp *nftables.Table // nil in a sidecar, and on a kernel without the family
 	families    []*family       // the address families that subjects can use
 	reasons     []DropReason
+	canDestroy  bool // see msgDestroyElements; false until the first Rebuild
 
 	// subjectKey is the part of a key that picks the subject. A sidecar needs none.
 	subjectKey []field

@@ -86,8 +86,7 @@ func (e *leaseEdits) add(c Change) {
 	e.revoke = append(e.revoke, c.Revoke...)
 }
 
-// write never needs to know whether an element has expired by now. Deleting an
-// absent element would fail the transaction, so the element is added first. Not
+// write never needs to know whether an element has expired by now. Not
 // every kernel refreshes a timeout when an element is added again, so a renewal is
 // a deletion and an addition.
 func (e *leaseEdits) write(b *batch, l *layout) {
@@ -116,11 +115,7 @@ func (e *leaseEdits) write(b *batch, l *layout) {
 		}
 	}
 	for s, elements := range stale {
-		for i := range elements {
-			elements[i].Timeout = time.Hour // must not run out before the deletion, however large the batch
-		}
-		b.addElements(s, elements)
-		b.deleteElements(s, elements)
+		l.deleteIfThere(b, s, elements)
 	}
 	fresh.each(b.addElements)
 }

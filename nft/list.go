@@ -33,7 +33,10 @@ func (t *Table) each(command uint16, table *nftables.Table, visit func(attribute
 	return nil
 }
 
-type listedSet struct{ comment string }
+type listedSet struct {
+	comment string
+	flags   uint64
+}
 
 // listSets returns the sets that are not part of a rule, by name.
 func (t *Table) listSets(table *nftables.Table) (map[string]listedSet, error) {
@@ -41,7 +44,7 @@ func (t *Table) listSets(table *nftables.Table) (map[string]listedSet, error) {
 	err := t.each(unix.NFT_MSG_GETSET, table, func(a attributes) {
 		if a.get(unix.NFTA_SET_FLAGS).number()&unix.NFT_SET_ANONYMOUS == 0 {
 			comment, _ := userdata.GetString(a.get(unix.NFTA_SET_USERDATA), userdata.NFTNL_UDATA_SET_COMMENT)
-			sets[a.get(unix.NFTA_SET_NAME).text()] = listedSet{comment}
+			sets[a.get(unix.NFTA_SET_NAME).text()] = listedSet{comment, a.get(unix.NFTA_SET_FLAGS).number()}
 		}
 	})
 	return sets, err

@@ -202,14 +202,18 @@ func (t *Table) holdsSamples(s *overlaySet) bool {
 	})
 }
 
+func (s *overlaySet) whole() filledSet {
+	return filledSet{s.set, s.family.rangeElements(s.rangesFrom(s.first))}
+}
+
 // holdsExactly lists a small interval set, and reports whether it has our elements and no others.
-func (t *Table) holdsExactly(s *overlaySet) bool {
+func (t *Table) holdsExactly(s filledSet) bool {
 	type boundary struct {
 		key   string
 		isEnd bool
 	}
 	want, found := map[boundary]bool{}, map[boundary]bool{}
-	for _, e := range s.family.rangeElements(s.rangesFrom(s.first)) {
+	for _, e := range s.elements {
 		want[boundary{string(e.Key), e.IntervalEnd}] = true
 	}
 	// eachElement would skip a catch-all element, which has no key.

@@ -78,7 +78,7 @@ func (l *layout) declareFlowCount(name string, owner field, flows uint32) flowQu
 }
 
 // reset makes the kernel forget the flows that it has counted for an owner.
-func (q flowQuota) reset(b *batch, owner []byte) {
+func (q flowQuota) reset(b *batch, l *layout, owner []byte) {
 	elements := make([]nftables.SetElement, q.lists)
 	for list := range q.lists {
 		elements[list].Key = owner
@@ -87,8 +87,7 @@ func (q flowQuota) reset(b *batch, owner []byte) {
 		}
 	}
 	if q.counts != nil {
-		b.addElements(q.counts.Set, elements) // deleting an absent element would fail the transaction
-		b.deleteElements(q.counts.Set, elements)
+		l.deleteIfThere(b, q.counts.Set, elements)
 	}
 }
 

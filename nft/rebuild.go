@@ -44,6 +44,7 @@ func (t *Table) Rebuild(overlay *policy.Overlay, state Change) error {
 	for _, method := range []rebuildMethod{keepSubjects, closeSubjects, replaceTables} {
 		err := t.rebuildBy(method, overlay, state, damage)
 		if err == nil {
+			t.probeDestroy()
 			return nil
 		}
 		if len(failures) == 0 || err.Error() != failures[len(failures)-1].Error() {

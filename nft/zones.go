@@ -110,6 +110,6 @@ type resetQuotas struct{ owner []byte }
 
 func (op resetQuotas) encode(b *batch, l *layout) {
 	for _, quota := range l.activeQuotas {
-		quota.reset(b, op.owner)
+		quota.reset(b, l, op.owner)
 	}
 }
