@@ -7,18 +7,28 @@ import (
 
 	"go.uber.org/zap"
 
+	"fastlet-egress/internal/events"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/subjects/state"
 )
 
 // logf writes the lines that OpenSandbox's scripts search for, so their wording is fixed.
 func (r *Registry) logf(uid, format string, args ...any) {
-	r.parts.Log.Info("subject s-"+uid+": "+fmt.Sprintf(format, args...), zap.String("subject", uid))
+	r.parts.Log.Info("subject s-"+uid+": "+fmt.Sprintf(format, args...), r.subjectFields(uid)...)
+}
+
+// subjectFields adds the sandbox's name and namespace to its UID, while the subject is bound.
+func (r *Registry) subjectFields(uid string) []zap.Field {
+	var id events.Identity
+	if s := r.view().Subject(uid); s != nil {
+		id = events.Identity{Name: s.Name, Namespace: s.Namespace}
+	}
+	return events.SubjectFields(uid, id)
 }
 
 func (r *Registry) logWarnings(uid string, warnings []string) {
 	if len(warnings) > 0 {
-		r.parts.Log.Warn("subject s-"+uid+": some rules have no effect", zap.String("subject", uid), zap.Strings("warnings", warnings))
+		r.parts.Log.Warn("subject s-"+uid+": some rules have no effect", append(r.subjectFields(uid), zap.Strings("warnings", warnings))...)
 	}
 }
 

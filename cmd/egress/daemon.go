@@ -76,7 +76,7 @@ func runDaemon(ctx context.Context, s *settings) bool {
 	defer func() { _ = d.log.Sync() }() // it waits only briefly for a reader
 	err := d.open()
 	if err == nil {
-		err = d.run(ctx)
+		err = d.runAndPushMetrics(ctx)
 	}
 	if err != nil && ctx.Err() == nil {
 		d.log.Error("egress cannot run", zap.Error(err))

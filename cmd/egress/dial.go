@@ -12,9 +12,9 @@ import (
 
 const dialTimeout = 10 * time.Second
 
-// dial is for the destinations that the settings name: the webhook and the API
-// server. In a sidecar they and their lookups pass our own rules, whatever the
-// workload's policy and the overlay say.
+// dial is for the destinations that the settings name: the webhook, the OTLP
+// collector and the API server. In a sidecar they and their lookups pass our own rules,
+// whatever the workload's policy and the overlay say.
 func (d *daemon) dial(ctx context.Context, network, address string) (net.Conn, error) {
 	dialer := d.dialer(d.markAndTrust)
 	return dialer.DialContext(ctx, network, address)

@@ -19,7 +19,8 @@ func (d *daemon) openEvents() (err error) {
 	}
 	memory := d.memory.Account(budget.Events)
 	d.events, err = events.New(events.Config{
-		SandboxID: d.SandboxID, Webhook: d.DenyWebhook, Dial: d.dial, Memory: memory, Subjects: observe.Subjects{Views: d.views},
+		SandboxID: d.SandboxID, Memory: memory, Subjects: observe.Subjects{Views: d.views},
+		Webhook: d.DenyWebhook, WebhookAuth: d.WebhookAuth.Reveal(), WebhookKinds: d.WebhookKinds, Dial: d.dial,
 	}, d.metrics, d.log)
 	d.flows = observe.NewFlows(observe.FlowParts{Views: d.views, ProxyPort: proxyPort, Events: d.events, Memory: memory, Metrics: d.metrics, Log: d.log})
 	return err

@@ -7,6 +7,7 @@ import (
 	"go.uber.org/zap/zapcore"
 
 	"fastlet-egress/internal/budget"
+	"fastlet-egress/internal/credentials"
 	"fastlet-egress/internal/events"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/internal/resolver"
@@ -88,6 +89,8 @@ type settings struct {
 	DropTelemetry telemetry
 	DropLogRate   nft.Rate
 	DenyWebhook   string
+	WebhookKinds  []events.Kind
+	WebhookAuth   credentials.Secret
 
 	// An invalid setting keeps its default and adds to errors, so that the closed
 	// table can go in before the process gives up.
@@ -146,7 +149,9 @@ func (s *settings) table() []setting {
 		{"METRICS_EXTRA_ATTRS", "", "key=value,...: added to every log line and metric", "", into(&s.Attributes, parseAttributes)},
 		{"DROP_TELEMETRY", "sample", "dropped packets: off, counter, or sample to see some in events too", "", into(&s.DropTelemetry, oneOf(telemetryOff, telemetryCounter, telemetrySample))},
 		{"DROP_LOG_RATE", "20/second", "dropped packets that are sampled, for each sandbox", "", into(&s.DropLogRate, parseRate)},
-		{"DENY_WEBHOOK", "", "a URL that gets a POST for each denied lookup", "", into(&s.DenyWebhook, events.CheckWebhook)},
+		{"DENY_WEBHOOK", "", "a URL that gets a POST for each denial", "", into(&s.DenyWebhook, events.CheckWebhook)},
+		{"DENY_WEBHOOK_KINDS", "lookup", "the denials that it gets, among lookup, connection, request and packet", "", into(&s.WebhookKinds, parseWebhookKinds)},
+		{"DENY_WEBHOOK_AUTH", "", "the whole Authorization value for the webhook", "", into(&s.WebhookAuth, parseHeaderSecret)},
 	}, s.interceptionTable()...)
 }
 

@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"fastlet-egress/dns"
+	"fastlet-egress/internal/events"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/nft"
 	"fastlet-egress/proxy"
@@ -49,8 +50,6 @@ func readSettings(flags *pflag.FlagSet, environ []string) *settings {
 		name, text, _ := strings.Cut(pair, "=")
 		if ours, found := strings.CutPrefix(name, envPrefix); found {
 			given[ours] = strings.TrimSpace(text)
-		} else if strings.HasPrefix(name, "OTEL_EXPORTER_OTLP_") && text != "" {
-			s.warnf("OTLP settings have no effect: scrape /metrics on %sMETRICS_ADDR instead", envPrefix)
 		}
 	}
 	flags.Visit(func(flag *pflag.Flag) {
@@ -76,6 +75,7 @@ func readSettings(flags *pflag.FlagSet, environ []string) *settings {
 	}
 	s.applyProfile(given)
 	s.checkPodPorts()
+	s.checkWebhook(given)
 	s.checkInterception(given)
 	if s.Exchange.Unusable != nil {
 		s.warnf("vaults with an exchange credential will be refused: %v", s.Exchange.Unusable)
@@ -149,6 +149,15 @@ func (s *settings) checkPodPorts() {
 	if at := slices.IndexFunc(own, s.PodPorts.Contains); at >= 0 {
 		s.fail("POD_PORTS", fmt.Errorf("port %d is the egress process's own", own[at]))
 		s.PodPorts = nil
+	}
+}
+
+func (s *settings) checkWebhook(given map[string]string) {
+	switch {
+	case given["DENY_WEBHOOK"] == "" && given["DENY_WEBHOOK_KINDS"]+given["DENY_WEBHOOK_AUTH"] != "":
+		s.warnf("%sDENY_WEBHOOK is not set, so its other settings have no effect", envPrefix)
+	case slices.Contains(s.WebhookKinds, events.Packet) && s.DropTelemetry != telemetrySample:
+		s.warnf("the webhook gets no packets unless %sDROP_TELEMETRY is sample", envPrefix)
 	}
 }
 

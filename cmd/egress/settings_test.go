@@ -19,12 +19,9 @@ func read(t *testing.T, words ...string) *settings {
 	t.Helper()
 	var args, environ []string
 	for _, word := range words {
-		switch {
-		case strings.HasPrefix(word, "--"):
+		if strings.HasPrefix(word, "--") {
 			args = append(args, word)
-		case strings.HasPrefix(word, "OTEL_"):
-			environ = append(environ, word)
-		default:
+		} else {
 			environ = append(environ, envPrefix+word)
 		}
 	}
@@ -92,7 +89,7 @@ func TestBadSettingsAreNamed(t *testing.T) {
 		"PROFILE=sidecar UPSTREAM_PROXY=http://proxy.test", "UPSTREAM_PROXY=http://proxy.test UPSTREAM_PROXY_BYPASS=a..test",
 		"DISABLE_KERNEL_FEATURES=bridges", "POD_INTERFACES=eth0,*", "MEMORY_LIMIT=lots",
 		"MITMPROXY_SCRIPT=/a.py", "ACTIONS_API_VERSION=sandbox.fast.io/actions/v2",
-		"PROFILE=sidecar RULES={", "PROFILE=sidecar MAX_RULES=many", "PROFILE=sidecar NAMESERVER_EXEMPT=192.0.2.1:53",
+		"DENY_WEBHOOK_KINDS=lookup,flow", "PROFILE=sidecar RULES={", "PROFILE=sidecar MAX_RULES=many", "PROFILE=sidecar NAMESERVER_EXEMPT=192.0.2.1:53",
 	} {
 		words := strings.Fields(bad)
 		name, _, _ := strings.Cut(words[len(words)-1], "=")
@@ -106,7 +103,7 @@ func TestBadSettingsAreNamed(t *testing.T) {
 func TestErrorsQuoteNoSecret(t *testing.T) {
 	for _, bad := range []string{
 		"UPSTREAM_PROXY=http://me:s3cret@proxy.test", "UPSTREAM_PROXY=me:s3cret@proxy.test", "UPSTREAM_PROXY_AUTH=s3cret\x01",
-		"CREDENTIAL_RESOLVER_AUTH=s3cret", "RESOLVER_SIGNING_KEY=s3cret",
+		"CREDENTIAL_RESOLVER_AUTH=s3cret", "RESOLVER_SIGNING_KEY=s3cret", "DENY_WEBHOOK_AUTH=s3cret\x01",
 	} {
 		if err := errors.Join(read(t, pool, bad).errors...); err == nil || strings.Contains(err.Error(), "s3cret") {
 			t.Errorf("%q: got %v", bad, err)
@@ -133,12 +130,13 @@ func TestATypoLeavesTheRightTableBehind(t *testing.T) {
 
 func TestWarnings(t *testing.T) {
 	for words, want := range map[string]string{
-		pool + " CREDENTIAL_RESOLVER_TIMEOUT=0.5":                                     "exchange credential will be refused",
-		pool + " RESOLVER_SIGNING_KEY_DIR=/nowhere":                                   "signing.key",
-		pool + " OTEL_EXPORTER_OTLP_ENDPOINT=a OTEL_EXPORTER_OTLP_METRICS_ENDPOINT=b": "/metrics",
-		pool + " LEASE_GRAC=5s":                                                       "LEASE_GRAC",
-		pool + " MODE=dns":                                                            "dns+nft",
-		"MODE=dns+nft":                                                                "NO TOKEN",
+		pool + " CREDENTIAL_RESOLVER_TIMEOUT=0.5":                                         "exchange credential will be refused",
+		pool + " RESOLVER_SIGNING_KEY_DIR=/nowhere":                                       "signing.key",
+		pool + " DENY_WEBHOOK_AUTH=a":                                                     "DENY_WEBHOOK is not set",
+		pool + " DENY_WEBHOOK=http://a.test DENY_WEBHOOK_KINDS=packet DROP_TELEMETRY=off": "no packets",
+		pool + " LEASE_GRAC=5s":                                                           "LEASE_GRAC",
+		pool + " MODE=dns":                                                                "dns+nft",
+		"MODE=dns+nft":                                                                    "NO TOKEN",
 	} {
 		if s := read(t, strings.Fields(words)...); len(s.errors) > 0 || len(s.warnings) != 1 || !strings.Contains(s.warnings[0], want) {
 			t.Errorf("%s: warnings %q, errors %v", words, s.warnings, s.errors)

@@ -13,6 +13,7 @@ import (
 
 	"go.uber.org/zap/zapcore"
 
+	"fastlet-egress/internal/events"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/nft"
 )
@@ -120,6 +121,12 @@ func parseInterface(text string) (string, error) {
 func parseInterfaces(text string) ([]string, error) { return list(text, parseInterface) }
 
 func parseFeatures(text string) ([]nft.Feature, error) { return list(text, oneOf(nft.Features()...)) }
+
+func parseWebhookKinds(text string) ([]events.Kind, error) {
+	kinds, err := list(text, oneOf(events.Lookup, events.Connection, events.Request, events.Packet))
+	slices.Sort(kinds)
+	return slices.Compact(kinds), err
+}
 
 func parseProbeName(text string) (policy.Name, error) {
 	if text == "." {

@@ -106,10 +106,12 @@ func (e *Exporter) Close() {
 	}
 	defer e.transport.CloseIdleConnections()
 	ctx, cancel := context.WithTimeout(context.Background(), lastPushTimeout)
-	defer cancel()
-	if err := e.provider.Shutdown(ctx); err != nil {
+	// Shutdown alone would abort a push that the collector may already have counted, and send its deltas again.
+	if err := e.provider.ForceFlush(ctx); err != nil {
 		e.log.Warn("the last metrics were not pushed by OTLP", shortError(err))
 	}
+	cancel()
+	_ = e.provider.Shutdown(ctx) // with an ended context it pushes nothing, and says so
 }
 
 type roundTripper func(*http.Request) (*http.Response, error)

@@ -109,3 +109,42 @@ spec:
           annotations:
             summary: "egress in {{ $labels.pod }} is near its memory limit."
             description: egress_memory_budget_bytes shows what holds the memory. Shorten the feeds, or raise the limit.
+        - alert: EgressBudgetExhausted
+          expr: increase(egress_memory_refusals_total{use!="events"}[5m]) > 0
+          for: 15m
+          labels: {severity: warning}
+          annotations:
+            summary: "egress in {{ $labels.pod }} keeps refusing {{ $labels.use }} for lack of memory."
+            description: egress status shows the budget. Find the sandbox that holds it, or raise the limit.
+        - alert: EgressCredentialResolversFailing
+          expr: >-
+            sum without (outcome) (rate(egress_credential_resolutions_total{outcome!="resolved"}[5m]))
+            / sum without (outcome) (rate(egress_credential_resolutions_total[5m])) > 0.5
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "Most calls from {{ $labels.pod }} to credential resolvers fail."
+            description: Requests that need an exchange credential are refused meanwhile. egress events has the errors.
+        - alert: EgressRecordsLost
+          expr: >-
+            increase(egress_log_lines_dropped_total[5m]) > 0
+            or increase(egress_flow_events_overflows_total[5m]) > 0
+            or sum without (outcome) (increase(egress_webhook_alerts_total{outcome="failed"}[5m])) > 0
+          for: 10m
+          labels: {severity: warning}
+          annotations:
+            summary: "egress in {{ $labels.pod }} keeps losing log lines, flow records or webhook alerts."
+            description: Policies still hold. Check the log's reader, the container's CPU limit and the webhook's receiver.
+        - alert: EgressAuditHits
+          expr: sum by (namespace, pool) (increase(egress_audit_hits_total[15m])) > 0
+          labels: {severity: info}
+          annotations:
+            summary: "An audit rule would deny traffic that sandboxes in {{ $labels.namespace }} use."
+            description: The egress.would_deny lines name the rule and the sandboxes. Read them before you enforce the rule.
+        - alert: EgressHeavyUpload
+          expr: rate(egress_flow_bytes_total{direction="sent"}[5m]) > 50e6
+          for: 15m
+          labels: {severity: info}
+          annotations:
+            summary: "The sandboxes in {{ $labels.pod }} keep sending {{ $value | humanize }}B a second."
+            description: egress flows shows who sends to whom. Set the threshold to suit your workloads.

@@ -33,6 +33,7 @@ type cluster struct {
 
 func newCluster(t *testing.T) *cluster {
 	c := &cluster{Lab: lab.New(t), t: t}
+	c.Egress.Env = kubeletVariables
 	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
 	must(t, err)
 	der, err := x509.MarshalECPrivateKey(key)

@@ -4,13 +4,10 @@
 package kube_test
 
 import (
-	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
 	"testing"
 
-	"fastlet-egress/verify/isolate"
 	"fastlet-egress/verify/lab"
 )
 
@@ -23,19 +20,10 @@ const (
 	rulesName = "egress-network-security-rules"
 )
 
-func TestMain(m *testing.M) {
-	err := lab.Enter()
-	if err == nil {
-		err = addKubeletVariables()
-	}
-	isolate.RunTests(m, err)
-}
+// kubeletVariables are what the kubelet gives a container.
+var kubeletVariables = []string{"KUBERNETES_SERVICE_HOST=" + apiHost, "KUBERNETES_SERVICE_PORT=" + apiPort}
 
-// addKubeletVariables gives every run of the daemon what the kubelet gives a container.
-func addKubeletVariables() error {
-	wrapper := fmt.Sprintf("#!/bin/sh\nKUBERNETES_SERVICE_HOST=%s KUBERNETES_SERVICE_PORT=%s exec \"$0.real\" \"$@\"\n", apiHost, apiPort)
-	return errors.Join(os.Rename(lab.Binary, lab.Binary+".real"), os.WriteFile(lab.Binary, []byte(wrapper), 0o755))
-}
+func TestMain(m *testing.M) { lab.Main(m) }
 
 func must(t *testing.T, err error) {
 	t.Helper()

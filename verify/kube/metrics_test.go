@@ -21,6 +21,7 @@ var (
 // scrape returns the page of a daemon that has all its optional parts.
 func scrape(t *testing.T) string {
 	l := lab.New(t)
+	l.Egress.Env = kubeletVariables
 	l.Egress.Start() // stores rules for the next run, which finds no API server
 	writeFile(t, l.Dir, "token", "unused")
 	writeFile(t, l.Dir, "ca.crt", readFile(t, l.World.CA.File))

@@ -64,7 +64,7 @@ func followCommands(r *reader) {
 
 	select {
 	case alert := <-alerts:
-		shown := strings.ReplaceAll(r.example(r.t, "The webhook", "json"), "UID", box.UID)
+		shown := strings.ReplaceAll(readPage(r.t, "docs/monitoring.md").example(r.t, "The webhook", "json"), "UID", box.UID)
 		wantSameJSON(r.t, alert, shown, "timestamp")
 	case <-time.After(lab.Patience):
 		r.t.Error("the webhook was not called")

@@ -39,6 +39,23 @@ tests:
       - {series: 'egress_overlay_info{namespace="alike", digest="1", pod="good2"}', values: 1x30}
       - {series: 'egress_overlay_info{namespace="unlike", digest="1", pod="good3"}', values: 1x30}
       - {series: 'egress_overlay_info{namespace="unlike", digest="2", pod="bad"}', values: 1x30}
+      - {series: 'egress_memory_refusals_total{use="relays", pod="good"}', values: 0x5 1x25}
+      - {series: 'egress_memory_refusals_total{use="events", pod="good"}', values: 0+1x30}
+      - {series: 'egress_memory_refusals_total{use="relays", pod="bad"}', values: 0+1x30}
+      - {series: 'egress_credential_resolutions_total{outcome="resolved", pod="good"}', values: 0+9x30}
+      - {series: 'egress_credential_resolutions_total{outcome="denied", pod="good"}', values: 0+1x30}
+      - {series: 'egress_credential_resolutions_total{outcome="resolved", pod="bad"}', values: 0+1x30}
+      - {series: 'egress_credential_resolutions_total{outcome="timeout", pod="bad"}', values: 0+9x30}
+      - {series: 'egress_log_lines_dropped_total{pod="good"}', values: 0x5 9x25}
+      - {series: 'egress_log_lines_suppressed_total{pod="good"}', values: 0+9000x30}
+      - {series: 'egress_log_lines_dropped_total{pod="bad"}', values: 0+9x30}
+      - {series: 'egress_webhook_alerts_total{outcome="delivered", pod="good"}', values: 0+9x30}
+      - {series: 'egress_webhook_alerts_total{outcome="failed", pod="bad"}', values: 0+9x30}
+      - {series: 'egress_audit_hits_total{namespace="alike", kind="flow", pod="good"}', values: 0x30}
+      - {series: 'egress_audit_hits_total{namespace="unlike", kind="flow", pod="bad"}', values: 0x15 1x15}
+      - {series: 'egress_flow_bytes_total{direction="received", pod="good"}', values: 0+6000000000x30}
+      - {series: 'egress_flow_bytes_total{direction="sent", pod="good"}', values: 0+60000000x30}
+      - {series: 'egress_flow_bytes_total{direction="sent", pod="bad"}', values: 0+6000000000x30}
     promql_expr_test:
       - expr: count by (alertname, namespace, pod) (ALERTS{alertstate="firing"})
         eval_time: 20m
@@ -58,3 +75,8 @@ tests:
           - {labels: '{alertname="EgressCAExpiring", pod="bad2"}', value: 1}
           - {labels: '{alertname="EgressVaultsDegraded", pod="bad"}', value: 1}
           - {labels: '{alertname="EgressMemoryHigh", pod="bad"}', value: 1}
+          - {labels: '{alertname="EgressBudgetExhausted", pod="bad"}', value: 1}
+          - {labels: '{alertname="EgressCredentialResolversFailing", pod="bad"}', value: 1}
+          - {labels: '{alertname="EgressRecordsLost", pod="bad"}', value: 1}
+          - {labels: '{alertname="EgressHeavyUpload", pod="bad"}', value: 1}
+          - {labels: '{alertname="EgressAuditHits", namespace="unlike"}', value: 1}
