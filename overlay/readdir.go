@@ -1,7 +1,6 @@
 package overlay
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -16,6 +15,7 @@ import (
 
 	"fastlet-egress/internal/background"
 	"fastlet-egress/internal/budget"
+	"fastlet-egress/internal/regularfile"
 )
 
 const (
@@ -183,36 +183,11 @@ func (l listing) read(reserve Reserve) (Files, error) {
 		return nil, err
 	}
 	for _, key := range files.known() {
-		data, err := ReadFile(l.rules[key].path)
+		data, err := regularfile.Read(l.rules[key].path, MaxFileSize)
 		if err != nil {
 			return nil, err
 		}
 		files[key] = data
 	}
 	return files, nil
-}
-
-// ReadFile reads a regular file of at most MaxFileSize. It never blocks on a FIFO or a device.
-func ReadFile(path string) ([]byte, error) { return readRegular(path, MaxFileSize) }
-
-func readRegular(path string, limit int64) ([]byte, error) {
-	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	info, err := file.Stat()
-	if err != nil {
-		return nil, err
-	}
-	if !info.Mode().IsRegular() {
-		return nil, fmt.Errorf("%s: not a regular file", path)
-	}
-	if info.Size() <= limit {
-		content := bytes.NewBuffer(make([]byte, 0, info.Size()+bytes.MinRead))
-		if size, err := content.ReadFrom(io.LimitReader(file, limit+1)); err != nil || size <= limit {
-			return content.Bytes(), err
-		}
-	}
-	return nil, fmt.Errorf("%s: the file is larger than %d MiB", path, limit>>20)
 }

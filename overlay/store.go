@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"fastlet-egress/internal/budget"
+	"fastlet-egress/internal/regularfile"
 )
 
 const (
@@ -59,7 +60,7 @@ func (s *store) load(reserve Reserve) (Files, error) {
 		if err != nil {
 			return nil, err
 		}
-		record, err := readRegular(s.path(name), maxRecordSize)
+		record, err := regularfile.Read(s.path(name), maxRecordSize)
 		if err != nil {
 			return nil, err
 		}

@@ -9,7 +9,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
 	"path/filepath"
 	"regexp"
 	"slices"
@@ -20,6 +19,7 @@ import (
 
 	"fastlet-egress/internal/credentials"
 	"fastlet-egress/internal/policy"
+	"fastlet-egress/internal/regularfile"
 	"fastlet-egress/proxy/chain"
 )
 
@@ -119,7 +119,7 @@ func (s *settings) checkInterception(given map[string]string) {
 
 // readSigningKey does not stop the start, since the folder may be an optional Secret.
 func (s *settings) readSigningKey() {
-	text, err := os.ReadFile(filepath.Join(s.signingKeyDir, signingKeyFile))
+	text, err := regularfile.Read(filepath.Join(s.signingKeyDir, signingKeyFile), regularfile.MaxPEM)
 	if err == nil {
 		s.Exchange.SigningKey, err = parseSigningKey(string(text))
 	}

@@ -9,10 +9,11 @@ import (
 	"io/fs"
 	"net/netip"
 	"net/url"
-	"os"
 	"strconv"
 	"strings"
 	"time"
+
+	"fastlet-egress/internal/regularfile"
 
 	"go.opentelemetry.io/otel/sdk/metric"
 )
@@ -121,7 +122,7 @@ func (e Environment) tlsConfig() (*tls.Config, error) {
 }
 
 func readRoots(file string) (*x509.CertPool, error) {
-	text, err := os.ReadFile(file)
+	text, err := regularfile.Read(file, regularfile.MaxPEM)
 	if err != nil {
 		return nil, err
 	}

@@ -11,7 +11,6 @@ import (
 	"math/rand/v2"
 	"net/http"
 	"net/url"
-	"os"
 	"path/filepath"
 	"strconv"
 	"time"
@@ -19,6 +18,7 @@ import (
 	"k8s.io/client-go/transport"
 
 	"fastlet-egress/internal/budget"
+	"fastlet-egress/internal/regularfile"
 )
 
 const (
@@ -91,7 +91,7 @@ func hasStatus(err error, code int) bool {
 
 func newClient(config Config) (*client, error) {
 	caFile := filepath.Join(config.TokenDir, "ca.crt")
-	ca, err := os.ReadFile(caFile)
+	ca, err := regularfile.Read(caFile, regularfile.MaxPEM)
 	if err != nil {
 		return nil, err
 	}
