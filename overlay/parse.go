@@ -236,7 +236,8 @@ func assemble(keys []*parsedKey, fileBytes int) Revision {
 	}
 	o.Digest = digest(enforced, denyKey, feedKey, allowKey, portCapKey, leasableKey, switchKey)
 	o.LeaseDigest = digest(enforced, denyKey, allowKey, portCapKey)
-	if o.Audit = withAudited(*o, audited); o.Audit != nil {
+	o.Audit = withAudited(*o, audited)
+	if o.Audit != nil {
 		o.AuditDigest = digest(audited, denyKey, feedKey, portCapKey)
 	}
 	r.identity = digest(keys, denyKey, feedKey, allowKey, portCapKey, leasableKey, switchKey, logSkipKey, configKey)

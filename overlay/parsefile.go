@@ -39,7 +39,8 @@ func (f *fileParser) scan(data []byte, content io.Writer) error {
 	for lines.Scan() && lines.Err() == nil {
 		f.number++
 		f.parseLine(lines.Bytes())
-		if f.linesLeft--; f.linesLeft < 0 {
+		f.linesLeft--
+		if f.linesLeft < 0 {
 			return errLines
 		}
 		if f.entriesLeft < 0 {

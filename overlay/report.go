@@ -101,7 +101,8 @@ type tally struct {
 const tallyShown = 10
 
 func (t *tally) add(line int) {
-	if t.count++; t.count <= tallyShown {
+	t.count++
+	if t.count <= tallyShown {
 		t.first = append(t.first, line)
 	}
 }

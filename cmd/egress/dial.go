@@ -50,5 +50,8 @@ func (d *daemon) markAndTrust(network, address string, socket syscall.RawConn) e
 	if err != nil {
 		return err
 	}
-	return errors.Join(d.markSocket(network, address, socket), d.enforcer.Trust(to))
+	if err := d.markSocket(network, address, socket); err != nil {
+		return err
+	}
+	return d.enforcer.Trust(to)
 }

@@ -64,7 +64,8 @@ func (p *Policy) Without(targets []string) (*Policy, error) {
 		unwanted[canonicalTarget(target)] = true
 	}
 	before := len(doc.Egress)
-	if doc.Egress = slices.DeleteFunc(doc.Egress, func(r Rule) bool { return unwanted[canonicalTarget(r.Target)] }); len(doc.Egress) == before {
+	doc.Egress = slices.DeleteFunc(doc.Egress, func(r Rule) bool { return unwanted[canonicalTarget(r.Target)] })
+	if len(doc.Egress) == before {
 		return p, nil
 	}
 	return compileDocument(doc)

@@ -100,7 +100,8 @@ func (b *ListBuilder) ListWithPauses(pause func()) List {
 	const stepsPerPause = 8192
 	steps := 0
 	step := func() {
-		if steps++; steps%stepsPerPause == 0 {
+		steps++
+		if steps%stepsPerPause == 0 {
 			pause()
 		}
 	}

@@ -25,7 +25,8 @@ func (p Parts) resolve(ctx context.Context, name policy.Name, servers []netip.Ad
 	if ipv6 {
 		// Like a client, make do with the first family if the second fails.
 		if answer, err := p.Resolver.Resolve(ctx, resolver.Query{Name: name, Type: dns.TypeAAAA, Servers: servers}); err == nil {
-			if found.Addrs = slices.Concat(found.Addrs, answer.Resolution.Addrs); len(found.Chain) == 0 {
+			found.Addrs = slices.Concat(found.Addrs, answer.Resolution.Addrs)
+			if len(found.Chain) == 0 {
 				found.Chain = answer.Resolution.Chain
 			}
 		}
