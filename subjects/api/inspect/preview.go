@@ -56,14 +56,15 @@ func (u Use) isLookup() bool { return !u.Address.IsValid() }
 
 func (u Use) judge(rules policy.Evaluator) policy.Verdict {
 	use := events.Target{Name: u.Name, Addr: u.Address, Port: u.Port, Protocol: u.Protocol, Relayed: u.Relayed}.Use()
-	if u.Nameless && rules.Proxied() && policy.IsWebPort(u.Port) {
-		use.Name = "" // on these ports the proxy counts no lease for a connection that shows no name
+	// If the lookup fails, the client never learns the address, even one that is open.
+	if lookup := rules.Used(policy.Use{Name: u.Name}); u.Name != "" && (!lookup.Allowed || u.isLookup()) {
+		return lookup
 	}
 	if rules.Pod.NamesOnly {
-		if u.Name == "" {
-			return policy.Verdict{Allowed: true}
-		}
-		use.Flow = policy.Flow{}
+		return policy.Verdict{Allowed: true}
+	}
+	if u.Nameless && rules.Proxied() && policy.IsWebPort(u.Port) {
+		use.Name = "" // on these ports the proxy counts no lease for a connection that shows no name
 	}
 	return rules.Used(use)
 }
