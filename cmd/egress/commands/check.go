@@ -171,7 +171,8 @@ func printResult(out *output, r *lint.Result) {
 // printFlat prints nothing for rules with errors, because an incomplete deny list would
 // open whatever it lacks.
 func (c *check) printFlat(out *output, r *lint.Result) error {
-	if noteErrors(out, r); len(r.Errors) > 0 {
+	noteErrors(out, r)
+	if len(r.Errors) > 0 {
 		return nil
 	}
 	flat := r.Flatten()

@@ -169,9 +169,10 @@ func printAdvice(out *output, ds *daemons, decision inspect.Decision) {
 	if decision.Command == "" {
 		return
 	}
-	command, operands, hasDashes := strings.Cut(decision.Command, " -- ")
-	if hasDashes = hasDashes && !strings.Contains(command, "'"); !hasDashes { // they may be part of a quoted UID
-		command = decision.Command
+	// Flags go last, unless "--" ends them.
+	command, operands := decision.Command, ""
+	if words := strings.SplitN(command, " ", 4); len(words) == 4 && strings.HasPrefix(words[3], "-- ") {
+		command, operands = strings.Join(words[:3], " "), " "+words[3]
 	}
 	// The command has to reach the same daemon. A token is never printed.
 	for _, name := range []string{"http-addr", "pool", "selector", "pod", "namespace", "all-namespaces", "container", "context", "kubeconfig"} {
@@ -179,8 +180,6 @@ func printAdvice(out *output, ds *daemons, decision inspect.Decision) {
 			command += " " + inspect.ShellWord("--"+name+"="+ds.flags.Lookup(name).Value.String())
 		}
 	}
-	if hasDashes {
-		command += " -- " + operands
-	}
-	out.linef("  %s", command)
+	out.linef("")
+	out.linef("  %s%s", command, operands)
 }

@@ -72,7 +72,7 @@ func (q *explainer) toOverrule(deny policy.Place, target string) string {
 func (q *explainer) addAllow(target string) string {
 	switch dialect := q.rules.Policy.Dialect(); {
 	case dialect == policy.OpenSandbox:
-		return fmt.Sprintf("add %s to egress%s", q.allowRule(target), q.widening(target))
+		return fmt.Sprintf("add the rule %s%s", q.allowRule(target), q.widening(target))
 	case dialect == policy.AllowOut && q.rules.Policy.DefaultAllow():
 		return fmt.Sprintf("add %q to allow_out, which makes the default deny%s", target, q.widening(target))
 	default:

@@ -50,10 +50,11 @@ type explainer struct {
 func (c Case) Explain(ctx context.Context, target Target) Explanation {
 	q := c.explainer()
 	e := q.explain(ctx, target)
-	if c.Subject.State == subjects.Active {
-		e.Command = q.command(ctx, e)
+	if c.Subject.State != subjects.Active {
+		return e
 	}
-	if c.Subject.State == subjects.Active && e.Allowed {
+	e.Command = q.command(ctx, e)
+	if e.Allowed {
 		e.WouldDeny = q.auditRule(e)
 	}
 	return e
@@ -102,7 +103,8 @@ func (q *explainer) explainActive(ctx context.Context, e *Explanation) {
 			return
 		}
 	}
-	if q.unresolved = len(addrs) == 0; q.unresolved {
+	q.unresolved = len(addrs) == 0
+	if q.unresolved {
 		e.Notes = append(e.Notes, q.whyUnresolved())
 	}
 	e.Paths = q.paths(addrs)
@@ -110,7 +112,8 @@ func (q *explainer) explainActive(ctx context.Context, e *Explanation) {
 		e.Method, e.Path = q.Method, q.Path
 	}
 	allowed := slices.IndexFunc(e.Paths, func(p Path) bool { return p.Allowed })
-	if e.Decision = e.Paths[max(0, allowed)].Decision; e.Allowed && slices.ContainsFunc(e.Paths, func(p Path) bool { return !p.Allowed }) {
+	e.Decision = e.Paths[max(0, allowed)].Decision
+	if e.Allowed && slices.ContainsFunc(e.Paths, func(p Path) bool { return !p.Allowed }) {
 		e.Notes = append(e.Notes, "Only some of the addresses are allowed. A client that picks another may wait before it tries the next.")
 	}
 }

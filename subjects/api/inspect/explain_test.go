@@ -121,7 +121,7 @@ const typical = `{"egress":[
 func TestExplainNamesTheRuleAndTheWayOut(t *testing.T) {
 	explains(t, newCase(t, policy.Pod{}, typical),
 		[]string{"web.test", "<true egress[2]>", "the sandbox's own lookup earns one"},
-		[]string{"other.test:25", "<false default>", `add {"action":"allow","target":"other.test","ports":[25]}`, "port_cap"},
+		[]string{"other.test:25", "<false default>", `add the rule {"action":"allow","target":"other.test","ports":[25]}`, "port_cap"},
 		[]string{"wild.test", "<false default>", "*.wild.test matches only the names below it"},
 		[]string{"no.wild.test", "<false egress[0]>", "replace egress[0]"},
 		[]string{"x.wild.test", "<true egress[1]>", "no IPv4 address"},
@@ -167,7 +167,7 @@ func TestExplainThroughTheProxy(t *testing.T) {
 		[]string{"203.0.113.10", "<false default>", "connect by the name web.test"},
 		[]string{"203.0.113.10:22", "<true egress[2]>"},
 		[]string{"203.0.113.10:443 udp", "<true egress[2]>", "takes only TCP"},
-		[]string{"edge.test", "<false default>", `add {"action":"allow","target":"edge.test","ports":[443]}`},
+		[]string{"edge.test", "<false default>", `add the rule {"action":"allow","target":"edge.test","ports":[443]}`},
 		[]string{"edge.test:22", "<true egress[7]>", "only if the client sends no SNI"},
 		[]string{"db.test", "<false internal>", "leasable.cidrs"},
 		[]string{"vault.test", "<false deny.always:2>", "the kernel drops it first"},

@@ -229,7 +229,8 @@ func (s *suggester) notef(format string, args ...any) {
 }
 
 func (s *suggester) noteList(what string, targets []string) {
-	if slices.Sort(targets); len(targets) > 0 {
+	slices.Sort(targets)
+	if len(targets) > 0 {
 		s.notef("%s: %s", what, joinFirstFew(slices.Compact(targets)))
 	}
 }

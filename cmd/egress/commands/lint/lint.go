@@ -175,7 +175,8 @@ func (r *Result) checkFile(data []byte, opts Options) error {
 		r.checkPolicy(data, opts.OperatorRules)
 	case as == string(Config) || isConfig:
 		r.Kind = Config
-		if r.Policy = r.checkConfig(r.name(), id, data); r.Policy != nil {
+		r.Policy = r.checkConfig(r.name(), id, data)
+		if r.Policy != nil {
 			r.describePolicy(r.name(), r.Policy, opts.OperatorRules, nil)
 		}
 	case overlay.IsKey(as):

@@ -48,7 +48,8 @@ func (r *Result) checkPolicy(data []byte, operator *Result) {
 			r.warn(file, 0, "sandbox_config_id: the rules have no config.%s.json, so it has to be put through the API", id)
 		}
 	}
-	if r.describePolicy(file, p, operator, parts); len(r.Errors) == 0 {
+	r.describePolicy(file, p, operator, parts)
+	if len(r.Errors) == 0 {
 		r.Policy = p
 	}
 }
