@@ -57,7 +57,7 @@ func followCommands(r *reader) {
 	alerts := r.receiveWebhook()
 	box := r.startWeb1()
 	r.runScripts()
-	for _, heading := range []string{"explain", "events", "subjects"} {
+	for _, heading := range []string{"status", "explain", "events", "subjects"} {
 		r.replay(heading)
 	}
 	r.shows("egress subjects web-1", r.example(r.t, "subjects", "text"))
@@ -69,12 +69,6 @@ func followCommands(r *reader) {
 	case <-time.After(lab.Patience):
 		r.t.Error("the webhook was not called")
 	}
-
-	box = box.Reset("web-1").Activate(lab.DefaultAllow())
-	box.Resolves("pypi.example", lab.Web, lab.Web2)
-	box.Passes(lab.Web, 443)
-	box.Open("tcp", lab.Other, 443)
-	r.replay("suggest")
 }
 
 func followSidecar(r *reader) {

@@ -38,6 +38,9 @@ func (r *reader) folder() string { return filepath.Join(r.Dir, "reader") }
 // saysNo lists the commands that are meant to end with status 1, and whose status the example leaves unhandled.
 var saysNo = []string{
 	"egress explain web-1 db.example:5432",
+	"egress explain agent npm.example --pool egress-pool",
+	"egress explain web-1 paste.example --pool egress-pool",
+	"egress preview --rules next.yaml --pool egress-pool",
 	"egress explain --rules rules.yaml 169.254.169.254:80", // offline: it sends no packet
 }
 
@@ -100,12 +103,16 @@ func (r *reader) replay(heading string) {
 func TestShellExamples(t *testing.T) {
 	t.Parallel()
 	followers := map[string]func(*reader){
-		"docs/api.md":             followAPI,
-		"docs/commands.md":        followCommands,
-		"docs/credentials.md":     followCredentials,
-		"docs/sidecar.md":         followSidecar,
-		"docs/tenant-configs.md":  followTenantConfigs,
-		"docs/troubleshooting.md": func(r *reader) { r.startWeb1(); r.runScripts() },
+		"docs/api.md":                followAPI,
+		"docs/changing-policies.md":  followChangingPolicies,
+		"docs/lock-down-an-agent.md": followAgentGuide,
+		"docs/roll-out-a-rule.md":    followRolloutGuide,
+		"docs/deployment.md":         func(r *reader) { r.Egress.Start(); r.runScripts() },
+		"docs/commands.md":           followCommands,
+		"docs/credentials.md":        followCredentials,
+		"docs/sidecar.md":            followSidecar,
+		"docs/tenant-configs.md":     followTenantConfigs,
+		"docs/troubleshooting.md":    func(r *reader) { r.startWeb1(); r.runScripts() },
 	}
 	for _, p := range allPages(t) {
 		if _, listed := followers[p.path]; !listed && slices.ContainsFunc(p.blocks, func(b block) bool { return b.language == "sh" }) {

@@ -2,6 +2,7 @@
 # What the examples call and the lab does not have. Each stand-in checks what it can, and reaches nothing.
 # egress and curl are real. ROOT is the repository.
 
+PATH=$PWD/bin:$PATH # egress cannot call a function of the shell
 set -o pipefail
 trap 'echo "FAILED $?: $BASH_COMMAND" >&2' ERR
 
@@ -14,6 +15,7 @@ kubectl() {
 	*" get configmap "*) cat "$ROOT/manifests/base/configmap.yaml" ;;
 	*" apply -k manifests/"*) test -f "$ROOT/${*: -1}/kustomization.yaml" ;;
 	*" -f - "*) cat ;;
+	" apply -f "*.yaml" ") cp "$3" applied.yaml ;;
 	esac
 }
 
