@@ -15,7 +15,7 @@ var mayImport = map[string][]string{
 	"subjects/api":     {"subjects", "internal"},
 	"subjects":         {"subjects/enforce", "subjects/vault", "subjects/state", "subjects/leases", "subjects/store", "subjects/devices", "internal"},
 	"subjects/enforce": {"subjects/state", "subjects/leases", "subjects/devices", "nft", "internal"},
-	"subjects/observe": {"subjects/state", "nft", "internal"},
+	"subjects/observe": {"subjects/state", "subjects/leases", "nft", "internal"},
 	"subjects/refresh": {"subjects/state", "subjects/leases", "internal"},
 	"subjects/state":   {"subjects/leases", "internal/policy", "internal/credentials"},
 	"subjects/store":   {"subjects/state", "subjects/leases", "internal/policy"},
