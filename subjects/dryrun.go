@@ -98,6 +98,7 @@ func (r *Registry) CheckQuarantine(uid string) error {
 	if unknown == nil {
 		return nil
 	}
+	// Listing finds an unreadable record too, and never uses the caller's text as a path.
 	records, err := r.parts.Store.Records()
 	if _, waiting := records[uid]; !waiting {
 		return cmp.Or(err, unknown)

@@ -1,7 +1,6 @@
 package subjects
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,12 +13,8 @@ import (
 func (r *Registry) Quarantine(uid string) error {
 	ctx := context.Background() // like a removal, it must not depend on its caller
 	return r.withSubject(ctx, uid, func(s *state.Subject) error {
-		if s == nil && !r.quarantined.has(uid) {
-			// Listing finds an unreadable record too, and never uses the caller's text as a path.
-			records, err := r.parts.Store.Records()
-			if _, waiting := records[uid]; !waiting {
-				return cmp.Or(err, refuse(ErrNotFound, "there is no subject %q", uid))
-			}
+		if err := r.CheckQuarantine(uid); err != nil {
+			return err
 		}
 		r.quarantined.set(uid, true)
 		var err error
@@ -54,10 +49,7 @@ func (r *Registry) storeQuarantine(uid string) (err error) {
 func (r *Registry) Release(ctx context.Context, uid string) error {
 	return r.withSubject(ctx, uid, func(s *state.Subject) error {
 		if !r.quarantined.has(uid) {
-			if s == nil {
-				return refuse(ErrNotFound, "there is no subject %q", uid)
-			}
-			return nil
+			return r.CheckRelease(uid)
 		}
 		if err := r.parts.Store.SetQuarantined(uid, false); err != nil {
 			return fmt.Errorf("deleting the quarantine marker file: %w", err)

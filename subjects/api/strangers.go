@@ -25,7 +25,8 @@ func (s *strangers) add(conn net.Conn) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.conns = append(s.conns, conn); len(s.conns) > s.limit {
+	s.conns = append(s.conns, conn)
+	if len(s.conns) > s.limit {
 		_ = s.conns[0].Close() // it may have closed already
 		s.conns = slices.Delete(s.conns, 0, 1)
 	}
