@@ -22,6 +22,9 @@ func (d *daemon) openBudget() {
 	if debug.SetMemoryLimit(-1) != math.MaxInt64 {
 		setHeapLimit = nil // GOMEMLIMIT is set
 	}
+	if os.Getenv("GOGC") == "" {
+		budget.TuneCollector()
+	}
 	d.memory = budget.New(cmp.Or(d.MemoryLimit, budget.Bytes(limit)), setHeapLimit)
 
 	usage := prometheus.NewGaugeFunc(prometheus.GaugeOpts{Name: "egress_memory_usage_bytes", Help: "The working set of the process's cgroup, or NaN if it cannot be read."}, func() float64 {
