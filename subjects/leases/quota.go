@@ -15,7 +15,7 @@ const (
 
 	// A book may run over those by this much before it is cut back, so that finding
 	// the stalest entries is not a cost of every lookup.
-	overrun = 256
+	overrun = 1024
 
 	maxNamesPerAddress = 256
 	maxNamesPerAlias   = 8
