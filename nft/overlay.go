@@ -29,6 +29,16 @@ const (
 // as many transactions as it takes. One last transaction then points the rules at the new sets.
 var banks = [2]string{"_a", "_b"}
 
+// deniesComment is on the port cap's set, which every overlay has. Denied names are in no set, so
+// nothing else could tell the next process that there were any.
+const deniesComment = "the operator's rules deny something"
+
+// HoldsDenials reports whether the kernel's table was written for operator's rules that deny something.
+func (t *Table) HoldsDenials() (bool, error) {
+	sets, err := t.listSets(t.inet)
+	return slices.ContainsFunc(banks[:], func(bank string) bool { return sets[portCapStem+bank].comment == deniesComment }), err
+}
+
 // StagedOverlay is an overlay's sets, on their way into the kernel or in force there.
 type StagedOverlay struct {
 	rules *policy.Overlay
@@ -54,6 +64,9 @@ func (t *Table) planOverlay(scan *ScannedOverlay, present map[string]listedSet) 
 		return stem + banks[0]
 	}
 	o := &StagedOverlay{rules: scan.rules, allow: map[*family]*set{}, portCap: newRangeSet(t.inet, inIdleBank(portCapStem), flowPort)}
+	if scan.rules.Deny.Len() > 0 || len(scan.rules.PortCap) > 0 {
+		o.portCap.Comment = deniesComment
+	}
 	for _, part := range scan.parts {
 		if reused := t.overlay.setsWorthKeeping(part); reused != nil {
 			part.sets = reused

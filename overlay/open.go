@@ -25,9 +25,9 @@ func Open(ctx context.Context, config Config, log *zap.Logger, registerer promet
 		log: log, metrics: newMetrics(registerer),
 	}
 	r.memory = charge{account: config.Memory, storeInMemory: r.store.inMemory()}
-	err := r.open(ctx, config.InKernel)
+	err := r.open(ctx, config.InKernel, config.KernelDenies)
 	if err != nil && config.Wait {
-		err = r.awaitFirst(ctx, err)
+		err = r.awaitFirst(ctx, err, config.KernelDenies)
 	}
 	if err != nil {
 		return nil, Revision{}, err
@@ -35,14 +35,15 @@ func Open(ctx context.Context, config Config, log *zap.Logger, registerer promet
 	return r, r.current.Revision, nil
 }
 
-func (r *Reloader) open(ctx context.Context, inKernel bool) error {
+func (r *Reloader) open(ctx context.Context, inKernel, kernelDenies bool) error {
 	if inKernel {
 		// The stored revision then stands for what the kernel holds. An error comes again below, if it matters.
 		_ = r.restore()
 	}
 	published, err := r.read(ctx)
 	if errors.Is(err, errNoKeys) && r.current.Overlay == nil {
-		if storeErr := r.restore(); storeErr != nil && !errors.Is(storeErr, errNothingStored) {
+		storeErr := r.restore()
+		if storeErr != nil && (kernelDenies || !errors.Is(storeErr, errNothingStored)) {
 			return fmt.Errorf("operator rules: %w (%w)", err, storeErr)
 		}
 	}
@@ -78,11 +79,11 @@ func (r *Reloader) open(ctx context.Context, inKernel bool) error {
 }
 
 // awaitFirst tries to open again at each change, until that works or ctx ends.
-func (r *Reloader) awaitFirst(ctx context.Context, cause error) error {
+func (r *Reloader) awaitFirst(ctx context.Context, cause error, kernelDenies bool) error {
 	r.metrics.failing.Set(1)
 	changes, stop := r.watch(ctx)
 	defer stop()
-	for logged := ""; cause != nil; cause = r.open(ctx, false) {
+	for logged := ""; cause != nil; cause = r.open(ctx, false, kernelDenies) {
 		if cause.Error() != logged && ctx.Err() == nil {
 			logged = cause.Error()
 			r.log.Error("no operator rules yet; staying closed and not ready", zap.Error(cause))

@@ -55,6 +55,8 @@ type Config struct {
 	Memory *budget.Account
 	// InKernel says that an earlier process has left its rules in the kernel.
 	InKernel bool
+	// KernelDenies says that those rules deny something, so that a volume with no keys must not replace them.
+	KernelDenies bool
 	// Pause, if set, is called after each millisecond or so of parsing a reload, and may sleep. A start does not pause.
 	Pause func(context.Context)
 }

@@ -47,9 +47,13 @@ func (d *daemon) openRules(ctx context.Context) (*overlay.Reloader, overlay.Revi
 	if err != nil {
 		return nil, overlay.Revision{}, err
 	}
+	kernelDenies, err := d.table.HoldsDenials()
+	if err != nil {
+		return nil, overlay.Revision{}, err
+	}
 	config := overlay.Config{
 		Source: source, StateDir: d.StateDir, Check: d.checkConfigs, Wait: d.RulesConfigMaps != "",
-		Memory: d.memory.Account(budget.Rules), InKernel: d.hadTable,
+		Memory: d.memory.Account(budget.Rules), InKernel: d.hadTable, KernelDenies: kernelDenies,
 		Pause: func(ctx context.Context) { _ = d.pacer.Yield(ctx) }, // the reloader notices the end of ctx by itself
 	}
 	return overlay.Open(ctx, config, d.log, d.metrics)

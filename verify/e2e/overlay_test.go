@@ -126,6 +126,26 @@ func TestADeletedConfigMapKeepsTheRules(t *testing.T) {
 
 	l.ConfigMap.Apply(lab.Rules{lab.DenyAlways: ""})
 	box.Passes(lab.Other, 443)
+	l.ConfigMap.Apply(lab.Rules{lab.DenyAlways: lab.Other})
+	l.ConfigMap.Refuse(lab.Rules{})
+
+	// Without the stored copy, only the kernel's table shows that there were rules.
+	l.Egress.Kill()
+	noError(t, os.Remove(filepath.Join(l.Egress.StateDir, "overlay.accepted")))
+	l.Egress.Launch()
+	l.Egress.WaitLog("egress cannot run", "leave one empty key")
+	l.Egress.Wait()
+	box.Dropped(lab.Other, 443)
+
+	l.ConfigMap.Publish(lab.Rules{lab.DenyAlways: ""})
+	l.Egress.Start()
+	box.Activate(lab.DefaultAllow()).Passes(lab.Other, 443)
+
+	// Now there are no rules to lose.
+	l.Egress.Kill()
+	noError(t, os.Remove(filepath.Join(l.Egress.StateDir, "overlay.accepted")))
+	l.ConfigMap.Publish(lab.Rules{})
+	l.Egress.Start()
 }
 
 func TestRulesAcrossARestart(t *testing.T) {
