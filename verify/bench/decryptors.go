@@ -91,7 +91,6 @@ func (d decryptor) start(t lab.T, p plan) *secureLoad {
 func (d decryptor) requests(options ...string) method {
 	return func(t lab.T, p plan) sampler {
 		load := d.start(t, p)
-		load.calibrate(options)
 		return func() sample { return load.keptAliveRequests(options) }
 	}
 }

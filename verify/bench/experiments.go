@@ -121,7 +121,7 @@ func quietExperiments(p plan) []experiment {
 		quiet("download", "beside a relayed download", downloadFlood),
 		quiet("requests", "beside a flood of injected requests", requestFlood),
 		quiet("handshakes", "beside a flood of decrypted connections", handshakeFlood),
-		quiet("reload", "while those feeds load", reloading),
+		quiet("reload", fmt.Sprintf("while feeds of %d entries load", p.ruleLines), reloading),
 	}
 }
 
@@ -148,13 +148,15 @@ func trafficExperiments(p plan) []experiment {
 
 func injectionExperiments(p plan) []experiment {
 	ours, haproxy, mitmproxy := decryptor(egressDecrypts), decryptor(haproxyDecrypts), decryptor(mitmproxyDecrypts)
+	long := p
+	long.duration *= 2 // mitmproxy's handshakes need the longer warm-up
 	return []experiment{
 		p.compare("inject-http1", ours.requests("--h1"), "HAProxy", haproxy.requests("--h1"),
 			newRow("Injected requests, HTTP/1.1", rate, times(0.9)), cpuRow),
 		p.compare("inject-http2", ours.requests(), "HAProxy", haproxy.requests(),
 			newRow("Injected requests, HTTP/2", rate, times(0.7)), cpuRow),
-		p.compare("inject-mitmproxy", ours.requests("--h1"), "mitmproxy", mitmproxy.requests("--h1"),
-			newRow("Injected requests, HTTP/1.1", rate, times(20))),
+		long.compare("inject-mitmproxy", ours.requests("--h1"), "mitmproxy", mitmproxy.requests("--h1"),
+			newRow("Injected requests, HTTP/1.1, beside mitmproxy", rate, times(20))).slow(),
 		p.compare("inject-connections", ours.connections, "HAProxy", haproxy.connections,
 			newRow("New decrypted connections", rate, times(1.3))),
 		p.compare("inject-download", ours.download, "HAProxy", haproxy.download,

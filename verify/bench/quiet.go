@@ -59,7 +59,6 @@ func downloadFlood(t lab.T, p plan) (*pod, func() func()) {
 
 func requestFlood(t lab.T, p plan) (*pod, func() func()) {
 	ld := decryptor(egressDecrypts).start(t, p)
-	ld.calibrate(nil)
 	return ld.pod, always(func() { ld.keptAliveRequests(nil) })
 }
 

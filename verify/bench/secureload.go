@@ -52,30 +52,21 @@ type secureLoad struct {
 	box    *lab.Sandbox
 	pid    int
 	client *tls.Config
-
-	requestsARun int // of h2load: as many as the last run would have made in the duration of a sample
 }
 
-// calibrate finds how many requests make a sample. The first runs are mostly handshakes.
-func (ld *secureLoad) calibrate(options []string) {
-	ld.keptAliveRequests(options)
-	ld.keptAliveRequests(options)
-}
-
-// keptAliveRequests has one request in flight on each connection.
+// keptAliveRequests has one request in flight on each connection. The handshakes fall into a warm-up.
 func (ld *secureLoad) keptAliveRequests(options []string) sample {
-	count, before := max(ld.requestsARun, connectionsAtOnce), ld.cpuTime(ld.pid)
+	warmUp, before := ld.duration/4, ld.cpuTime(ld.pid)
+	inMilliseconds := func(d time.Duration) string { return fmt.Sprintf("%dms", d.Milliseconds()) }
 	report := ld.box.MustRun("h2load", append(options,
-		"--requests", strconv.Itoa(count), "--clients", strconv.Itoa(connectionsAtOnce),
+		"--warm-up-time", inMilliseconds(warmUp), "--duration", inMilliseconds(ld.duration), "--clients", strconv.Itoa(connectionsAtOnce),
 		"--connect-to", lab.HostPort(origin, securePort), "https://"+lab.HostPort(originName, securePort))...)
 	used := ld.cpuTime(ld.pid) - before
-	if int(ld.numberAfter(report, "status codes:")) != count {
+	if !strings.Contains(report, " 0 failed, 0 errored") || !strings.Contains(report, " 0 3xx, 0 4xx, 0 5xx") {
 		ld.t.Fatalf("not every request got a 200:\n%s", report)
 	}
-	_, summary, _ := strings.Cut(report, "finished in ") // as in "1.02s, 9800.00 req/s"
-	perSecond := ld.numberAfter(summary, ",")
-	ld.requestsARun = int(perSecond * ld.duration.Seconds())
-	return sample{rate: perSecond, cpuEach: microseconds(used) / float64(count)}
+	perSecond := ld.numberAfter(report, "status codes:") / ld.duration.Seconds()
+	return sample{rate: perSecond, cpuEach: microseconds(used) / (perSecond * (warmUp + ld.duration).Seconds())}
 }
 
 // get makes one request on a new connection, which the caller closes. It also returns the reply's body.
