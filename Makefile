@@ -11,7 +11,7 @@ SCRIPTS = .ci/run $(shell find verify -name '*.sh')
 # verify/need-tools.sh puts here what the distribution does not have.
 export TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/fastlet-egress
 export PATH := $(if $(KUBEBUILDER_ASSETS),$(KUBEBUILDER_ASSETS):)$(PATH):$(TOOLS)/bin
-BENCH_TOOLS = dnsmasq dnsperf h2load haproxy ip iperf3 nft
+BENCH_TOOLS = dnsmasq dnsperf h2load haproxy ip nft
 TEST_TOOLS = $(sort cc conntrack curl dig git nsenter openssl ping $(BENCH_TOOLS))
 KUBE_TOOLS = cc curl etcd ip kube-apiserver kubectl nft nsenter promtool
 IMAGE_TOOLS = buildah curl nft nsenter setpriv

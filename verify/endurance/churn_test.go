@@ -33,6 +33,9 @@ const (
 	// heapAllowance is twice what the live heap wavers by. It comes to 260 bytes
 	// a cycle, and to 9 under SOAK.
 	heapAllowance = 1 << 20
+
+	// closedBooksStay is how long the daemon may keep a closed subject's lease book, for its last flow records.
+	closedBooksStay = 6 * time.Second
 )
 
 // TestChurnLeavesNothing binds, activates and removes subjects, each of which
@@ -53,18 +56,22 @@ func TestChurnLeavesNothing(t *testing.T) {
 		eventually(t, func() string { return cmp.Diff(empty, tracesIn(t, l)) })
 	}
 
-	churn(t, slots, 1000) // fills the pools, rings and caches that have a fixed size
+	churn(t, slots, 2200) // fills the pools, rings, caches and histories that have a fixed size
 	leavesNothing()
+	time.Sleep(closedBooksStay) // or the books would raise the first figure, and hide a leak
 	heap := liveHeap(t, l)
 	goroutines, descriptors := l.Metric("go_goroutines"), descriptorsOf(t, l)
 
 	churn(t, slots, counted(4000, 120_000))
 	leavesNothing()
-	heapAfter := liveHeap(t, l)
-	t.Logf("live heap: %.0f KiB before, %.0f KiB after", heap/1024, heapAfter/1024)
-	if heapAfter > heap+heapAllowance {
-		t.Error("the live heap grew")
-	}
+	eventually(t, func() string {
+		heapAfter := liveHeap(t, l)
+		t.Logf("live heap: %.0f KiB before, %.0f KiB after", heap/1024, heapAfter/1024)
+		if heapAfter > heap+heapAllowance {
+			return "the live heap grew"
+		}
+		return ""
+	})
 	eventually(t, func() string {
 		if nowGoroutines, nowDescriptors := l.Metric("go_goroutines"), descriptorsOf(t, l); nowGoroutines > goroutines || nowDescriptors > descriptors {
 			return fmt.Sprintf("goroutines went from %v to %v, and descriptors from %d to %d", goroutines, nowGoroutines, descriptors, nowDescriptors)

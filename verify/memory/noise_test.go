@@ -45,7 +45,12 @@ var noises = []noise{
 			return err == nil && conn.Close() == nil
 		}) > 0
 	}},
-	{"new_flows", lab.DefaultAllow(), floodFlows},
+	{"new_flows", lab.DefaultAllow(), floodFlows(func(_, n int) netip.AddrPort {
+		return netip.AddrPortFrom(netip.MustParseAddr(lab.Web2), uint16(10_000+n))
+	})},
+	{"new_destinations", lab.DefaultAllow(), floodFlows(func(round, n int) netip.AddrPort { // each asks for a flow record too
+		return netip.AddrPortFrom(netip.AddrFrom4([4]byte{198, 19, byte(round), byte(n)}), uint16(10_000+n))
+	})},
 	{"fragments", lab.DefaultDeny(), floodFragments},
 	{"unbound_fragments", "", floodFragments},
 	{"forged_macs", lab.DefaultDeny(), floodMACs},
@@ -100,19 +105,21 @@ func floodLookups(ctx context.Context, box *lab.Sandbox, number int) bool {
 	return true
 }
 
-// floodFlows sends each datagram to a new port, so that each asks for a conntrack entry.
-func floodFlows(ctx context.Context, box *lab.Sandbox, _ int) bool {
-	return box.Do(func() error {
-		conn, err := net.ListenUDP("udp4", nil)
-		if err != nil {
+// floodFlows makes a round that sends each datagram to another address or port, so that each asks for a conntrack entry.
+func floodFlows(to func(round, n int) netip.AddrPort) func(context.Context, *lab.Sandbox, int) bool {
+	return func(ctx context.Context, box *lab.Sandbox, round int) bool {
+		return box.Do(func() error {
+			conn, err := net.ListenUDP("udp4", nil)
+			if err != nil {
+				return err
+			}
+			defer conn.Close()
+			for n := 0; n < packetsARound && err == nil && ctx.Err() == nil; n++ {
+				_, err = conn.WriteToUDPAddrPort([]byte{0}, to(round, n))
+			}
 			return err
-		}
-		defer conn.Close()
-		for n := 0; n < packetsARound && err == nil && ctx.Err() == nil; n++ {
-			_, err = conn.WriteToUDPAddrPort([]byte{0}, netip.AddrPortFrom(netip.MustParseAddr(lab.Web2), uint16(10_000+n)))
-		}
-		return err
-	}) == nil
+		}) == nil
+	}
 }
 
 // floodFragments sends first fragments whose datagrams are never completed.

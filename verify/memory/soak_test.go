@@ -34,6 +34,7 @@ func TestNoisyNeighbours(t *testing.T) {
 	}
 	rules := withFeed(feed(50_000, address))
 	rules["keep.leases"] = "true" // or an edit could come between a lookup and its connection
+	rules["flow.log"] = "true"
 	p := newPod(t, lab.Limits{Memory: memoryLimit, MilliCPU: 500})
 	p.ConfigMap.Publish(rules)
 	p.start()
