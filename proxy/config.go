@@ -65,7 +65,7 @@ func (c Config) withDefaults() (Config, error) {
 	}
 	c.MaxRelays = cmp.Or(c.MaxRelays, DefaultMaxRelays)
 	// Few streams fit if each may have a large window, so the window follows the memory.
-	c.Intercept.DownloadWindow = min(max(c.Memory.Most()/256, 256*budget.KiB), largestFar)
+	c.Intercept.DownloadWindow = min(max(c.Memory.Most()/256, 256*budget.KiB), 4*budget.MiB)
 	return c, nil
 }
 

@@ -13,12 +13,14 @@ const (
 	smallBuffer  = 16 * budget.KiB // what every relay has
 	splicingFrom = 256 * budget.KiB
 	largestNear  = 512 * budget.KiB // towards the client, which is never far away
-	largestFar   = 4 * budget.MiB
-	growthFactor = 4
 
 	// spliceOvershoot is how far one splice or large write can take a send queue past its limit.
 	spliceOvershoot = 64 * budget.KiB
 )
+
+// bufferSteps are the sizes that a direction goes through. With the last, the window is no smaller
+// than what a Linux server sends ahead by default.
+var bufferSteps = []budget.Bytes{smallBuffer, 64 * budget.KiB, splicingFrom, budget.MiB, 4 * budget.MiB, 5 * budget.MiB}
 
 // bufferQuota counts, in bytes, the socket buffers that subjects have beyond the small
 // ones. It is safe for concurrent use.
@@ -59,7 +61,7 @@ type tuner struct {
 	from, to *socket // one is nil if the interceptor is in between
 
 	mu      sync.Mutex // guards the fields below
-	size    budget.Bytes
+	step    int        // in bufferSteps
 	stopped bool
 	timer   *time.Timer
 
@@ -73,7 +75,7 @@ type tuner struct {
 func (c *conn) newTuner(from, to *socket) *tuner {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	t := &tuner{conn: c, from: from, to: to, size: smallBuffer, stopped: c.ended}
+	t := &tuner{conn: c, from: from, to: to, stopped: c.ended}
 	c.tuners = append(c.tuners, t)
 	if from != nil && from.largeFirstWindow {
 		t.mu.Lock()
@@ -82,6 +84,8 @@ func (c *conn) newTuner(from, to *socket) *tuner {
 	}
 	return t
 }
+
+func (t *tuner) size() budget.Bytes { return bufferSteps[t.step] }
 
 // sizeFor is the size of a socket's buffer at one step. It is zero for no socket.
 func (t *tuner) sizeFor(s *socket, size budget.Bytes) budget.Bytes {
@@ -113,14 +117,14 @@ func (t *tuner) moved(n budget.Bytes) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	t.sinceReview += n
-	if t.size == largestFar {
+	if t.step == len(bufferSteps)-1 {
 		return
 	}
 	if t.burst == 0 {
 		t.burstStart = time.Now()
 	}
 	t.burst += n
-	if t.burst < t.size/2 {
+	if t.burst < t.size()/2 {
 		return
 	}
 	t.burst = 0
@@ -136,11 +140,11 @@ func (t *tuner) moved(n budget.Bytes) {
 }
 
 func (t *tuner) grow() {
-	larger := t.size * growthFactor
-	if t.stopped || !t.conn.server.buffers.take(t.conn.uid, t.cost(larger)-t.cost(t.size)) {
+	larger := bufferSteps[t.step+1]
+	if t.stopped || !t.conn.server.buffers.take(t.conn.uid, t.cost(larger)-t.cost(t.size())) {
 		return
 	}
-	t.size, t.idleReviews = larger, 0
+	t.step, t.idleReviews = t.step+1, 0
 	t.apply(larger)
 	t.scheduleReview()
 }
@@ -148,7 +152,7 @@ func (t *tuner) grow() {
 func (t *tuner) scheduleReview() {
 	t.sinceReview = 0
 	switch {
-	case t.size == smallBuffer:
+	case t.step == 0:
 	case t.timer == nil:
 		t.timer = time.AfterFunc(t.conn.server.timeouts.review, t.review)
 	default:
@@ -163,7 +167,7 @@ func (t *tuner) review() {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	defer t.scheduleReview()
-	if t.size == smallBuffer || t.sinceReview >= t.size/2 {
+	if t.step == 0 || t.sinceReview >= t.size()/2 {
 		t.idleReviews = 0
 		return
 	}
@@ -171,13 +175,12 @@ func (t *tuner) review() {
 	if t.idleReviews < patience && !t.conn.server.buffers.isShort(t.conn.uid) || !t.queuesEmpty() {
 		return
 	}
-	smaller := t.size / growthFactor
-	t.apply(smaller)
+	t.apply(bufferSteps[t.step-1])
 	if !t.queuesEmpty() {
-		t.apply(t.size) // bytes have just arrived
+		t.apply(t.size()) // bytes have just arrived
 		return
 	}
-	t.releaseDownTo(smaller)
+	t.releaseDownTo(t.step - 1)
 }
 
 func (t *tuner) queuesEmpty() bool {
@@ -194,9 +197,9 @@ func (t *tuner) apply(size budget.Bytes) {
 	}
 }
 
-func (t *tuner) releaseDownTo(size budget.Bytes) {
-	t.conn.server.buffers.quota.Release(t.conn.uid, int(t.cost(t.size)-t.cost(size)))
-	t.size, t.burst = size, 0
+func (t *tuner) releaseDownTo(step int) {
+	t.conn.server.buffers.quota.Release(t.conn.uid, int(t.cost(t.size())-t.cost(bufferSteps[step])))
+	t.step, t.burst = step, 0
 }
 
 // stop gives the charge back, once the sockets are closed.
@@ -206,6 +209,6 @@ func (t *tuner) stop() {
 	t.stopped = true
 	if t.timer != nil {
 		t.timer.Stop()
-		t.releaseDownTo(smallBuffer)
+		t.releaseDownTo(0)
 	}
 }
