@@ -66,8 +66,8 @@ func (constant) Record(events.Event) {}
 
 func (constant) Meter(string, events.Target) *events.Meter { return nil }
 
-func (c constant) Dial(ctx context.Context, _ netip.AddrPort) (*net.TCPConn, error) {
-	return directDialer{}.connect(ctx, c.origin)
+func (c constant) Dial(ctx context.Context, _ netip.AddrPort, writesFirst bool) (*net.TCPConn, error) {
+	return directDialer{}.connect(ctx, c.origin, writesFirst)
 }
 
 func BenchmarkConnection(b *testing.B) {

@@ -37,6 +37,7 @@ type conn struct {
 	destination netip.AddrPort // where the client sent the connection, or the fallback for that
 	download    *direction
 	fallback    *fallback // nil unless destination has been replaced
+	writesFirst bool      // there are bytes for an upstream that is dialled now
 	tunnelNamed bool      // the chained proxy has been asked for the name, and not for an address
 	earlyError  error     // why dialEarly failed
 	reported    bool      // an event has recorded the connection as allowed
@@ -69,6 +70,7 @@ func newConn(s *Server, client *socket, source netip.Addr, subject policy.Subjec
 }
 
 func (c *conn) serve() {
+	background.GrowStack()
 	c.Pace(connectionWork)
 	var first preamble
 	relay, read, err := c.open(&first)
@@ -121,6 +123,7 @@ func (c *conn) open(first *preamble) (relay policy.Relay, read reading, err erro
 		if route.Read && c.dropUpstream() {
 			return relay, read, nil
 		}
+		c.writesFirst = len(first.data) > first.forwarded
 		relay.Unread = true // if it had to be read and bytes have passed already, admit refuses it
 		if err := c.connect(relay, route); err != nil {
 			return relay, read, err

@@ -115,7 +115,15 @@ func TestNoConnectionStartsUnderTheOldPolicy(t *testing.T) {
 			w.with(func() { w.beforeDial = func(context.Context, netip.AddrPort) error { c.change(w); return nil } })
 			client := w.connect(boxA, "192.0.2.1:80")
 			client.send(request("a.test"))
-			check(client, w.accept(), request("a.test"))
+			if c.allowed {
+				w.accept().expect(request("a.test"))
+				return
+			}
+			client.expectReset()
+			// The reset replaces the handshake's last ACK, so the origin's first connection is the next one.
+			w.with(func() { w.beforeDial = nil })
+			w.bind(boxA, "allow")
+			w.passes(boxA, "192.0.2.1:80", request("next.test"))
 		})
 		t.Run(what+" before late first bytes", func(t *testing.T) {
 			w := start(t)

@@ -168,13 +168,14 @@ func (c *conn) dialWithPort(dialer Dialer, to netip.AddrPort, deadline time.Time
 	}
 	ctx, cancel := context.WithDeadline(c.ctx, deadline)
 	defer cancel()
-	dialled, err := dialer.Dial(ctx, to)
+	dialled, err := dialer.Dial(ctx, to, c.writesFirst)
 	if err != nil {
 		ports.release(uid, to, false)
 		return nil, failed(c.verdict, err)
 	}
 	upstream := newSocket(dialled)
 	upstream.afterClose = func() { ports.release(uid, to, upstream.closedFirst.Load()) }
+	upstream.largeFirstWindow = !canUnlockBuffers()
 	if err := upstream.startSmall(); err != nil {
 		upstream.reset()
 		return nil, failed(c.verdict, err)

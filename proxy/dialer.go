@@ -12,8 +12,9 @@ import (
 
 // Dialer opens the upstream connection of a relay. The address has been judged
 // already. The context bounds the dial, not the life of the connection.
+// writesFirst promises a write as soon as Dial has returned.
 type Dialer interface {
-	Dial(ctx context.Context, to netip.AddrPort) (*net.TCPConn, error)
+	Dial(ctx context.Context, to netip.AddrPort, writesFirst bool) (*net.TCPConn, error)
 }
 
 // directDialer connects straight to the address.
@@ -28,8 +29,8 @@ var errOwnAddress = errors.New("the address belongs to the pod")
 
 // Dial refuses an address that the pod has gained since the rules last saw its
 // addresses. The kernel connects to a local address from that same address.
-func (d directDialer) Dial(ctx context.Context, to netip.AddrPort) (*net.TCPConn, error) {
-	upstream, err := d.connect(ctx, to)
+func (d directDialer) Dial(ctx context.Context, to netip.AddrPort, writesFirst bool) (*net.TCPConn, error) {
+	upstream, err := d.connect(ctx, to, writesFirst)
 	if err != nil {
 		return nil, err
 	}
@@ -42,8 +43,10 @@ func (d directDialer) Dial(ctx context.Context, to netip.AddrPort) (*net.TCPConn
 
 // connect binds no source port first. A bound port cannot be shared between
 // destinations, so a busy proxy would run out of ports.
-func (d directDialer) connect(ctx context.Context, to netip.AddrPort) (*net.TCPConn, error) {
-	dialer := net.Dialer{KeepAliveConfig: keepAlive, Control: d.prepare}
+func (d directDialer) connect(ctx context.Context, to netip.AddrPort, writesFirst bool) (*net.TCPConn, error) {
+	dialer := net.Dialer{KeepAliveConfig: keepAlive, Control: func(_, _ string, raw syscall.RawConn) error {
+		return control(raw, func(fd int) error { return d.prepare(fd, writesFirst) })
+	}}
 	upstream, err := dialer.DialContext(ctx, "tcp", to.String())
 	if err != nil {
 		return nil, err
@@ -51,13 +54,15 @@ func (d directDialer) connect(ctx context.Context, to netip.AddrPort) (*net.TCPC
 	return upstream.(*net.TCPConn), nil
 }
 
-func (d directDialer) prepare(_, _ string, raw syscall.RawConn) error {
-	return control(raw, func(fd int) error {
-		if d.mark != 0 {
-			if err := setOption(fd, unix.SOL_SOCKET, unix.SO_MARK, int(d.mark)); err != nil {
-				return err
-			}
+func (d directDialer) prepare(fd int, writesFirst bool) error {
+	if d.mark != 0 {
+		if err := setOption(fd, unix.SOL_SOCKET, unix.SO_MARK, int(d.mark)); err != nil {
+			return err
 		}
-		return prepareDial(fd)
-	})
+	}
+	if writesFirst {
+		// On a socket that connects, this makes the handshake's last ACK travel with the first bytes.
+		_ = setOption(fd, unix.SOL_TCP, unix.TCP_DEFER_ACCEPT, 1) // without it, there is one more packet
+	}
+	return prepareDial(fd)
 }

@@ -27,7 +27,7 @@ func congested(t *testing.T) netip.AddrPort {
 	raw, err := l.SyscallConn()
 	must(t, err)
 	must(t, control(raw, func(fd int) error { return unix.Listen(fd, 0) }))
-	first, err := directDialer{}.connect(t.Context(), addr)
+	first, err := directDialer{}.connect(t.Context(), addr, false)
 	must(t, err)
 	t.Cleanup(func() { first.Close() })
 	eventually(t, "the backlog is full", func() (full bool) {
@@ -49,7 +49,7 @@ func TestAFailedDialSaysWhyAndKeepsNoSocket(t *testing.T) {
 	files := openFiles(t)
 	fails := func(ctx context.Context, to netip.AddrPort, want error) {
 		t.Helper()
-		_, err := directDialer{}.Dial(ctx, to)
+		_, err := directDialer{}.Dial(ctx, to, false)
 		if failure, ok := errors.AsType[*net.OpError](err); !ok || !errors.Is(err, want) || failure.Addr.String() != to.String() {
 			t.Errorf("got %v, want %v for %v", err, want, to)
 		}
@@ -64,7 +64,7 @@ func TestAFailedDialSaysWhyAndKeepsNoSocket(t *testing.T) {
 
 func TestOutgoingSocketsCarryTheMark(t *testing.T) {
 	_, addr := listenOnLoopback(t)
-	upstream, err := directDialer{mark: 0x2a}.connect(t.Context(), addr)
+	upstream, err := directDialer{mark: 0x2a}.connect(t.Context(), addr, false)
 	if errors.Is(err, syscall.EPERM) {
 		return // without CAP_NET_ADMIN the dial must fail rather than go out unmarked
 	}

@@ -138,7 +138,7 @@ func (g gate) Dial(target intercept.Target) (intercept.Origin, error) {
 
 // newOrigin returns a conn that rejudge will find, and the function that ends it.
 func (g gate) newOrigin() (origin *conn, release func(), err error) {
-	origin = &conn{server: g.server, parent: g.conn, source: g.source, uid: g.uid, activation: g.activation, destination: g.destination}
+	origin = &conn{server: g.server, parent: g.conn, source: g.source, uid: g.uid, activation: g.activation, destination: g.destination, writesFirst: true}
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.ended {

@@ -20,8 +20,8 @@ type listener interface {
 }
 
 func listen(addr netip.AddrPort) (*net.TCPListener, error) {
-	config := net.ListenConfig{KeepAliveConfig: keepAlive}
-	config.Control = func(_, _ string, raw syscall.RawConn) error { return control(raw, smallFirstWindow) }
+	config := net.ListenConfig{KeepAlive: -1} // accepted sockets inherit it
+	config.Control = func(_, _ string, raw syscall.RawConn) error { return control(raw, prepareListener) }
 	config.SetMultipathTCP(false) // MPTCP sockets do not answer SO_ORIGINAL_DST
 	network := "tcp6"
 	if addr.Addr().Is4() {

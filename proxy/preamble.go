@@ -171,10 +171,19 @@ func (c *conn) read(first *preamble, deadline time.Time) (err error) {
 		first.data = append(first.data, buf[:n]...)
 		return !wouldBlock(err)
 	}
-	// Setting a deadline fails only on a closed socket, and then the read fails too.
-	_ = c.client.SetReadDeadline(deadline)
-	waitErr := c.client.raw.Read(tryRead)
-	_ = c.client.SetReadDeadline(time.Time{})
+	// The deadline is set only for a wait, as the first bytes have often arrived already.
+	// Setting it fails only on a closed socket, and then the read fails too.
+	var waited bool
+	waitErr := c.client.raw.Read(func(fd uintptr) (done bool) {
+		if done = tryRead(fd); !done && !waited {
+			waited = true
+			_ = c.client.SetReadDeadline(deadline)
+		}
+		return done
+	})
+	if waited {
+		_ = c.client.SetReadDeadline(time.Time{})
+	}
 	if waitErr == nil {
 		return err
 	}

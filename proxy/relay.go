@@ -95,8 +95,8 @@ func (d *direction) readEnded(err error) {
 
 	// The relay stays open, and so charged, until the kernel has finished with both sockets. Bytes
 	// that wait for a slow reader would otherwise linger in a closed socket that nobody counts.
-	failed := d.from.awaitEnd()
-	if failed && d.conn.halvesClosed.Load() < 2 {
+	d.from.awaitEnd()
+	if d.conn.halvesClosed.Load() < 2 && d.from.hasFailed() {
 		d.conn.passReset(d.to)
 		return
 	}

@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"os"
+	"sync"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -17,39 +18,54 @@ const maxSegment = 4096
 // fixes the window scale, so that the window can never pass 64 KiB. Since Linux 5.15 the size can be
 // set and then unlocked, which gives both a small first window and room to grow.
 
-// smallFirstWindow leaves the size locked on older kernels. That suits a listener, whose clients are near.
-func smallFirstWindow(fd int) error {
+// canUnlockBuffers asks the kernel once.
+var canUnlockBuffers = sync.OnceValue(func() bool {
+	fd, err := unix.Socket(unix.AF_INET, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return false
+	}
+	defer unix.Close(fd)
+	return unlockBuffers(fd) == nil
+})
+
+func unlockBuffers(fd int) error { return setOption(fd, unix.SOL_SOCKET, unix.SO_BUF_LOCK, 0) }
+
+// prepareListener sets what accepted sockets inherit, which saves each of them the system calls.
+// It leaves the receive buffer locked on older kernels. That suits a listener, whose clients are near.
+func prepareListener(fd int) error {
+	if err := setKeepAlive(fd); err != nil {
+		return err
+	}
+	return prepareHandshake(fd, true)
+}
+
+// prepareDial leaves the default receive buffer on older kernels, as a server may be far
+// away. The download then starts one step larger than usual, if the quota allows.
+func prepareDial(fd int) error { return prepareHandshake(fd, canUnlockBuffers()) }
+
+func prepareHandshake(fd int, smallFirstWindow bool) error {
 	if err := setOption(fd, unix.SOL_TCP, unix.TCP_MAXSEG, maxSegment); err != nil {
 		return err
 	}
-	if err := setBuffer(fd, unix.SO_RCVBUF, unix.SO_RCVBUFFORCE, smallBuffer); err != nil {
-		return err
+	if smallFirstWindow {
+		if err := setBuffer(fd, unix.SO_RCVBUF, unix.SO_RCVBUFFORCE, smallBuffer); err != nil {
+			return err
+		}
 	}
-	unlockBuffers(fd)
-	return nil
-}
-
-// prepareDial leaves the default size on older kernels, as a server may be far away. The
-// download then starts one step larger than usual, if the quota allows.
-func prepareDial(fd int) error {
-	if canUnlock := unlockBuffers(fd); canUnlock {
-		return smallFirstWindow(fd)
+	if canUnlockBuffers() {
+		if err := unlockBuffers(fd); err != nil {
+			return err
+		}
 	}
-	return setOption(fd, unix.SOL_TCP, unix.TCP_MAXSEG, maxSegment)
+	return sizeSendBuffer(fd, smallBuffer)
 }
 
-func unlockBuffers(fd int) (supported bool) {
-	return setOption(fd, unix.SOL_SOCKET, unix.SO_BUF_LOCK, 0) == nil
-}
-
-// startSmall fixes both buffers of a socket that has just connected, which ends the kernel's auto-tuning.
+// startSmall fixes the receive buffer of a socket that has just connected, which ends the kernel's auto-tuning.
 func (s *socket) startSmall() error {
-	size := s.query(func(fd int) (int, error) { return unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF) })
-	s.largeFirstWindow = size > int(2*smallBuffer)
-	if err := s.setReceiveBuffer(smallBuffer); err != nil {
-		return err
+	if s.largeFirstWindow {
+		return s.setReceiveBuffer(smallBuffer)
 	}
-	return s.setSendBuffer(smallBuffer)
+	return control(s.raw, func(fd int) error { return setBuffer(fd, unix.SO_RCVBUF, unix.SO_RCVBUFFORCE, smallBuffer) })
 }
 
 // setReceiveBuffer also moves the window clamp, which does not follow a fixed buffer by itself.
@@ -62,10 +78,14 @@ func (s *socket) setReceiveBuffer(size budget.Bytes) error {
 	})
 }
 
-// setSendBuffer leaves room for one chunk, as the kernel accepts a write while any of the buffer is free.
 func (s *socket) setSendBuffer(size budget.Bytes) error {
 	s.largeWrites.Store(size >= splicingFrom)
-	return control(s.raw, func(fd int) error { return setBuffer(fd, unix.SO_SNDBUF, unix.SO_SNDBUFFORCE, size-chunkSize) })
+	return control(s.raw, func(fd int) error { return sizeSendBuffer(fd, size) })
+}
+
+// sizeSendBuffer leaves room for one chunk, as the kernel accepts a write while any of the buffer is free.
+func sizeSendBuffer(fd int, size budget.Bytes) error {
+	return setBuffer(fd, unix.SO_SNDBUF, unix.SO_SNDBUFFORCE, size-chunkSize)
 }
 
 // setBuffer asks for half the size, because the kernel doubles it. The plain option is capped

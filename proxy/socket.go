@@ -15,6 +15,15 @@ import (
 // keepAlive gives up on a peer that has vanished after a minute of silence.
 var keepAlive = net.KeepAliveConfig{Enable: true, Idle: 30 * time.Second, Interval: 10 * time.Second, Count: 3}
 
+func setKeepAlive(fd int) error {
+	return errors.Join(
+		setOption(fd, unix.SOL_SOCKET, unix.SO_KEEPALIVE, 1),
+		setOption(fd, unix.SOL_TCP, unix.TCP_KEEPIDLE, int(keepAlive.Idle.Seconds())),
+		setOption(fd, unix.SOL_TCP, unix.TCP_KEEPINTVL, int(keepAlive.Interval.Seconds())),
+		setOption(fd, unix.SOL_TCP, unix.TCP_KEEPCNT, keepAlive.Count),
+	)
+}
+
 // socket is one end of a relay: the client's connection or the upstream one.
 type socket struct {
 	*net.TCPConn
@@ -110,10 +119,11 @@ func (s *socket) unsent() int {
 	return s.query(func(fd int) (int, error) { return unix.IoctlGetInt(fd, unix.SIOCOUTQNSD) })
 }
 
-// awaitEnd blocks until a drained socket is dead or closed. It reports whether the
-// connection ended with a reset or a timeout.
-func (s *socket) awaitEnd() (failed bool) {
-	_ = s.raw.Read(disconnected)
+// awaitEnd blocks until a drained socket is dead or closed.
+func (s *socket) awaitEnd() { _ = s.raw.Read(disconnected) }
+
+// hasFailed reports whether the connection has ended with a reset or a timeout.
+func (s *socket) hasFailed() bool {
 	return s.query(func(fd int) (int, error) { return unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_ERROR) }) != 0
 }
 

@@ -184,7 +184,7 @@ func (w *world) destination(client *socket) (netip.AddrPort, error) {
 	return w.destinations[addrPortOf(client.RemoteAddr())], nil
 }
 
-func (w *world) Dial(ctx context.Context, to netip.AddrPort) (*net.TCPConn, error) {
+func (w *world) Dial(ctx context.Context, to netip.AddrPort, writesFirst bool) (*net.TCPConn, error) {
 	var hook func(context.Context, netip.AddrPort) error
 	w.with(func() { hook, w.dialled = w.beforeDial, append(w.dialled, to.String()) })
 	if hook != nil {
@@ -192,7 +192,7 @@ func (w *world) Dial(ctx context.Context, to netip.AddrPort) (*net.TCPConn, erro
 			return nil, err
 		}
 	}
-	return directDialer{}.connect(ctx, addrPortOf(w.origin.Addr()))
+	return directDialer{}.connect(ctx, addrPortOf(w.origin.Addr()), writesFirst)
 }
 
 // bind publishes a policy written as "deny", "allow a.test", ...
