@@ -92,27 +92,43 @@ func (g gate) Judge(authority string, proxyRequest bool) (intercept.Target, erro
 	if !active {
 		return target, intercept.Denied(policy.Verdict{})
 	}
-	target.Verdict = subject.Rules.Route(target.Relay, g.lease(subject, g.destination)).Verdict
-	// The request may be sent on any open connection to its host.
-	for _, origin := range g.openOrigins() {
-		if verdict, carries := origin.judgeFor(target.Relay); target.Verdict.Allowed && carries && !verdict.Allowed {
-			target.Verdict = verdict
-		}
-	}
+	target.Verdict = g.judgeRequest(subject, target.Relay)
 	if !target.Verdict.Allowed {
 		return target, intercept.Denied(target.Verdict)
 	}
 	return target, nil
 }
 
-// judgeFor judges an origin connection again, if it was made for the same host as relay.
-func (c *conn) judgeFor(relay policy.Relay) (verdict policy.Verdict, carries bool) {
+// judgeRequest also judges each open connection to the request's host, as the request may be sent on any of them.
+func (g gate) judgeRequest(subject policy.Subject, relay policy.Relay) policy.Verdict {
+	lease := g.lease(subject, g.destination)
+	verdict := subject.Rules.Route(relay, lease).Verdict
+	if !verdict.Allowed {
+		return verdict
+	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for origin := range g.origins {
+		open, carries := origin.relayTo(relay.Name)
+		if !carries {
+			continue
+		}
+		openLease := lease
+		if open.Destination != g.destination {
+			openLease = g.lease(subject, open.Destination)
+		}
+		if again := subject.Rules.Relay(open, openLease); !again.Allowed {
+			return again
+		}
+	}
+	return verdict
+}
+
+// relayTo returns what an origin connection was admitted as, if it is open and was made for this host.
+func (c *conn) relayTo(host policy.Name) (relay policy.Relay, carries bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.ended || c.upstream == nil || c.relay.Name != relay.Name {
-		return verdict, false
-	}
-	return c.judge(c.relay), true
+	return c.relay, !c.ended && c.upstream != nil && c.relay.Name == host
 }
 
 // Dial makes a conn without a client, which takes the same steps as any other from judging to dialling.
@@ -196,6 +212,10 @@ func (g gate) Charge(amount budget.Bytes) error {
 		return intercept.Busy(r.cause)
 	}
 	return nil
+}
+
+func (g gate) ChargeIfSpare(amount budget.Bytes) bool {
+	return g.server.sessions.Room(g.uid) >= int(amount) && g.server.sessions.Take(g.uid, int(amount)) == nil
 }
 
 func (g gate) Release(amount budget.Bytes) { g.server.sessions.Release(g.uid, int(amount)) }

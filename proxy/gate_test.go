@@ -3,6 +3,7 @@ package proxy
 import (
 	"context"
 	"crypto/tls"
+	"fmt"
 	"io"
 	"net"
 	"net/http"
@@ -220,19 +221,36 @@ func TestTheLimitsOfInterception(t *testing.T) {
 
 func TestIdleDecryptedConnectionsAreSmall(t *testing.T) {
 	const count, limit = 100, 64 << 10
-	w := newWeb(t, intercept.Config{})
-	w.setVault(secret, bearer, "api.test")
-	reply := "HTTP/1.1 200 OK\r\nContent-Length: 2000\r\n\r\n" + noise(2000)
-	before := memoryInUse()
-	for range count {
-		client := w.open("api.test", apiHTTPS).send(request("api.test"))
-		w.acceptTLS("api.test").expect(get("/", "api.test", injected)).send(reply)
-		client.expect(reply)
+	for size, keptOrigins := range map[int]int{2000: count, 200 << 10: 16} {
+		t.Run(fmt.Sprint("after ", size, " bytes"), func(t *testing.T) {
+			w := newWeb(t, intercept.Config{})
+			w.setVault(secret, bearer, "api.test")
+			reply := fmt.Sprintf("HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s", size, noise(size))
+			before := memoryInUse()
+			for range count {
+				client := w.open("api.test", apiHTTPS).send(request("api.test"))
+				origin := w.acceptTLS("api.test").expect(get("/", "api.test", injected))
+				go io.WriteString(origin, reply) //nolint:errcheck // the client notices
+				client.expect(reply)
+			}
+			w.awaitOrigins(keptOrigins)
+			each := (int(memoryInUse()) - int(before)) / count
+			if t.Logf("%d bytes a connection", each); each > limit {
+				t.Errorf("want at most %d", limit)
+			}
+		})
 	}
-	each := (int(memoryInUse()) - int(before)) / count
-	if t.Logf("%d bytes a connection", each); each > limit {
-		t.Errorf("want at most %d", limit)
-	}
+}
+
+func (w *web) awaitOrigins(want int) {
+	w.t.Helper()
+	eventually(w.t, "the number of origin connections settles", func() bool {
+		open := 0
+		for _, c := range w.server.conns.all() {
+			open += len(c.openOrigins())
+		}
+		return open == want
+	})
 }
 
 // chain stands in for a chained proxy. It writes the target where a real one writes CONNECT.

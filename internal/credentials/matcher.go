@@ -50,6 +50,15 @@ func (m *matcher) match(input string) (length int, partial bool) {
 	return length, next < len(m.texts) && strings.HasPrefix(m.texts[next], input)
 }
 
+func (m *matcher) occursIn(input string) bool {
+	for at := range len(input) {
+		if length, _ := m.match(input[at:]); length > 0 {
+			return true
+		}
+	}
+	return false
+}
+
 func (m *matcher) heapBytes() int {
 	const perText = 32
 	size := len(m.firstBytes)

@@ -112,6 +112,9 @@ func (r Redactor) Header(header http.Header) {
 
 // Text returns a text with Redacted for each secret.
 func (r Redactor) Text(text string) string {
+	if !slices.ContainsFunc(r.secrets, func(secrets *matcher) bool { return secrets.occursIn(text) }) {
+		return text
+	}
 	scan := scanner{secrets: r.secrets}
 	out, _ := scan.redact(nil, text, 0, true)
 	return string(out)

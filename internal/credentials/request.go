@@ -98,10 +98,12 @@ func (v *Vault) Match(r Request) (*Injection, error) {
 
 // gather refuses two bindings that set one header or substitute on one surface.
 func (in *Injection) gather() error {
-	in.bySurface = map[Surface]*substituter{}
 	for _, b := range in.bindings {
 		if err := in.addHeaders(b.headers); err != nil {
 			return err
+		}
+		if in.bySurface == nil && len(b.substitutions) > 0 {
+			in.bySurface = map[Surface]*substituter{}
 		}
 		for surface, substituter := range b.substitutions {
 			if in.bySurface[surface] != nil {
@@ -135,6 +137,18 @@ func (in *Injection) Bindings() []string {
 // RewriteHead replaces the placeholders in r.Target and r.Header, and then sets the credential
 // headers. From then on the request holds secrets, even after an error.
 func (in *Injection) RewriteHead(r *Request) error {
+	if len(in.bySurface) > 0 {
+		if err := in.substituteHead(r); err != nil {
+			return err
+		}
+	}
+	for _, header := range in.headers {
+		r.Header[header.name] = []string{header.prefix + header.value.Reveal()}
+	}
+	return nil
+}
+
+func (in *Injection) substituteHead(r *Request) error {
 	room, fits := maxHeadGrowth, true
 	replace := func(surface Surface, text string, encode func(string) string) string {
 		replaced, ok := in.bySurface[surface].replace(text, encode, room)
@@ -161,9 +175,6 @@ func (in *Injection) RewriteHead(r *Request) error {
 	}
 	if newPath != path && (!strings.HasPrefix(newPath, "/") || policy.GuardSubstitutedPath(newPath) != nil) {
 		return ErrAmbiguousSubstituted
-	}
-	for _, header := range in.headers {
-		r.Header[header.name] = []string{header.prefix + header.value.Reveal()}
 	}
 	return nil
 }

@@ -43,6 +43,21 @@ func (r endNotifier) Read(p []byte) (int, error) {
 	return n, err
 }
 
+// download is a reply's body. After a large piece more is likely to follow at once, so that piece may wait for it.
+type download struct {
+	io.Reader
+	to *gatherer
+}
+
+func (d download) Read(p []byte) (int, error) {
+	const recordsInAPiece = 2 // with its framing, a whole piece is just too large for one
+	n, err := d.Reader.Read(p)
+	if n >= bufferSize/2 {
+		d.to.hold(recordsInAPiece)
+	}
+	return n, err
+}
+
 // searchedBody makes the subject pay for the search through a body's bytes.
 type searchedBody struct {
 	io.Reader

@@ -96,11 +96,13 @@ func (c *call) judge() error {
 	if err != nil {
 		return err
 	}
+	rules := c.to.Rules
+	c.to.Rules = policy.Evaluator{} // a long reply must not keep a replaced revision, with its feeds, in memory
 	path, _, _ := strings.Cut(pathAndQuery, "?")
 	c.upgrade = c.header["Upgrade"] != nil
 	port := c.to.Relay.Destination.Port()
 	judged := policy.Request{Host: c.to.Relay.Name, Port: port, Method: c.method, Path: path, Upgrade: c.upgrade}
-	verdict, governed := c.to.Rules.Request(judged)
+	verdict, governed := rules.Request(judged)
 	if governed {
 		if !verdict.Allowed {
 			return &Refusal{status: http.StatusForbidden, text: DenialText(verdict.Verdict) + ": " + verdict.Cause.Error(), rule: verdict.Rule()}
@@ -127,7 +129,7 @@ func (c *call) judge() error {
 	if c.cfg.RedactBodies {
 		askForPlainBody(c.header)
 	}
-	if !c.to.Rules.Name(host).Allowed {
+	if !rules.Name(host).Allowed {
 		return nil // only its address is allowed
 	}
 	if authority, _, _ := splitTarget(c.target); authority != "" {

@@ -6,7 +6,6 @@ import (
 	"cmp"
 	"errors"
 	"io"
-	"maps"
 	"net/http"
 	"slices"
 	"strings"
@@ -19,6 +18,8 @@ const (
 
 	// smallHead is how much of a head callCost pays for.
 	smallHead = 8 << 10
+
+	usualFields = 8
 )
 
 // These errors quote nothing, because a head may hold a secret.
@@ -50,29 +51,51 @@ func newInput(conn io.Reader) input {
 	return input{bufio.NewReader(source), source}
 }
 
+// headLimits are told when a head is about to take memory or time.
+type headLimits struct {
+	charge     func() error // before the head outgrows smallHead
+	incomplete func()       // before waiting for the rest of the head; may be nil
+}
+
 // readHead runs one of net/http's readers within the limits of a head, and returns the
-// names of the fields as they were written. It calls charge before the head outgrows smallHead.
-func (in input) readHead(charge func() error, read func(*bufio.Reader) error) (names []string, err error) {
+// names of the fields as they were written.
+func (in input) readHead(limits headLimits, read func(*bufio.Reader) error) (names []string, err error) {
 	buffered, _ := in.Peek(in.Buffered())
+	names, whole := fieldNames(string(buffered))
 	source := in.source
-	source.recording, source.raw, source.charge = true, bytes.Clone(buffered), charge
+	source.recording = true
 	defer func() { *source = headRecorder{conn: source.conn} }()
+	if !whole {
+		source.raw, source.charge = bytes.Clone(buffered), limits.charge
+		if limits.incomplete != nil {
+			limits.incomplete()
+		}
+	}
 	if err := read(in.Reader); err != nil || source.err != nil {
 		return nil, cmp.Or(source.err, errBadHead) // net/http's error would quote the head
 	}
-	_, fields, _ := bytes.Cut(source.raw, []byte("\n"))
-	for line := range bytes.Lines(fields) {
-		if string(line) == "\n" || string(line) == "\r\n" {
-			break
-		}
-		if name, _, _ := bytes.Cut(line, []byte(":")); line[0] != ' ' && line[0] != '\t' {
-			names = append(names, string(name))
-		}
+	if !whole {
+		names, _ = fieldNames(string(source.raw))
 	}
 	if len(names) > maxFields {
 		return nil, errHeadTooLarge
 	}
 	return names, nil
+}
+
+// fieldNames returns the names in the head that text starts with, and whether that head ends within text.
+func fieldNames(text string) (names []string, whole bool) {
+	names = make([]string, 0, usualFields)
+	_, fields, _ := strings.Cut(text, "\n")
+	for line := range strings.Lines(fields) {
+		if line == "\n" || line == "\r\n" {
+			return names, true
+		}
+		if name, _, _ := strings.Cut(line, ":"); line[0] != ' ' && line[0] != '\t' {
+			names = append(names, name)
+		}
+	}
+	return names, false
 }
 
 // headRecorder keeps a copy of what is read while a head is being parsed, and bounds it.
@@ -110,7 +133,7 @@ func (r *headRecorder) Read(p []byte) (n int, err error) {
 func trimSpace(text string) string { return strings.Trim(text, " \t") }
 
 // write writes the fields that were read in their order and spelling, and then the ones that
-// were added. Errors show when out is flushed.
+// were added. It uses the header up. Errors show when out is flushed.
 func (h head) write(out *bufio.Writer) {
 	writeLine := func(parts ...string) {
 		for _, part := range parts {
@@ -121,16 +144,25 @@ func (h head) write(out *bufio.Writer) {
 	if h.line != "" {
 		writeLine(h.line)
 	}
-	left := maps.Clone(h.header)
+	left := h.header
 	for _, name := range h.names {
 		key := http.CanonicalHeaderKey(name)
-		if values := left[key]; len(values) > 0 {
+		values := left[key]
+		if len(values) > 0 {
 			writeLine(name, ": ", values[0])
+		}
+		if len(values) > 1 {
 			left[key] = values[1:]
+		} else {
+			delete(left, key)
 		}
 	}
-	maps.DeleteFunc(left, func(_ string, values []string) bool { return len(values) == 0 })
-	for _, name := range slices.Sorted(maps.Keys(left)) {
+	added := make([]string, 0, usualFields)
+	for name := range left {
+		added = append(added, name)
+	}
+	slices.Sort(added)
+	for _, name := range added {
 		for _, value := range left[name] {
 			writeLine(name, ": ", value)
 		}
@@ -140,6 +172,9 @@ func (h head) write(out *bufio.Writer) {
 
 // removeTokens takes the tokens that match out of a list-valued field, and leaves the field alone if none does.
 func removeTokens(header http.Header, name string, matches func(token string) bool) {
+	if header[name] == nil {
+		return
+	}
 	tokens := strings.Split(strings.Join(header[name], ","), ",")
 	count := len(tokens)
 	tokens = slices.DeleteFunc(tokens, func(token string) bool { return matches(strings.ToLower(trimSpace(token))) })

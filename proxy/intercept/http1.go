@@ -9,6 +9,7 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -19,17 +20,20 @@ var errUnaskedUpgrade = errors.New("it switched protocols without being asked to
 
 // http1 serves an HTTP/1 client, one request at a time, over one origin connection at a time.
 //
-// The goroutine of serve reads from the client and writes to the origin. Each request has a second
-// goroutine for its reply. So bodies stream both ways at once, and 100 Continue needs no special path.
+// The goroutine of serve reads each request's head and passes its reply on. A second goroutine sends a
+// body that has yet to arrive, and follows the client (watch.go). So bodies stream both ways at once, and
+// 100 Continue needs no special path. That goroutine ends with its exchange.
 type http1 struct {
 	*session
-	client net.Conn
-	in     input
-	origin *http1Origin // nil until a request needs it
+	client   net.Conn
+	in       input
+	origin   *http1Origin // nil until a request needs it
+	deadline time.Time    // for reading from the client
+	watch    clientWatch
 }
 
 type http1Origin struct {
-	tcp  Origin
+	tcp  *originConn
 	conn net.Conn // tcp, or TLS over it
 	in   input
 
@@ -52,95 +56,111 @@ type exchange struct {
 	requestRead, replyRead atomic.Bool
 	clientError            atomic.Pointer[Refusal] // why the request's body broke off
 
-	sent     chan struct{} // closed when no more of the request will be sent
-	answered chan struct{} // closed once switched is set
-	done     chan struct{} // closed once the fields below are set
-
-	switched  bool
-	keepAlive bool
-	err       error
+	sending, following sync.WaitGroup // both count the second goroutine, if there is one
+	sent               bool           // all of the request; it may be read once sending is done
+	switches           chan bool      // if the request asks for an upgrade, gets whether the origin has agreed
+	switched           bool
 }
 
 // serve returns an error if the client must not take what it has received for complete.
 func (h *http1) serve() error {
 	defer h.closeOrigin()
-	h.setReadTimeout(idleOriginLimit)
-	var last *exchange
-	var idle time.Duration
+	for h.awaitRequest() {
+		if keepAlive, err := h.serveRequest(); !keepAlive {
+			return err
+		}
+	}
+	return nil // between requests, any end is an orderly one
+}
+
+// awaitRequest returns true at the first byte of a request. It closes the origin connection when that has idled too long.
+func (h *http1) awaitRequest() bool {
+	since := time.Now()
 	for {
-		// Waiting here while the last reply is still coming notices a client that goes away.
-		_, readErr := h.in.Peek(1)
-		if last != nil {
-			if keepAlive, err := h.finish(last, readErr); !keepAlive {
-				return err
-			}
+		limit := h.timeouts.idle
+		if h.origin != nil {
+			limit = h.origin.tcp.idleLimit()
 		}
-		if readErr == nil {
-			readErr = skipBlankLines(h.in)
+		// An earlier deadline stays, because it is cheaper to wake up now and then than to move it for each request.
+		if latest := since.Add(limit); h.deadline.IsZero() || latest.Before(h.deadline) {
+			h.setDeadline(latest)
 		}
-		if errors.Is(readErr, os.ErrDeadlineExceeded) && idle+idleOriginLimit < h.timeouts.idle {
-			idle, last = idle+idleOriginLimit, nil
-			h.closeOrigin()
-			h.setReadTimeout(idleOriginLimit)
-			continue
+		if err := skipBlankLines(h.in); !errors.Is(err, os.ErrDeadlineExceeded) {
+			return err == nil
 		}
-		idle = 0
-		if readErr != nil {
-			return nil // between requests, any end is an orderly one
-		}
-		var more bool
-		last, more = h.next()
+		h.deadline = time.Time{}
 		switch {
-		case more:
-		case last == nil:
-			return nil
+		case time.Since(since) < limit:
+		case h.origin != nil:
+			h.closeOrigin()
 		default:
-			<-last.done
-			return last.err
+			return false
 		}
 	}
 }
 
-// finish waits for the end of an exchange, once the client has sent more or has stopped.
-func (h *http1) finish(x *exchange, readErr error) (keepAlive bool, err error) {
-	if readErr == nil {
-		<-x.answered
-		if x.switched {
-			readErr = io.EOF
-			if err := stream(x.origin.conn, h.in, func() error { return nil }); err != nil {
-				readErr = err
-			}
-		}
-	}
-	switch {
-	case readErr == nil || x.replyRead.Load():
-	case errors.Is(readErr, io.EOF):
-		closeWrite(x.origin.conn)
-	default:
-		_ = x.origin.tcp.Close()
-	}
-	<-x.done
-	return x.keepAlive, x.err
-}
-
-// next reads a request and either refuses it or sends it on. more says whether the client may be read further.
-func (h *http1) next() (_ *exchange, more bool) {
+// serveRequest reads a request, and either refuses it or passes it and its reply on.
+func (h *http1) serveRequest() (keepAlive bool, err error) {
 	c := h.newCall()
-	x, err := h.prepare(c)
-	if err == nil {
-		go h.answer(x)
-		return x, h.send(x)
-	}
 	defer c.release()
-	refusal, refused := errors.AsType[*Refusal](err)
+	x, err := h.prepare(c)
+	if err != nil {
+		return h.refuse(c, x, err), nil
+	}
+	h.startSending(x)
+	keepAlive, err = h.answer(x)
+	return h.finish(x, keepAlive, err), err
+}
+
+// refuse takes a nil exchange if the request could not be read.
+func (h *http1) refuse(c *call, x *exchange, cause error) (keepAlive bool) {
+	refusal, refused := errors.AsType[*Refusal](cause)
 	if !refused {
-		return nil, false // the client has gone
+		return false // the client has gone
 	}
 	c.recordRefusal(refusal)
 	closes := refusal.closes || c.length != 0 || x == nil || x.asked.closes
-	_, err = h.client.Write(HTTP1Reply(refusal.status, refusal.text, closes, c.method != http.MethodHead))
-	h.setReadTimeout(idleOriginLimit)
-	return nil, err == nil && !closes
+	_, err := h.client.Write(HTTP1Reply(refusal.status, refusal.text, closes, c.method != http.MethodHead))
+	return err == nil && !closes
+}
+
+// startSending sends a request that has arrived whole, and leaves any other to a second goroutine.
+func (h *http1) startSending(x *exchange) {
+	if whole := x.length >= 0 && x.length <= int64(h.in.Buffered()); whole && !x.upgrade {
+		if x.sent = h.send(x); x.sent {
+			h.watchLater(x)
+		}
+		return
+	}
+	h.setDeadline(time.Time{})
+	x.switches = make(chan bool, 1)
+	x.sending.Add(1)
+	x.following.Go(func() {
+		x.sent = h.send(x)
+		x.sending.Done()
+		if x.sent {
+			h.followClient(x)
+		}
+	})
+}
+
+// finish ends the exchange's second goroutine, once the reply has been passed on or has failed.
+func (h *http1) finish(x *exchange, keepAlive bool, replyErr error) bool {
+	if h.cancelWatch() {
+		return keepAlive
+	}
+	switch {
+	case x.switched && replyErr == nil:
+		closeWrite(h.client) // the client may go on sending
+	case keepAlive:
+		x.sending.Wait()
+		h.setReadTimeout(0)
+	default:
+		h.setReadTimeout(0)
+		_ = x.origin.tcp.Close()
+	}
+	x.following.Wait()
+	return keepAlive && x.sent
 }
 
 // prepare takes a request up to the point where it can be sent.
@@ -148,12 +168,11 @@ func (h *http1) prepare(c *call) (x *exchange, err error) {
 	if err := c.start(); err != nil {
 		return nil, err
 	}
-	x = &exchange{call: c, sent: make(chan struct{}), answered: make(chan struct{}), done: make(chan struct{})}
-	h.setReadTimeout(h.timeouts.head)
-	if c.request, x.asked, err = readRequest(h.in, c.chargeLargeHead); err != nil {
+	x = &exchange{call: c}
+	limits := headLimits{charge: c.chargeLargeHead, incomplete: func() { h.setReadTimeout(h.timeouts.head) }}
+	if c.request, x.asked, err = readRequest(h.in, limits); err != nil {
 		return nil, clientFailed(err)
 	}
-	_ = h.client.SetReadDeadline(time.Time{})
 	x.expectsContinue = strings.EqualFold(c.header.Get("Expect"), "100-continue")
 	removeH2C(c.header)
 	if err := c.judge(); err != nil {
@@ -180,7 +199,6 @@ func (h *http1) prepare(c *call) (x *exchange, err error) {
 func (h *http1) rewrite(x *exchange) error {
 	if x.needsBody() {
 		h.setReadTimeout(h.timeouts.body)
-		defer h.client.SetReadDeadline(time.Time{}) //nolint:errcheck // fails only once closed
 	}
 	rewritten, err := x.inject()
 	if err != nil {
@@ -221,7 +239,7 @@ func (h *http1) originFor(c *call) (*http1Origin, error) {
 		return o, nil
 	}
 	h.closeOrigin()
-	tcp, err := h.gate.Dial(c.to)
+	tcp, err := h.dial(c.to)
 	if err != nil {
 		return nil, err
 	}
@@ -243,13 +261,15 @@ func (h *http1) closeOrigin() {
 	}
 }
 
-func (h *http1) setReadTimeout(limit time.Duration) {
-	_ = h.client.SetReadDeadline(time.Now().Add(limit)) // fails only once closed, and then so does the read
+func (h *http1) setReadTimeout(limit time.Duration) { h.setDeadline(time.Now().Add(limit)) }
+
+func (h *http1) setDeadline(deadline time.Time) {
+	h.deadline = deadline
+	_ = h.client.SetReadDeadline(deadline) // fails only once closed, and then so does the read
 }
 
 // send writes the request to the origin. It reports whether all of it was sent.
 func (h *http1) send(x *exchange) bool {
-	defer close(x.sent)
 	out := borrowWriter(x.origin.conn)
 	defer returnWriter(out)
 	x.requestRead.Store(x.length == 0)
@@ -276,37 +296,20 @@ func (h *http1) send(x *exchange) bool {
 	return err == nil
 }
 
-// answer passes the reply on. It is the exchange's second goroutine.
-func (h *http1) answer(x *exchange) {
-	defer close(x.done)
-	defer x.forget()
+// answer passes the reply on.
+func (h *http1) answer(x *exchange) (keepAlive bool, err error) {
 	out := borrowWriter(h.client)
 	defer returnWriter(out)
 	r, err := h.awaitReply(x, out)
 	x.switched = err == nil && r.status == http.StatusSwitchingProtocols
-	close(x.answered)
+	if x.upgrade {
+		x.switches <- x.switched
+	}
 	if err != nil {
-		h.answerFailure(x, err)
-	} else {
-		x.recordReply(r.status)
-		x.keepAlive, x.err = h.forwardReply(x, r, out)
+		return false, h.answerFailure(x, err)
 	}
-	if x.switched && x.err == nil {
-		closeWrite(h.client) // the client may go on sending
-	} else if !x.keepAlive {
-		h.setReadTimeout(0)
-		_ = x.origin.tcp.Close()
-	}
-	<-x.sent
-	if x.keepAlive {
-		h.setReadTimeout(idleOriginLimit)
-	}
-}
-
-// forget lets go of the request, because the exchange itself is kept until the next one begins.
-func (x *exchange) forget() {
-	x.release()
-	x.call, x.asked = nil, message{}
+	x.recordReply(r.status)
+	return h.forwardReply(x, r, out)
 }
 
 // awaitReply passes informational replies on, and returns the final one.
@@ -318,7 +321,7 @@ func (h *http1) awaitReply(x *exchange, out *bufio.Writer) (reply, error) {
 		return reply{}, err
 	}
 	for {
-		r, err := readReply(x.origin.in, x.method, x.chargeLargeHead)
+		r, err := readReply(x.origin.in, x.method, headLimits{charge: x.chargeLargeHead})
 		switch {
 		case err != nil:
 			return r, err
@@ -341,20 +344,20 @@ type staleOriginError struct{ error }
 
 func (e staleOriginError) Unwrap() error { return e.error }
 
-func (h *http1) answerFailure(x *exchange, err error) {
+func (h *http1) answerFailure(x *exchange, err error) error {
 	refusal := x.clientError.Load()
 	if refusal == nil && (errors.Is(err, net.ErrClosed) || is[writeError](err)) {
-		x.err = err // the client has gone, or the connection was cut
-		return
+		return err // the client has gone, or the connection was cut
 	}
 	if refusal == nil {
 		refusal = originFailed(err)
 	}
 	x.recordRefusal(refusal)
 	if is[staleOriginError](err) && refusal.rule == "" {
-		return // clients know a bare close of a kept-alive connection, and try again where that is safe
+		return nil // clients know a bare close of a kept-alive connection, and try again where that is safe
 	}
-	_, x.err = h.client.Write(HTTP1Reply(refusal.status, refusal.text, true, x.method != http.MethodHead))
+	_, err = h.client.Write(HTTP1Reply(refusal.status, refusal.text, true, x.method != http.MethodHead))
+	return err
 }
 
 func (h *http1) forwardReply(x *exchange, r reply, out *bufio.Writer) (keepAlive bool, err error) {
@@ -379,11 +382,12 @@ func (h *http1) forwardReply(x *exchange, r reply, out *bufio.Writer) (keepAlive
 		err = flush(out) // the body may take a while
 	}
 	if err == nil && length != 0 {
-		err = writeBody(out, body, length, func() head {
+		err = writeBody(out, download{body, h.toClient}, length, func() head {
 			trailers := r.trailers()
 			x.redactHead(&trailers)
 			return trailers
 		})
+		h.toClient.flush()
 	}
 	x.recordCutOff(err)
 	return keepAlive && err == nil, err

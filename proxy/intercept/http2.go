@@ -12,10 +12,12 @@ import (
 	"net/http/httptrace"
 	"net/textproto"
 	"net/url"
+	"slices"
 	"strings"
 	"sync"
 	"time"
 
+	"fastlet-egress/internal/background"
 	"fastlet-egress/internal/budget"
 )
 
@@ -48,6 +50,8 @@ type http2 struct {
 	mu         sync.Mutex               // guards the fields below
 	transports map[bool]*http.Transport // by whether the origin must be verified
 	streams    int
+	origins    []*originConn // some may be closed
+	idleTimer  *time.Timer
 }
 
 func (h *http2) serve(client *tls.Conn) {
@@ -92,6 +96,7 @@ func (l *oneConnection) Close() error {
 func (l *oneConnection) Addr() net.Addr { return l.local }
 
 func (h *http2) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	background.GrowStack()
 	c := h.newCall()
 	defer c.release()
 	c.request = request{method: r.Method, target: r.RequestURI, authority: r.Host, header: r.Header, body: r.Body, length: r.ContentLength}
@@ -129,17 +134,12 @@ func (h *http2) forward(c *call, w http.ResponseWriter, r *http.Request) error {
 	if err := c.judge(); err != nil {
 		return err
 	}
-	control := http.NewResponseController(w)
-	if c.needsBody() {
-		_ = control.SetReadDeadline(time.Now().Add(h.timeouts.body)) // HTTP/2 supports it
-	}
-	if _, err := c.inject(); err != nil {
+	if err := h.inject(c, w); err != nil {
 		return err
 	}
 	if path, _, _ := strings.Cut(c.target, "?"); strings.HasPrefix(path, "//") && rawURL("", path).EscapedPath() != path {
 		return Malformed(errors.New("a path that starts with // must have its special characters escaped"))
 	}
-	_ = control.SetReadDeadline(time.Time{})
 	answer, err := h.roundTrip(c, w, r)
 	if err != nil {
 		return err
@@ -153,6 +153,10 @@ func (h *http2) forward(c *call, w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	c.recordReply(answer.StatusCode)
+	if answer.ContentLength >= 0 && r.Method != http.MethodHead && h.hasOneStream() {
+		// net/http writes the headers, the body and the stream's end one by one. With more streams it joins frames itself.
+		h.toClient.hold(1 + int32(min(answer.ContentLength, 1)))
+	}
 	if err := writeReply(c, w, answer, hasBody); err != nil {
 		if r.Context().Err() == nil {
 			c.recordCutOff(err)
@@ -160,6 +164,17 @@ func (h *http2) forward(c *call, w http.ResponseWriter, r *http.Request) error {
 		panic(http.ErrAbortHandler) // the way to make net/http reset the stream
 	}
 	return nil
+}
+
+// inject limits the time for a body that a substitution needs. HTTP/2 supports deadlines, so setting one does not fail.
+func (h *http2) inject(c *call, w http.ResponseWriter) error {
+	if c.needsBody() {
+		control := http.NewResponseController(w)
+		_ = control.SetReadDeadline(time.Now().Add(h.timeouts.body))
+		defer func() { _ = control.SetReadDeadline(time.Time{}) }()
+	}
+	_, err := c.inject()
+	return err
 }
 
 // openStream charges for what the stream's windows let either side send ahead.
@@ -192,6 +207,12 @@ func (h *http2) openStream(c *call, r *http.Request) error {
 	return nil
 }
 
+func (h *http2) hasOneStream() bool {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.streams == 1
+}
+
 func (h *http2) closeStream() {
 	h.mu.Lock()
 	defer h.mu.Unlock()
@@ -199,6 +220,39 @@ func (h *http2) closeStream() {
 	if h.streams < windowsPerOrigin {
 		h.gate.Release(h.cfg.DownloadWindow)
 	}
+	idlesBriefly := func(o *originConn) bool { return o.idleLimit() < idleOriginLimit }
+	switch {
+	case h.streams > 0 || !slices.ContainsFunc(h.origins, idlesBriefly):
+	case h.idleTimer == nil:
+		h.idleTimer = time.AfterFunc(idleLargeOriginLimit, h.closeIdleOrigins)
+	default:
+		h.idleTimer.Reset(idleLargeOriginLimit)
+	}
+}
+
+// closeIdleOrigins comes before the transports' own limit, which cannot differ between connections.
+func (h *http2) closeIdleOrigins() {
+	var transports []*http.Transport
+	h.mu.Lock()
+	if h.streams == 0 {
+		transports = slices.Collect(maps.Values(h.transports))
+	}
+	h.mu.Unlock()
+	for _, transport := range transports {
+		transport.CloseIdleConnections()
+	}
+}
+
+func (h *http2) dialOrigin(to Target, verify bool) (net.Conn, error) {
+	origin, err := h.dial(to)
+	if err != nil {
+		return nil, err
+	}
+	origin.large.Store(true)
+	h.mu.Lock()
+	h.origins = append(slices.DeleteFunc(h.origins, (*originConn).isClosed), origin)
+	h.mu.Unlock()
+	return h.handshake(origin, verify, "h2", "http/1.1")
 }
 
 type targetKey struct{}
@@ -275,11 +329,7 @@ func (h *http2) transport(withSecret bool) *http.Transport {
 	window := int(h.cfg.DownloadWindow)
 	h.transports[verify] = &http.Transport{
 		DialTLSContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
-			origin, err := h.gate.Dial(ctx.Value(targetKey{}).(Target))
-			if err != nil {
-				return nil, err
-			}
-			return h.handshake(origin, verify, "h2", "http/1.1")
+			return h.dialOrigin(ctx.Value(targetKey{}).(Target), verify)
 		},
 		ForceAttemptHTTP2: true, DisableCompression: true, MaxResponseHeaderBytes: maxHead,
 		MaxIdleConnsPerHost: maxStreams, IdleConnTimeout: idleOriginLimit,
@@ -323,7 +373,7 @@ func writeReply(c *call, w http.ResponseWriter, answer *http.Response, hasBody b
 			return writeError{err}
 		}
 	}
-	if err := stream(w, body, flush); err != nil && !errors.Is(err, http.ErrBodyNotAllowed) {
+	if err := stream(w, download{body, c.toClient}, flush); err != nil && !errors.Is(err, http.ErrBodyNotAllowed) {
 		return err
 	}
 	c.redactHeader(answer.Trailer)

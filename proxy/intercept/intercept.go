@@ -6,9 +6,10 @@
 // where they may go: every origin connection comes from a Gate.
 //
 //	call.go    what is decided about one request, whatever its HTTP version
-//	http1.go   HTTP/1, parsed by net/http and forwarded as it came (head.go, message.go, body.go)
+//	http1.go   HTTP/1, parsed by net/http and forwarded as it came (head.go, message.go, body.go, watch.go)
 //	http2.go   HTTP/2, through net/http
 //	origin.go  TLS towards the origin
+//	gather.go  fewer and larger writes towards the client
 package intercept
 
 import (
@@ -80,6 +81,9 @@ type Gate interface {
 	Charge(budget.Bytes) error
 	Release(budget.Bytes)
 
+	// ChargeIfSpare is Charge for memory that only makes things faster, so a lack of it is no event.
+	ChargeIfSpare(budget.Bytes) bool
+
 	// Pace waits, if the subject is using more than its part of the CPU, before work that takes about this long.
 	Pace(work time.Duration)
 
@@ -125,12 +129,17 @@ type Interceptor struct {
 	cfg      Config
 	timeouts timeouts
 	requests atomic.Int64 // in flight
+
+	largeOrigins *budget.Quota // see originConn
 }
 
 // New returns an interceptor.
 func New(cfg Config) *Interceptor {
 	cfg.DownloadWindow = cmp.Or(cfg.DownloadWindow, 256*budget.KiB)
-	return &Interceptor{cfg: cfg, timeouts: timeouts{handshake: 10 * time.Second, head: 10 * time.Second, body: time.Minute, idle: 10 * time.Minute}}
+	return &Interceptor{
+		cfg: cfg, largeOrigins: budget.NewQuota(budget.Limits{Max: keptLargeOrigins}),
+		timeouts: timeouts{handshake: 10 * time.Second, head: 10 * time.Second, body: time.Minute, idle: 10 * time.Minute},
+	}
 }
 
 // Client is a connection to be served.
@@ -148,6 +157,7 @@ type session struct {
 	*Interceptor
 	ctx        context.Context
 	gate       Gate
+	toClient   *gatherer
 	uid        string
 	secure     bool
 	serverName policy.Name
@@ -158,9 +168,10 @@ type session struct {
 // then closes the client and every origin, which ends the goroutines that net/http may still run.
 func (i *Interceptor) Serve(ctx context.Context, client Client) error {
 	s := &session{Interceptor: i, ctx: ctx, gate: client.Gate, uid: client.UID, secure: client.ServerName != "", serverName: client.ServerName}
-	var conn net.Conn = client.Conn
+	s.toClient = &gatherer{Conn: client.Conn, gate: client.Gate}
+	var conn net.Conn = s.toClient
 	if s.secure {
-		secure, err := s.acceptTLS(client.Conn)
+		secure, err := s.acceptTLS(s.toClient)
 		if err != nil {
 			return err
 		}

@@ -48,12 +48,12 @@ func skipBlankLines(in input) error {
 }
 
 // readRequest refuses whatever two servers could read as different requests.
-func readRequest(in input, charge func() error) (r request, m message, err error) {
+func readRequest(in input, limits headLimits) (r request, m message, err error) {
 	if err := skipBlankLines(in); err != nil {
 		return r, m, err
 	}
 	var read *http.Request
-	m.names, err = in.readHead(charge, func(from *bufio.Reader) (err error) {
+	m.names, err = in.readHead(limits, func(from *bufio.Reader) (err error) {
 		read, err = http.ReadRequest(from)
 		return err
 	})
@@ -83,10 +83,14 @@ type reply struct {
 	status int
 }
 
-func readReply(in input, method string, charge func() error) (r reply, err error) {
+func readReply(in input, method string, limits headLimits) (r reply, err error) {
+	var asked *http.Request // nil stands for a request whose reply may have a body
+	if method == http.MethodHead {
+		asked = &http.Request{Method: method}
+	}
 	var read *http.Response
-	r.names, err = in.readHead(charge, func(from *bufio.Reader) (err error) {
-		read, err = http.ReadResponse(from, &http.Request{Method: method}) //nolint:bodyclose // closing would read the rest; the connection is closed instead
+	r.names, err = in.readHead(limits, func(from *bufio.Reader) (err error) {
+		read, err = http.ReadResponse(from, asked) //nolint:bodyclose // closing would read the rest; the connection is closed instead
 		return err
 	})
 	if err != nil {

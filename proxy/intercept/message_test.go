@@ -19,7 +19,7 @@ func FuzzForwardedRequest(f *testing.F) {
 		f.Add([]byte(seed))
 	}
 	f.Fuzz(func(t *testing.T, data []byte) {
-		ours, m, err := readRequest(newInput(bytes.NewReader(data)), func() error { return nil })
+		ours, m, err := readRequest(newInput(bytes.NewReader(data)), headLimits{charge: func() error { return nil }})
 		if err != nil {
 			return
 		}

@@ -3,12 +3,79 @@ package intercept
 import (
 	"crypto/tls"
 	"net"
+	"sync"
+	"sync/atomic"
 	"time"
 )
 
-// idleOriginLimit is how long an unused origin connection is kept. It holds half of an
-// idle connection's memory, and more once a download has enlarged its TLS buffer.
-const idleOriginLimit = 30 * time.Second
+// An unused origin connection holds half of an idle connection's memory, and a subject keeps only a few
+// large ones for long. One becomes large with a large reply, for which crypto/tls enlarges its buffer to
+// 40 KiB for good. One that serves an HTTP/2 client is large from the start, with net/http's goroutines.
+const (
+	idleOriginLimit = 30 * time.Second
+
+	keptLargeOrigins     = 16
+	idleLargeOriginLimit = 100 * time.Millisecond // long enough for a client that fetches one file after another
+
+	// enlargingRead is the size of a read that only an enlarged buffer can ask for.
+	enlargingRead = 12 << 10
+)
+
+// originConn is an Origin that knows how long it may idle.
+type originConn struct {
+	Origin
+	session *session
+	large   atomic.Bool
+
+	mu           sync.Mutex // guards the fields below
+	kept, closed bool       // kept is set while it counts in Interceptor.largeOrigins
+}
+
+func (s *session) dial(to Target) (*originConn, error) {
+	origin, err := s.gate.Dial(to)
+	if err != nil {
+		return nil, err
+	}
+	return &originConn{Origin: origin, session: s}, nil
+}
+
+func (o *originConn) Read(p []byte) (int, error) {
+	if len(p) >= enlargingRead && o.session.secure {
+		o.large.Store(true)
+	}
+	return o.Origin.Read(p)
+}
+
+func (o *originConn) idleLimit() time.Duration {
+	if !o.large.Load() {
+		return idleOriginLimit
+	}
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if !o.kept && !o.closed {
+		o.kept = o.session.largeOrigins.Take(o.session.uid, 1) == nil
+	}
+	if o.kept || o.closed {
+		return idleOriginLimit
+	}
+	return idleLargeOriginLimit
+}
+
+func (o *originConn) isClosed() bool {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return o.closed
+}
+
+func (o *originConn) Close() error {
+	o.mu.Lock()
+	if o.kept {
+		o.session.largeOrigins.Release(o.session.uid, 1)
+	}
+	o.kept, o.closed = false, true
+	o.mu.Unlock()
+	return o.Origin.Close()
+}
 
 // handshakeError is a failure of the TLS handshake with an origin.
 type handshakeError struct{ error }
@@ -18,7 +85,7 @@ func (e handshakeError) Unwrap() error { return e.error }
 // handshake starts TLS on a new origin connection, and closes the connection if that fails.
 // The certificate must be valid for the client's SNI, unless the operator has turned
 // verification off and no secret is to be sent.
-func (s *session) handshake(origin Origin, withSecret bool, protocols ...string) (*tls.Conn, error) {
+func (s *session) handshake(origin *originConn, withSecret bool, protocols ...string) (*tls.Conn, error) {
 	conn := tls.Client(origin, &tls.Config{
 		ServerName: string(s.serverName), RootCAs: s.cfg.Roots, NextProtos: protocols,
 		InsecureSkipVerify: s.cfg.Insecure && !withSecret,
