@@ -95,7 +95,7 @@ func TestLoadNamesWhatIsWrongWithASeed(t *testing.T) {
 	for want, folder := range map[string]string{
 		"tls.crt: no such file":    t.TempDir(),
 		"tls.key: no such file":    replacing("tls.key", func(string) error { return nil }),
-		"want a regular file":      replacing("tls.crt", func(path string) error { return syscall.Mkfifo(path, 0o600) }),
+		"not a regular file":       replacing("tls.crt", func(path string) error { return syscall.Mkfifo(path, 0o600) }),
 		"any PEM data in key":      replacing("tls.key", func(path string) error { return os.WriteFile(path, []byte("s3cret"), 0o600) }),
 		"does not match":           mismatched.folder(t),
 		"basicConstraints CA:TRUE": with(func(c *x509.Certificate) { c.IsCA = false }),

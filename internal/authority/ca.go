@@ -13,6 +13,8 @@ import (
 	"fmt"
 	"path/filepath"
 	"time"
+
+	"fastlet-egress/internal/regularfile"
 )
 
 // The keys of a Kubernetes TLS Secret.
@@ -33,11 +35,11 @@ type CA struct {
 // Load reads the CA that an operator has put in a folder, as tls.crt and tls.key.
 // If the CA is an intermediate, tls.crt may go on with the certificates above it.
 func Load(folder string, now time.Time) (*CA, error) {
-	certificates, err := readFile(filepath.Join(folder, seedCertificate))
+	certificates, err := regularfile.Read(filepath.Join(folder, seedCertificate), regularfile.MaxPEM)
 	if err != nil {
 		return nil, err
 	}
-	key, err := readFile(filepath.Join(folder, seedKey))
+	key, err := regularfile.Read(filepath.Join(folder, seedKey), regularfile.MaxPEM)
 	if err != nil {
 		return nil, err
 	}

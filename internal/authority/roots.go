@@ -3,17 +3,14 @@ package authority
 import (
 	"crypto/x509"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
-	"syscall"
+
+	"fastlet-egress/internal/regularfile"
 )
 
 // SystemTrustFolder is where the image keeps the public roots.
 const SystemTrustFolder = "/etc/ssl/certs"
-
-// maxFileSize is ten times a bundle of all public roots.
-const maxFileSize = 2 << 20
 
 // OriginRoots returns the roots by which origins are verified: those in the PEM files of a folder,
 // or the system's if folder is empty, and those in extraFile unless that is empty.
@@ -22,7 +19,7 @@ func OriginRoots(folder, extraFile string) (*x509.CertPool, error) {
 	if err != nil || extraFile == "" {
 		return roots, err
 	}
-	extra, err := readFile(extraFile)
+	extra, err := regularfile.Read(extraFile, regularfile.MaxPEM)
 	if err != nil {
 		return nil, err
 	}
@@ -43,7 +40,7 @@ func rootsIn(folder string) (*x509.CertPool, error) {
 	roots, found := x509.NewCertPool(), false
 	for _, file := range files {
 		// Such a folder also has subfolders, and files of other kinds.
-		if data, err := readFile(filepath.Join(folder, file.Name())); err == nil && roots.AppendCertsFromPEM(data) {
+		if data, err := regularfile.Read(filepath.Join(folder, file.Name()), regularfile.MaxPEM); err == nil && roots.AppendCertsFromPEM(data) {
 			found = true
 		}
 	}
@@ -51,21 +48,4 @@ func rootsIn(folder string) (*x509.CertPool, error) {
 		return nil, fmt.Errorf("%s holds no readable PEM certificate", folder)
 	}
 	return roots, nil
-}
-
-// readFile refuses what would hang the start or fill the memory.
-func readFile(path string) ([]byte, error) {
-	file, err := os.OpenFile(path, os.O_RDONLY|syscall.O_NONBLOCK, 0)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	info, err := file.Stat()
-	if err != nil {
-		return nil, err
-	}
-	if !info.Mode().IsRegular() || info.Size() > maxFileSize {
-		return nil, fmt.Errorf("%s: want a regular file of at most %d MiB", path, maxFileSize>>20)
-	}
-	return io.ReadAll(io.LimitReader(file, maxFileSize))
 }
