@@ -12,6 +12,9 @@ import (
 // bufferSize is the payload of one TLS record.
 const bufferSize = 16 << 10
 
+// largePiece is the size of a read from which a body counts as a download.
+const largePiece = bufferSize / 2
+
 // A call borrows its buffers, so an idle connection holds none.
 var (
 	buffers = sync.Pool{New: func() any { return new([bufferSize]byte) }}
@@ -52,7 +55,7 @@ type download struct {
 func (d download) Read(p []byte) (int, error) {
 	const recordsInAPiece = 2 // with its framing, a whole piece is just too large for one
 	n, err := d.Reader.Read(p)
-	if n >= bufferSize/2 {
+	if n >= largePiece {
 		d.to.hold(recordsInAPiece)
 	}
 	return n, err

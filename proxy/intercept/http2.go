@@ -153,11 +153,7 @@ func (h *http2) forward(c *call, w http.ResponseWriter, r *http.Request) error {
 		return err
 	}
 	c.recordReply(answer.StatusCode)
-	if answer.ContentLength >= 0 && r.Method != http.MethodHead && h.hasOneStream() {
-		// net/http writes the headers, the body and the stream's end one by one. With more streams it joins frames itself.
-		h.toClient.hold(1 + int32(min(answer.ContentLength, 1)))
-	}
-	if err := writeReply(c, w, answer, hasBody); err != nil {
+	if err := h.writeReply(c, w, answer, hasBody); err != nil {
 		if r.Context().Err() == nil {
 			c.recordCutOff(err)
 		}
@@ -356,7 +352,7 @@ func writeHeader(c *call, w http.ResponseWriter, status int, header http.Header)
 	w.WriteHeader(status)
 }
 
-func writeReply(c *call, w http.ResponseWriter, answer *http.Response, hasBody bool) error {
+func (h *http2) writeReply(c *call, w http.ResponseWriter, answer *http.Response, hasBody bool) error {
 	var body io.Reader = answer.Body
 	if hasBody && c.redactsBodies() {
 		body = c.redactBody(body)
@@ -368,13 +364,21 @@ func writeReply(c *call, w http.ResponseWriter, answer *http.Response, hasBody b
 	writeHeader(c, w, answer.StatusCode, answer.Header)
 	// gRPC reports an error in a reply that ends with its HEADERS frame, so that one is left to net/http.
 	flush := http.NewResponseController(w).Flush
+	short := answer.ContentLength >= 0 && answer.ContentLength < largePiece && answer.Request.Method != http.MethodHead
 	if hasBody || answer.Header["Grpc-Status"] == nil {
+		if short && h.hasOneStream() {
+			// net/http writes the headers, any body and the stream's end one by one. With more streams it joins frames itself.
+			h.toClient.hold(1 + int32(min(answer.ContentLength, 1)))
+		}
 		if err := flush(); err != nil {
 			return writeError{err}
 		}
 	}
 	if err := stream(w, download{body, c.toClient}, flush); err != nil && !errors.Is(err, http.ErrBodyNotAllowed) {
 		return err
+	}
+	if !short {
+		h.toClient.hold(0) // the stream's end must not wait
 	}
 	c.redactHeader(answer.Trailer)
 	for name, values := range answer.Trailer {

@@ -6,7 +6,7 @@
 // where they may go: every origin connection comes from a Gate.
 //
 //	call.go    what is decided about one request, whatever its HTTP version
-//	http1.go   HTTP/1, parsed by net/http and forwarded as it came (head.go, message.go, body.go, watch.go)
+//	http1.go   HTTP/1, parsed by net/http and forwarded as it came (reply.go, watch.go, head.go, message.go, body.go)
 //	http2.go   HTTP/2, through net/http
 //	origin.go  TLS towards the origin
 //	gather.go  fewer and larger writes towards the client
@@ -202,6 +202,8 @@ var errOtherName = errors.New("the ClientHello names another host than the one t
 func (s *session) acceptTLS(client net.Conn) (*tls.Conn, error) {
 	conn := tls.Server(client, &tls.Config{
 		NextProtos: []string{"h2", "http/1.1"},
+		// Small first records help on a path that loses packets. Towards a sandbox, each only costs a write.
+		DynamicRecordSizingDisabled: true,
 		// A ticket would outlive the subject, and be good for the next tenant of its address.
 		SessionTicketsDisabled: true,
 		GetCertificate: func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
