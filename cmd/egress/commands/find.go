@@ -1,9 +1,11 @@
 package commands
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net/http"
+	"net/netip"
 	"net/url"
 	"slices"
 	"time"
@@ -52,37 +54,55 @@ func (ds *daemons) findAll(out *output, who string) ([]place, error) {
 	if err != nil {
 		return nil, err
 	}
-	search := func(ctx context.Context, d *daemon) (inspect.Match, error) {
-		found, err := call[inspect.Match](ctx, d, http.MethodGet, "find", url.Values{"subject": {who}})
-		if hasStatus(err, http.StatusNotFound) { // as an older pod says it
-			return found, nil
-		}
-		return found, err
-	}
 	if len(all) == 1 {
 		out.similarSubjects = func() []string {
-			found, _ := search(out.cmd.Context(), all[0]) // the command's own error matters more
+			found, _ := all[0].search(out.cmd.Context(), who) // the command's own error matters more
 			return found.Similar
 		}
 		return []place{{daemon: all[0], uid: who}}, nil
 	}
-	answers, err := askAll(out, ds, search)
+	answers, err := askAll(out, ds, func(ctx context.Context, d *daemon) (searchResult, error) { return d.search(ctx, who) })
 	if err != nil {
 		return nil, err
 	}
 	var places []place
 	var similar []string
+	var conflict error
 	for _, a := range answers {
-		similar = append(similar, a.value.Similar...)
+		similar, conflict = append(similar, a.value.Similar...), cmp.Or(conflict, a.value.conflict)
 		if a.value.UID != "" {
 			places = append(places, place{a.daemon, a.value.UID, a.value.Left})
 		}
 	}
-	if len(places) == 0 {
+	_, notAnAddress := netip.ParseAddr(who)
+	switch {
+	case slices.ContainsFunc(places, func(p place) bool { return p.uid == who }):
+	case conflict != nil:
+		return nil, conflict
+	case len(places) == 0:
 		out.similarSubjects = func() []string { return spelling.Closest(who, similar) }
 		return nil, refusal{http.StatusNotFound, fmt.Errorf("there is no subject with the UID, name or address %q on %s", who, count(len(answers), "pod"))}
+	case notAnAddress == nil && len(answers) < len(all):
+		return nil, fmt.Errorf("%q may also be on a pod that did not answer; use a UID, or --pod: %s", who, listPlaces(places))
 	}
 	return oneSandbox(who, places)
+}
+
+// searchResult is what one daemon knows of a sandbox.
+type searchResult struct {
+	inspect.Match
+	conflict error // several of the daemon's sandboxes have that name
+}
+
+func (d *daemon) search(ctx context.Context, who string) (searchResult, error) {
+	match, err := call[inspect.Match](ctx, d, http.MethodGet, "find", url.Values{"subject": {who}})
+	switch {
+	case hasStatus(err, http.StatusNotFound): // as an older pod says it
+		return searchResult{}, nil
+	case hasStatus(err, http.StatusConflict):
+		return searchResult{conflict: err}, nil
+	}
+	return searchResult{Match: match}, err
 }
 
 // oneSandbox keeps the places of the one sandbox that who stands for. As within a pod, a UID

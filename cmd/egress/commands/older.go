@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"net/http"
 	"net/url"
@@ -39,7 +40,11 @@ func (t *podTransport) askOlder(r *http.Request) (*http.Response, error) {
 			return nil, err
 		}
 	}
-	return newReply(http.StatusOK, printed), nil
+	var compact bytes.Buffer // as the route sends it: commands print a policy in it as it is
+	if err := json.Compact(&compact, printed); err != nil {
+		return nil, fmt.Errorf("the container printed %.60q, which is no reply of egress", printed)
+	}
+	return newReply(http.StatusOK, compact.Bytes()), nil
 }
 
 // olderCommand returns the arguments that make an older egress send the request, or nil.

@@ -171,6 +171,8 @@ func TestFindingASandbox(t *testing.T) {
 		"GET find?subject=job":          `{"uid":"run-2",` + fmt.Sprintf(left, 2) + `}`,
 		"GET find?subject=172.30.0.4":   `{"uid":"a"}`,
 		"GET find?subject=pod":          `{"uid":"pod"}`,
+		"GET find?subject=172.30.0.5":   `{"uid":"a"}`,
+		"GET find?subject=web":          `{"uid":"a"}`,
 		"GET find?subject=mvoed":        `{"similar":["moved"]}`,
 		"PUT subjects/a/quarantine":     `{"uid":"a","state":"quarantined"}`,
 		"PUT subjects/twice/quarantine": `{"uid":"twice","state":"quarantined"}`,
@@ -209,6 +211,14 @@ func TestFindingASandbox(t *testing.T) {
 	c.egress("quarantine", "mvoed").want(2, `"mvoed" on 2 pods; did you mean moved?`)
 	c.addScript("three", "exit 1")
 	c.egress("quarantine", "a").want(2, "a on one is quarantined", "pod three")
+	c.egress("quarantine", "172.30.0.5").want(2, "may also be on a pod that did not answer", "!is quarantined")
+
+	// Two sandboxes on one pod share a name. That makes the name ambiguous, and cannot shield a UID.
+	c.add("three", http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		http.Error(w, "it stands for 2 subjects", http.StatusConflict)
+	}))
+	c.egress("quarantine", "web").want(2, "pod three: it stands for 2 subjects", "!is quarantined")
+	c.egress("quarantine", "a").want(0, "a on one is quarantined")
 }
 
 func TestStatusOfAPool(t *testing.T) {
@@ -231,7 +241,7 @@ func TestStatusOfAPool(t *testing.T) {
 const olderEgress = `case "$*" in
 request*) echo 'egress: unknown command "request" for "egress"' >&2; echo 'command terminated with exit code 2' >&2; exit 2;;
 'subjects --json') echo '{"subjects": [{"uid": "old"}]}';;
-'subjects --json -- old') echo '{"uid": "old"}';;
+'subjects --json -- old') printf '{"uid": "old", "policy": {\n  "egress": null\n}}';;
 'quarantine --json -- old') echo '{"uid": "old", "state": "quarantined"}';;
 'explain --json --protocol=tcp -- old a.test') echo '{"host": "a.test", "allowed": false, "rule": "default"}'; exit 1;;
 events*) echo '{"sequence":1,"time":"2026-03-04T05:06:02Z","kind":"lookup","subject":"old","name":"a.test"}'
@@ -250,6 +260,8 @@ func TestAPoolInARollingUpgrade(t *testing.T) {
 		"GET events?denied=false&tail=50&to=a.test": `{"events":[{"time":"2026-03-04T05:06:01Z","name":"a.test"},{"time":"2026-03-04T05:06:04Z","name":"a.test"}]}`,
 	})
 	c.egress("subjects").want(0, "newer new", "older old")
+	c.egress("subjects", "old").want(0, "Pod older", `Policy {"egress":null}`)
+	c.egress("explain", "old", "a.test").want(1, "denied: a.test")
 	c.egress("subjects", "new").want(0, "Pod newer")
 	c.egress("quarantine", "old").want(0, "old on older is quarantined")
 	merged := c.egress("events", "--to", "a.test", "--json").want(0).stdout
