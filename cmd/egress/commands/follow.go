@@ -138,14 +138,15 @@ func (d *daemon) pollsByExec() bool {
 }
 
 func (f *follower) take(page eventPage) error {
-	switch {
-	case f.stop[page.pod] == nil: // the pod has gone
+	if f.stop[page.pod] == nil { // the pod has gone
 		return nil
+	}
+	switch {
 	case page.err != nil && len(f.stop) == 1 && !errors.Is(page.err, errUnavailable):
 		return page.err
 	case page.err != nil:
 		f.noteFailure(page.pod, page.err)
-		return nil
+		return nil //nolint:nilerr // the pod is asked again, and the others go on
 	case f.waiting[page.pod] && page.pod != "":
 		f.out.notef("pod %s answers again", page.pod)
 	}
