@@ -216,7 +216,10 @@ func (d *daemon) start(ctx context.Context, parts *errgroup.Group) error {
 	}
 	collectEnded := d.startAccounting()
 	// Configs first: a sidecar's initial policy may name one.
-	if err := errors.Join(d.applyRules(revision, func() error { return nil }), d.registry.Adopt(revision.Overlay)); err != nil {
+	if err := d.applyRules(revision, func() error { return nil }); err != nil {
+		return err
+	}
+	if err := d.registry.Adopt(revision.Overlay); err != nil {
 		return err
 	}
 	d.reloader = reloader

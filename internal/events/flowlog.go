@@ -24,6 +24,9 @@ const (
 	// that have traffic, but each gets minFlowLines.
 	podFlowLines = 1024
 	minFlowLines = 4
+
+	// pausePerLine lets the log's queue drain between subjects, as it drops what does not fit.
+	pausePerLine = 100 * time.Microsecond
 )
 
 // flowLog writes the traffic that flow records have gained.
@@ -75,7 +78,9 @@ func (s *Stream) logFlows() {
 	slices.SortFunc(backlogs, func(a, b backlog) int { return cmp.Compare(a.targets, b.targets) })
 	left := podFlowLines
 	for i, b := range backlogs {
-		left -= s.logFlowsOf(b.subject, max(left/(len(backlogs)-i), minFlowLines))
+		lines := s.logFlowsOf(b.subject, max(left/(len(backlogs)-i), minFlowLines))
+		left -= lines
+		time.Sleep(time.Duration(lines) * pausePerLine)
 	}
 }
 
