@@ -52,7 +52,7 @@ func TestChangingAPolicy(t *testing.T) {
 	box.Resolves("web.test", lab.Web)
 	flow := box.Open("tcp", lab.Web, 8080)
 	box.Dropped(lab.Web, 443)
-	op.says("policy allow a web.test:8080", 0, "needs no change")
+	op.says("policy allow a web.test:8080", 0, "stays as it is")
 
 	op.says("policy allow a db.test:80", 1, "still denied", "egress policy allow a "+lab.Cluster+":80")
 	op.followsAdvice("a", "db.test:80", "policy allow a "+lab.Cluster+":80")

@@ -188,9 +188,9 @@ func printChange(out *output, d *daemon, change inspect.PolicyChange) error {
 		out.linef("+ %s", line)
 	}
 	who := change.UID + d.onPod()
-	switch same := string(change.Previous) == string(change.Policy); {
-	case same:
-		out.linef("The policy of %s needs no change.", who)
+	switch {
+	case change.Effect != nil && string(change.Previous) == string(change.Policy):
+		out.linef("The policy of %s stays as it is.", who)
 	case change.DryRun:
 		out.linef("Dry run: %s would get revision %d. Nothing has changed.", who, change.Revision)
 	default:

@@ -91,8 +91,14 @@ func (p *preview) readCandidates(out *output) (err error) {
 			return fmt.Errorf("--rules: %w", err)
 		}
 	}
-	if p.rules, err = loadRules(out, p.rulesPath, p.policyPath); err != nil || p.policyPath == "" {
+	if p.rules, err = loadRules(out, p.rulesPath, p.policyPath); err != nil {
 		return err
+	}
+	if p.rules != nil && p.rules.Kind == lint.RuleFile {
+		out.notef("warning: %s is one key, so the others, such as allow.always, count as removed", p.rulesPath)
+	}
+	if p.policyPath == "" {
+		return nil
 	}
 	file, err := readPolicyFile(p.policyPath, out.cmd.InOrStdin())
 	if err != nil {
