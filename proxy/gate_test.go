@@ -8,10 +8,12 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
+	"runtime"
 	"slices"
 	"strings"
 	"syscall"
 	"testing"
+	"weak"
 
 	"github.com/prometheus/client_golang/prometheus/testutil"
 
@@ -240,6 +242,38 @@ func TestIdleDecryptedConnectionsAreSmall(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestASubjectKeepsFewIdleOriginsForHTTP2Clients(t *testing.T) {
+	const kept = 16
+	w := newWeb(t, intercept.Config{})
+	w.setVault(secret, bearer, "api.test")
+	w.serve(func(http.ResponseWriter, *http.Request) {}, "h2")
+	var client *http.Transport
+	for range kept + 2 {
+		client = w.http2Client()
+		_, _, err := fetch(client, newRequest(t, http.MethodGet, "/", nil))
+		must(t, err)
+	}
+	w.awaitOrigins(kept)
+	if reply, _, err := fetch(client, newRequest(t, http.MethodGet, "/", nil)); err != nil || reply.StatusCode != http.StatusOK {
+		t.Errorf("after its origin connection was closed, a client got %s, %v", reply.Status, err)
+	}
+}
+
+func TestALongReplyKeepsNoReplacedRules(t *testing.T) {
+	const begun = "HTTP/1.1 200 OK\r\n\r\none"
+	w, client, origin := boundPair(t, bearer)
+	client.send(request("api.test"))
+	origin.expect(get("/", "api.test", injected)).send(begun)
+	client.expect(begun)
+	subject, _ := w.Active(boxA)
+	replaced := weak.Make(subject.Rules.Overlay)
+	w.edit(func(*policy.Evaluator) {})
+	eventually(t, "the replaced rules are freed", func() bool {
+		runtime.GC()
+		return replaced.Value() == nil
+	})
 }
 
 func (w *web) awaitOrigins(want int) {
