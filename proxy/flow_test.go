@@ -44,29 +44,29 @@ func TestARelayIsOneFlowToTheAddressThatWasDialled(t *testing.T) {
 
 func TestTheFlowOfARelayThatShowsItsNameLate(t *testing.T) {
 	const to, banner = "192.0.2.1:7000", "220 hello\r\n"
-	greeted := func(t *testing.T, adjust ...func(*Server)) (w *world, client, origin peer) {
-		w = newWorld(t, adjust...)
+	greeted := func(t *testing.T, adjust ...func(*Server)) (*world, peer) {
+		w := newWorld(t, adjust...)
 		w.bind(boxA, "allow", "deny denied.test")
-		client, origin = w.connect(boxA, to), w.accept()
+		client, origin := w.connect(boxA, to), w.accept()
 		origin.send(banner)
 		client.expect(banner)
-		return w, client, origin
+		return w, client
 	}
 	first := request("late.test")
 	t.Run("is under that name", func(t *testing.T) {
-		w, client, _ := greeted(t)
+		w, client := greeted(t)
 		client.send(first)
 		w.wantFlows(fmt.Sprint("late.test ", to, " 1 ", len(first), " ", len(banner)))
 	})
 	t.Run("is reported meanwhile, and counted once", func(t *testing.T) {
-		w, client, _ := greeted(t, func(s *Server) { s.timeouts.flowName = time.Millisecond })
+		w, client := greeted(t, func(s *Server) { s.timeouts.flowName = time.Millisecond })
 		nameless := fmt.Sprint(" ", to, " 1 0 ", len(banner))
 		w.wantFlows(nameless)
 		client.send(first)
 		w.wantFlows(nameless, fmt.Sprint("late.test ", to, " 0 ", len(first), " 0"))
 	})
 	t.Run("has only what passed before a denied name", func(t *testing.T) {
-		w, client, _ := greeted(t)
+		w, client := greeted(t)
 		client.send(request("denied.test"))
 		client.expectReset()
 		w.refuses(boxA, to, request("denied.test"))
