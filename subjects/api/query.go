@@ -80,7 +80,7 @@ func readSwitch(query url.Values, name string) (on bool, err error) {
 		switch {
 		case err != nil:
 			return false, Invalid("%s: %w", name, err)
-		case strings.TrimSpace(text) == "":
+		case strings.TrimSpace(text) == "" && name != DropEstablished: // released clients may leave that one blank
 			return false, Invalid("%s: has no value; want true or false", name)
 		case i > 0 && value != on:
 			return false, Invalid("%s: given as both true and false", name)
