@@ -160,13 +160,20 @@ func (tx *transaction) setSubject(uid string, next *rendering) {
 	if _, edited := tx.before.installed[uid]; !edited {
 		tx.before.installed[uid] = old
 	}
+	var before, after []element
 	if old != nil {
-		tx.count(old.elements, -1)
+		before = old.elements
 	}
 	if next != nil {
-		tx.count(next.elements, +1)
+		after = next.elements
 		tx.chainTaken[next.chain] = true
 	}
+	// A reload changes only the fingerprint, which comes after most elements.
+	for len(before) > 0 && len(after) > 0 && before[0] == after[0] {
+		before, after = before[1:], after[1:]
+	}
+	tx.count(before, -1)
+	tx.count(after, +1)
 	setOrDelete(tx.installed, uid, next)
 }
 
