@@ -11,11 +11,12 @@ type pacer interface {
 	Wait(ctx context.Context, uid string, work time.Duration) error
 }
 
-// Low estimates of CPU time. They decide only which subjects count as noisy: see cpu.Pacer.
+// Low estimates of CPU time. They decide only which subjects count as noisy: see cpu.Pacer. A subject
+// never waits within its guarantee, so with a tenth of the true cost it could still reach the limit.
 const (
-	connectionWork = 100 * time.Microsecond
+	connectionWork = 180 * time.Microsecond
 	refusalWork    = 30 * time.Microsecond
-	chunkWork      = 8 * time.Microsecond // to read some bytes and write them on, however few
+	chunkWork      = 12 * time.Microsecond // to read some bytes and write them on, however few
 
 	relayWorkPerKiB = 150 * time.Nanosecond
 	parseWorkPerKiB = 600 * time.Nanosecond // for a preamble, or for TLS on both sides

@@ -181,6 +181,7 @@ func (h *http2) openStream(c *call, r *http.Request) error {
 	if err := c.start(); err != nil {
 		return err
 	}
+	h.gate.Pace(streamWork)
 	const perField = 64
 	var size int
 	for name, values := range c.header {

@@ -112,9 +112,10 @@ type Origin interface {
 
 // Low estimates of CPU time, for Gate.Pace. The gate itself counts the bytes that are read.
 const (
-	handshakeWork = 250 * time.Microsecond // on either side
-	requestWork   = 40 * time.Microsecond
-	searchWork    = 4 * time.Nanosecond // for each byte of a body that is searched for secrets or placeholders
+	handshakeWork = 350 * time.Microsecond // on either side
+	requestWork   = 60 * time.Microsecond
+	streamWork    = 100 * time.Microsecond // what HTTP/2 adds to a request
+	searchWork    = 4 * time.Nanosecond    // for each byte of a body that is searched for secrets or placeholders
 )
 
 type timeouts struct {
