@@ -28,7 +28,7 @@ func (t Target) compare(other Target) int {
 }
 
 // Traffic is a number of new flows, and the bytes that a subject has sent and received. The
-// kernel counts whole IP packets, and the proxy what the sandbox's TCP connection carried.
+// kernel counts whole IP packets, and the proxy the TCP payload between itself and the server.
 type Traffic struct {
 	Flows    uint64 `json:"flows"`
 	Sent     uint64 `json:"sent"`
