@@ -166,6 +166,15 @@ func (d *draft) giveOwnRule(first RuleSummary, ports Ports) {
 
 // denyPortsOfName takes ports away from the name's allow rule, because a deny rule for a name has none.
 func (d *draft) denyPortsOfName() error {
+	for _, r := range d.rules {
+		if r.Target.Covers(d.Target) {
+			break
+		}
+		opensPorts := len(r.Ports) == 0 || !slices.Equal(r.Ports.Without(d.Ports), r.Ports)
+		if r.Allow && r.Target.IsName() && mayOverlap(r.Target.Pattern, d.Target.Pattern) && opensPorts {
+			return inexact("%s would keep those ports open for %s; deny them for that name first", r.Place, r.Target)
+		}
+	}
 	first, covered := d.firstCovering()
 	switch {
 	case covered && !first.Allow, !covered && !d.policy.defaultAllow:
