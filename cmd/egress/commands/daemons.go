@@ -37,7 +37,8 @@ type daemons struct {
 	parallel            int
 	podTimeout          time.Duration
 
-	listed []*daemon
+	changes bool // the command changes a sandbox, so it must not guess which
+	listed  []*daemon
 }
 
 // withDaemons gives a command the flags that choose whom it asks.

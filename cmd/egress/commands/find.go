@@ -82,7 +82,7 @@ func (ds *daemons) findAll(out *output, who string) ([]place, error) {
 	case len(places) == 0:
 		out.similarSubjects = func() []string { return spelling.Closest(who, similar) }
 		return nil, refusal{http.StatusNotFound, fmt.Errorf("there is no subject with the UID, name or address %q on %s", who, count(len(answers), "pod"))}
-	case notAnAddress == nil && len(answers) < len(all):
+	case (notAnAddress == nil || ds.changes) && len(answers) < len(all):
 		return nil, fmt.Errorf("%q may also be on a pod that did not answer; use a UID, or --pod: %s", who, listPlaces(places))
 	}
 	return oneSandbox(who, places)

@@ -134,6 +134,7 @@ type policyEdit struct {
 
 func withPolicyEdit(cmd *cobra.Command) *policyEdit {
 	e := &policyEdit{daemons: withDaemons(cmd)}
+	e.changes = true
 	e.flags.BoolVar(&e.dryRun, "dry-run", false, "check the change and show it, but change nothing")
 	e.flags.BoolVar(&e.dropEstablished, "drop-established", false, "also end the open flows that the new policy forbids")
 	e.flags.Uint64Var(&e.revision, "revision", 0, "refuse the change unless the policy has this revision")

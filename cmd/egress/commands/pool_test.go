@@ -212,6 +212,7 @@ func TestFindingASandbox(t *testing.T) {
 	c.addScript("three", "exit 1")
 	c.egress("quarantine", "a").want(2, "a on one is quarantined", "pod three")
 	c.egress("quarantine", "172.30.0.5").want(2, "may also be on a pod that did not answer", "!is quarantined")
+	c.egress("quarantine", "job").want(2, "may also be on a pod that did not answer", "!is quarantined")
 
 	// Two sandboxes on one pod share a name. That makes the name ambiguous, and cannot shield a UID.
 	c.add("three", http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {

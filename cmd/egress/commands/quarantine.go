@@ -40,6 +40,7 @@ func releaseCommand() *cobra.Command {
 
 func quarantineRouteCommand(method string, cmd *cobra.Command) *cobra.Command {
 	q := &quarantiner{daemons: withDaemons(cmd), method: method}
+	q.changes = true
 	cmd.Flags().BoolVar(&q.dryRun, "dry-run", false, "only say which sandbox is meant")
 	cmd.Args = arguments(1, 1)
 	cmd.RunE = withOutput(q.run)
