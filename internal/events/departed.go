@@ -65,9 +65,9 @@ func (s *Stream) Departures() (list []Departure) {
 
 func (s *Stream) isBack(uid string) bool { return s.subjects != nil && s.subjects.Exists(uid) }
 
-// expireHistories keeps the departed subjects within their limits. Histories that are both old and
-// large go first, so one noisy job does not push out those of a hundred quiet ones. However
-// large it is, a history stays until its last counts have had their lines in the flow log.
+// expireHistories keeps the departed subjects within their limits. If there are too many, the oldest go.
+// If they are too large, those that are both old and large go, so one noisy job does not push out a hundred
+// quiet ones. Its size alone ends no history before its last counts have had their lines in the flow log.
 func (s *Stream) expireHistories(now time.Time) {
 	type history struct {
 		uid   string
@@ -89,12 +89,19 @@ func (s *Stream) expireHistories(now time.Time) {
 			kept, total = append(kept, h), total+h.bytes
 		}
 	}
+	forget := func(h history) {
+		s.forget(h.uid)
+		total -= h.bytes
+	}
+	slices.SortFunc(kept, func(a, b history) int { return cmp.Compare(b.age, a.age) })
+	for ; len(kept) > maxDeparted; kept = kept[1:] {
+		forget(kept[0])
+	}
 	burden := func(h history) float64 { return (h.age + time.Minute).Seconds() * float64(h.bytes) }
 	slices.SortFunc(kept, func(a, b history) int { return cmp.Compare(burden(b), burden(a)) })
 	for _, h := range kept {
-		if total > maxDepartedBytes && h.age >= flowLogPeriod || len(s.departed.left) > maxDeparted {
-			s.forget(h.uid)
-			total -= h.bytes
+		if total > maxDepartedBytes && h.age >= flowLogPeriod {
+			forget(h)
 		}
 	}
 }

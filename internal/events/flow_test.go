@@ -164,4 +164,14 @@ func TestALargeHistoryGoesBeforeManySmallOnes(t *testing.T) {
 	if kept := len(s.Departures()); kept >= quiet+noisy {
 		t.Errorf("all %d histories are kept", kept)
 	}
+
+	// Many jobs that did nothing make way for one that has just ended.
+	for n := range maxDeparted {
+		s.Open("idle" + strconv.Itoa(n))
+		job("idle"+strconv.Itoa(n), 0)
+	}
+	job("latest", 40)
+	s.expireHistories(time.Now())
+	same(t, s.Totals("latest").Flows, 40)
+	same(t, len(s.Departures()), maxDeparted)
 }

@@ -76,9 +76,12 @@ type tenancy struct {
 
 // owner is the subject that opened a flow. The zero value is none.
 type owner struct {
-	uid      string
-	book     *leases.Book
-	closedAt time.Time // zero while the subject is active
+	uid  string
+	book *leases.Book
+
+	// These are zero while the subject is active.
+	closedAt   time.Time
+	generation nft.Generation
 }
 
 // NewFlows returns a collector that knows no flow yet.
@@ -98,7 +101,7 @@ func (f *Flows) Closing(s *state.Subject) {
 	f.parts.Events.Open(s.UID)
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.closed.Add(tenancyOf(f.parts.Views(), s.Network.Addr, nft.Zone(s.Zone)), owner{s.UID, s.Book, time.Now()})
+	f.closed.Add(tenancyOf(f.parts.Views(), s.Network.Addr, nft.Zone(s.Zone)), owner{s.UID, s.Book, time.Now(), nft.Generation(s.Generation)})
 }
 
 func tenancyOf(v *state.View, source netip.Addr, zone nft.Zone) tenancy {
@@ -111,11 +114,16 @@ func tenancyOf(v *state.View, source netip.Addr, zone nft.Zone) tenancy {
 // ownerOf needs f.mu.
 func (f *Flows) ownerOf(v *state.View, flow nft.Flow) owner {
 	of := tenancyOf(v, flow.Source, flow.Zone)
-	if s := v.At(flow.Source); s.Active() && nft.Zone(s.Zone) == of.zone {
-		return owner{uid: s.UID, book: s.Book}
-	}
 	closed, _ := f.closed.Peek(of)
-	return closed
+	s := v.At(flow.Source)
+	if !s.Active() || nft.Zone(s.Zone) != of.zone {
+		return closed
+	}
+	// The news that a flow has ended can come after the next tenant has got the same zone.
+	if closed.uid != "" && closed.uid != s.UID && flow.Generation == closed.generation {
+		return closed
+	}
+	return owner{uid: s.UID, book: s.Book}
 }
 
 // goesStraightOut reports whether a flow leaves the pod without passing the DNS server or the proxy.
