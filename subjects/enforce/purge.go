@@ -25,10 +25,14 @@ func (e *Enforcer) Purge(s *state.Subject) { e.sweeper.purge(tenancyOf(s)) }
 
 // AwaitPurge returns once the flows from an address that Purge was asked to end are gone.
 func (e *Enforcer) AwaitPurge(ctx context.Context, source netip.Addr) error {
-	if e.sweeper.unpurgedAt(source) == 0 {
+	e.sweeper.mu.Lock()
+	swept := e.sweeper.purges[tenancy{source: source}] // each purge of the address renews this one
+	e.sweeper.mu.Unlock()
+	if swept == nil {
 		return nil
 	}
-	return await(ctx, e.sweeper.request())
+	e.sweeper.hurry.Notify()
+	return e.sweeper.await(ctx, swept)
 }
 
 // AwaitAddress returns once a subject may be activated at an address without getting the packets of an

@@ -58,7 +58,7 @@ func (e *Enforcer) readPaced(see func(nft.Flow)) error {
 	seen := 0
 	return e.ReadFlows(func(flow nft.Flow) {
 		see(flow)
-		if seen++; seen%flowsPerStep == 0 && len(e.sweeper.hurry) == 0 {
+		if seen++; seen%flowsPerStep == 0 && e.sweeper.waiters.Load() == 0 {
 			_ = e.pacer.Yield(ctx) // once ctx has ended it returns at once
 		}
 	})

@@ -23,11 +23,14 @@ func (e *Enforcer) Put(next state.Registration) (rejudge bool, err error) {
 // apart from its traffic, so that a noisy sandbox cannot delay its own lockdown. All binds count as one user's.
 func (e *Enforcer) awaitCPU(uid string) {
 	const cost = time.Millisecond // a low estimate
+	const maxWait = time.Second   // the caller holds a key lock, and the Fastlet waits five seconds for a reply
 	account := "\x00binds"        // no UID has a zero byte
 	if e.View().Subject(uid).Active() {
 		account = "\x00changes of " + uid
 	}
-	_ = e.pacer.Wait(context.Background(), account, cost) // it fails only if the context ends
+	ctx, cancel := context.WithTimeout(context.Background(), maxWait)
+	defer cancel()
+	_ = e.pacer.Wait(ctx, account, cost) // after maxWait the change goes ahead
 }
 
 func (e *Enforcer) put(next state.Registration, closes bool) (rejudge bool, err error) {

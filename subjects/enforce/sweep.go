@@ -30,7 +30,7 @@ const (
 // forbidden flow, so a sweep that is slow or failing goes on in the background.
 func (e *Enforcer) Sweep(ctx context.Context) (ended int) {
 	before := e.sweeper.endedTCP.Load()
-	if errors.Is(await(ctx, e.sweeper.request()), errNotSwept) {
+	if errors.Is(e.sweeper.await(ctx, e.sweeper.request()), errNotSwept) {
 		e.log.Warn("conntrack is slow to sweep; carrying on in the background", zap.Duration("waited", sweepPatience))
 	}
 	return int(e.sweeper.endedTCP.Load() - before)
@@ -38,7 +38,9 @@ func (e *Enforcer) Sweep(ctx context.Context) (ended int) {
 
 var errNotSwept = errors.New("the flows of the address's last tenant are still in conntrack")
 
-func await(ctx context.Context, swept <-chan struct{}) error {
+func (s *sweeper) await(ctx context.Context, swept <-chan struct{}) error {
+	s.waiters.Add(1)
+	defer s.waiters.Add(-1)
 	select {
 	case <-swept:
 		return nil
@@ -67,6 +69,7 @@ type sweeper struct {
 	log         *zap.Logger
 	wake        background.Wakeup
 	hurry       background.Wakeup // somebody waits for the next pass
+	waiters     atomic.Int32      // how many wait for a pass
 	endedTCP    atomic.Int64
 
 	walking   sync.Mutex // guards conntrack, for a whole pass
