@@ -170,7 +170,7 @@ func processExperiments(p plan) []experiment {
 	return []experiment{
 		p.alone("start", restart, newRow("Start to ready"+p.atSubjects(), elapsed, atMost(500))),
 		p.alone("memory-idle", idleMemory, newRow("Memory, idle", memory, atMost(40))).slow(),
-		p.alone("memory-loaded", loadedMemory, newRow(fmt.Sprintf("Memory with %d leases%s", p.leases, p.atSubjects()), memory, atMost(80))).once(),
+		p.alone("memory-loaded", loadedMemory, newRow(fmt.Sprintf("Memory with %d leases%s", p.leases, p.atSubjects()), memory, atMost(80))).without(poolColumn).once(),
 	}
 }
 
