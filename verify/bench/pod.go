@@ -51,9 +51,9 @@ func newPod(t lab.T, p plan) *pod {
 	return l
 }
 
-func startPod(t lab.T, p plan, settings ...lab.Settings) *pod {
+func startPod(t lab.T, p plan) *pod {
 	l := newPod(t, p)
-	l.start(settings...)
+	l.start()
 	return l
 }
 

@@ -144,6 +144,6 @@ func (ld *secureLoad) kibibytesForEachIdle(count int) float64 {
 		}
 		return ld.mebibytesOf(ld.pid, "VmRSS")
 	}
-	before := hold(1) // the first connection loads code, and has the certificate minted
+	before := hold(count) // these pay the fixed costs: code, the certificate, and the room that the collector leaves for garbage
 	return (hold(count) - before) * 1024 / float64(count)
 }
