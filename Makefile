@@ -107,8 +107,9 @@ bench: ## Measure the daemon beside references (BENCHFLAGS=-h lists options)
 	@go run ./verify/bench $(BENCHFLAGS)
 
 # golangci-lint's cache holds paths, so one that checkouts share reports findings in another's files.
-lint: ## Run golangci-lint, which includes go vet, and shellcheck
+lint: ## Run go vet, golangci-lint and shellcheck
 	@verify/need-tools.sh $(LINT_TOOLS)
+	CGO_ENABLED=0 go vet -tags $(TAGS) ./...
 	CGO_ENABLED=0 GOLANGCI_LINT_CACHE="$(CURDIR)/bin/lint-cache" golangci-lint run --allow-parallel-runners --build-tags $(TAGS) ./...
 	shellcheck $(SCRIPTS)
 
