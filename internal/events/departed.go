@@ -23,15 +23,13 @@ type departures struct {
 }
 
 // Depart says that a subject has gone. Its history stays for a while, and takes the last
-// counts of its flows. If the UID is bound again, it goes on with that history.
+// counts of its flows.
 func (s *Stream) Depart(uid string) {
 	subject := s.find(uid)
 	if subject == nil {
 		return
 	}
-	subject.mu.Lock()
-	subject.journal.counters = Counters{}
-	subject.mu.Unlock()
+	subject.hasLeft.Store(true)
 
 	now := time.Now()
 	s.departed.mu.Lock()
@@ -61,6 +59,23 @@ func (s *Stream) Departures() (list []Departure) {
 	}
 	slices.SortFunc(list, func(a, b Departure) int { return cmp.Compare(a.UID, b.UID) })
 	return list
+}
+
+// noticeReturn starts a new life for a UID that has been bound again. Its events and what it has used
+// begin afresh. Its flow records stay, or a sandbox could erase them by getting itself restarted.
+func (s *Stream) noticeReturn(subject *subjectState) {
+	if !subject.hasLeft.Load() || !s.isBack(subject.uid) {
+		return
+	}
+	subject.mu.Lock()
+	defer subject.mu.Unlock()
+	if !subject.hasLeft.Swap(false) {
+		return
+	}
+	s.journals.release(subject)
+	for _, record := range subject.flows.records {
+		record.ofEarlierLife = true
+	}
 }
 
 func (s *Stream) isBack(uid string) bool { return s.subjects != nil && s.subjects.Exists(uid) }

@@ -175,3 +175,19 @@ func TestALargeHistoryGoesBeforeManySmallOnes(t *testing.T) {
 	same(t, s.Totals("latest").Flows, 40)
 	same(t, len(s.Departures()), maxDeparted)
 }
+
+func TestAUIDThatIsBoundAgainKeepsOnlyItsRecords(t *testing.T) {
+	subjects := &roster{}
+	s, _ := newStream(t, Config{Subjects: subjects})
+	s.Record(resolved("a", "old.test"))
+	s.AddTraffic("a", nthTarget(1), Traffic{Flows: 1})
+	subjects.gone.Store("a", true)
+	s.Depart("a")
+	subjects.gone.Delete("a")
+
+	same(t, names(s.Read(Query{})), nil)
+	same(t, len(s.Usage("a").Names)+len(s.Usage("a").Flows), 0)
+	same(t, len(s.Flows(FlowQuery{}).Flows), 1)
+	s.AddTraffic("a", nthTarget(1), Traffic{Flows: 1})
+	same(t, len(s.Usage("a").Flows), 1)
+}

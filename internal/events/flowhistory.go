@@ -44,6 +44,9 @@ type flowRecord struct {
 	periods  []period // oldest first
 	unlogged Traffic
 	logged   bool // it has had a line in the log
+
+	// ofEarlierLife says that the subject has been bound again, and has not used the target since.
+	ofEarlierLife bool
 }
 
 // period is a record's traffic between two Unix times.
@@ -65,6 +68,7 @@ func (r *flowRecord) add(traffic Traffic, now int64) {
 		}
 		r.periods = append(r.periods, period{first: now})
 	}
+	r.ofEarlierLife = r.ofEarlierLife && traffic.Flows == 0
 	latest := r.latest()
 	latest.last, latest.Traffic = now, latest.Plus(traffic)
 }

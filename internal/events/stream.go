@@ -49,6 +49,7 @@ type sink interface {
 type subjectState struct {
 	uid      string // empty for the state that all unknown sources share
 	identity Identity
+	hasLeft  atomic.Bool // from Depart until the UID is seen to be back
 
 	mu        sync.Mutex // guards the fields below
 	forgotten bool
@@ -216,14 +217,19 @@ func (s *Stream) selectStates(uid string) (states []*subjectState) {
 		return nil
 	}
 	for _, state := range s.states.Range {
-		states = append(states, state.(*subjectState))
+		subject := state.(*subjectState)
+		s.noticeReturn(subject)
+		states = append(states, subject)
 	}
 	return append(states, &s.unknown)
 }
 
 func (s *Stream) find(uid string) *subjectState {
 	state, _ := s.states.Load(uid)
-	subject, _ := state.(*subjectState)
+	subject, found := state.(*subjectState)
+	if found {
+		s.noticeReturn(subject)
+	}
 	return subject
 }
 

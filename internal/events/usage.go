@@ -94,8 +94,9 @@ func (s *Stream) Usage(uid string) Usage {
 	subject.mu.Lock()
 	defer subject.mu.Unlock()
 	used := &subject.journal.uses
+	flows := slices.DeleteFunc(subject.flows.appendRecords(nil, uid, FlowQuery{}), func(f Flow) bool { return subject.flows.records[f.Target].ofEarlierLife })
 	return Usage{
-		Names: slices.Collect(maps.Keys(used.names)), Dials: slices.Collect(maps.Keys(used.dials)), Flows: subject.flows.appendRecords(nil, uid, FlowQuery{}),
+		Names: slices.Collect(maps.Keys(used.names)), Dials: slices.Collect(maps.Keys(used.dials)), Flows: flows,
 		Overflowed: used.overflowed || !subject.flows.lastEviction.IsZero(),
 	}
 }

@@ -188,7 +188,8 @@ func (f *Flows) begin(v *state.View, flow nft.Flow, from owner) openFlow {
 		return begun // it has been forgotten since Wants
 	}
 	begun.name, _ = from.book.Name(flow.To.Addr)
-	if begun.name == "" || !isLeasable(v, flow.To.Addr) {
+	isEarlierLife := !from.closedAt.IsZero() && v.Subject(from.uid).Active()
+	if !isEarlierLife && (begun.name == "" || !isLeasable(v, flow.To.Addr)) {
 		dial := events.Dial{Addr: flow.To.Addr}
 		if flow.To.TCP {
 			dial.Port = flow.To.Port
