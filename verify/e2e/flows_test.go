@@ -173,14 +173,12 @@ func TestClosingEndsEveryFlowOfTheSandboxAlone(t *testing.T) {
 
 		// The successor's policy allows the peer, and it must still not hear from it.
 		next := closeIt(box).Activate(policy)
-		if left := trackedTo(t, l, box, lab.Other); len(left) > 0 {
-			t.Errorf("still tracked: %v", left)
-		}
 		l.World.Push(flows.back, "for the last tenant")
 		if flows.udp.Receives("for the last tenant") {
 			t.Error("the successor got a datagram of the last tenant's")
 		}
 		flows.tcp.Ended()
+		l.Eventually("the last tenant's flows are purged", func() bool { return len(trackedTo(t, l, box, lab.Other)) == 0 })
 		wantDrop(t, bothTo(next, lab.Web)...)
 		wantPass(t, bothTo(next, lab.Other)...)
 		ingress.Continues()

@@ -111,7 +111,7 @@ func TestTheStalestIdleLeaseMakesWay(t *testing.T) {
 	greedy, quiet := l.Sandbox("greedy").Activate(policy), l.Sandbox("quiet").Activate(policy)
 	quiet.Resolves("a.test", lab.Web)
 	greedy.Resolves("b.test", lab.Web2)
-	names := quota/perName + 4
+	names := quota/perName + 5 // the last name takes the book past the 1,024 by which it may run over
 	for name := range names {
 		addresses := make([]string, perName)
 		for i := range addresses {

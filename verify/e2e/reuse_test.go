@@ -13,6 +13,7 @@ import (
 // A tenant that takes a slot over before the purge is done lives in a conntrack zone of its own.
 func TestATenantInAZoneWorksAsAnyOther(t *testing.T) {
 	t.Parallel()
+	lab.Needs(t, "zones")
 	for name, settings := range map[string]lab.Settings{"proxied": {"MODE": "dns+nft+proxy"}, "node": {"SCOPE": "node"}} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

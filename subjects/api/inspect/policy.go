@@ -36,10 +36,9 @@ type AmendRequest struct {
 
 // policyRoutes adds the routes with which a policy is learnt, tried and changed.
 func (p Parts) policyRoutes(mux *http.ServeMux) {
-	const path = Prefix + "subjects/{who}/policy"
-	mux.Handle("GET "+path, route(p.getPolicy))
-	mux.Handle("PUT "+path, change(p.setPolicy, api.DropEstablished))
-	mux.Handle("PATCH "+path, change(p.amendPolicy, api.DropEstablished))
+	mux.Handle("GET "+Prefix+"subjects/{who}/policy", route(p.getPolicy))
+	mux.Handle("PUT "+Prefix+"subjects/{who}/policy", change(p.setPolicy, api.DropEstablished))
+	mux.Handle("PATCH "+Prefix+"subjects/{who}/policy", change(p.amendPolicy, api.DropEstablished))
 	mux.Handle("GET "+Prefix+"suggest", route(p.suggest, "subject", "dialect", "ports", "wildcards"))
 	mux.Handle("POST "+Prefix+"preview", routeWithBody(p.preview, "subject"))
 	mux.Handle("GET "+Prefix+"uses", route(p.uses, "subject", "after"))
