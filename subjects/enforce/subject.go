@@ -20,14 +20,14 @@ func (e *Enforcer) Put(next state.Registration) (rejudge bool, err error) {
 }
 
 // awaitCPU keeps a flood of changes from using up the CPU limit, which would stall every sandbox. A subject's changes count
-// apart from its traffic, so that a noisy sandbox cannot delay its own lockdown. All binds count as one user's.
+// apart from its traffic, so that a noisy sandbox cannot delay its own lockdown. A bind never waits, as a sandbox's start waits for it.
 func (e *Enforcer) awaitCPU(uid string) {
 	const cost = time.Millisecond // a low estimate
 	const maxWait = time.Second   // the caller holds a key lock, and the Fastlet waits five seconds for a reply
-	account := "\x00binds"        // no UID has a zero byte
-	if e.View().Subject(uid).Active() {
-		account = "\x00changes of " + uid
+	if !e.View().Subject(uid).Active() {
+		return
 	}
+	account := "\x00changes of " + uid // no UID has a zero byte
 	ctx, cancel := context.WithTimeout(context.Background(), maxWait)
 	defer cancel()
 	_ = e.pacer.Wait(ctx, account, cost) // after maxWait the change goes ahead
