@@ -36,6 +36,8 @@ const (
 	// A subject counts as noisy, or as company, for one to two of these intervals.
 	sweepInterval = time.Second
 
+	maxYieldBesideNoise = time.Millisecond
+
 	// background is the name under which Yield counts as company. No subject has this UID.
 	background = "\x00background"
 )
@@ -150,6 +152,10 @@ func (p *Pacer) Yield(ctx context.Context) error {
 	now := p.now()
 	p.account(background, now)
 	wait := p.processWait(now)
+	if p.noisy > 0 {
+		// Noisy subjects keep the process ahead of its target, so each step would wait a whole period.
+		wait = min(wait, maxYieldBesideNoise)
+	}
 	p.mu.Unlock()
 	return sleep(ctx, wait)
 }
