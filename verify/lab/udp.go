@@ -1,42 +1,47 @@
 package lab
 
 import (
-	"context"
-	"errors"
-	"fmt"
 	"net"
 	"net/netip"
+	"slices"
 	"strconv"
 	"sync"
-	"syscall"
 
 	"golang.org/x/net/ipv4"
 	"golang.org/x/net/ipv6"
-	"golang.org/x/sys/unix"
 )
+
+// udpServer is one of the World's echo servers.
+type udpServer struct {
+	port int
+	conn *net.UDPConn
+}
 
 // ServeUDP echoes and records datagrams on more ports.
 func (w *World) ServeUDP(ports ...int) {
 	w.lab.t.Helper()
 	const recorded = 64 // bytes of each datagram
 	for _, port := range ports {
-		w.udpPorts.add(port)
-		w.echoUDP(port, func(from, to netip.AddrPort, data []byte) {
+		conn := w.echoUDP(port, func(from, to netip.AddrPort, data []byte) {
 			if !to.Addr().IsLoopback() {
 				w.datagrams.add(Arrival{From: from, To: to, Data: string(data[:min(len(data), recorded)])})
 			}
 		})
+		w.udpServers.add(udpServer{port, conn})
 	}
 }
 
 // Push sends data back along the flow that a datagram arrived on, unasked.
+// It uses the echo server's socket. A second socket on those ports would swallow the flow's
+// next datagram, even after Close, while a child that another test has forked holds a copy.
 func (w *World) Push(along Arrival, data string) {
 	w.lab.t.Helper()
-	dialer := &net.Dialer{LocalAddr: net.UDPAddrFromAddrPort(along.To), Control: shareAddress}
-	conn, err := w.DialWith(context.Background(), dialer, "udp", along.From.String())
-	w.lab.must(err)
-	defer conn.Close()
-	_, err = conn.Write([]byte(data))
+	servers := w.udpServers.all()
+	i := slices.IndexFunc(servers, func(server udpServer) bool { return server.port == int(along.To.Port()) })
+	if i < 0 {
+		w.lab.t.Fatalf("the World has no echo server at %v", along.To)
+	}
+	_, _, err := servers[i].conn.WriteMsgUDPAddrPort([]byte(data), sentFrom(along.To.Addr()), along.From)
 	w.lab.must(err)
 }
 
@@ -48,12 +53,11 @@ func (h *Host) ServeEcho(port int) {
 }
 
 // echoUDP answers on all addresses, each time from the one that was asked.
-func (h *Host) echoUDP(port int, note func(from, to netip.AddrPort, data []byte)) {
+func (h *Host) echoUDP(port int, note func(from, to netip.AddrPort, data []byte)) *net.UDPConn {
 	h.lab.t.Helper()
 	var packets net.PacketConn
 	h.lab.must(h.Do(func() (err error) {
-		config := net.ListenConfig{Control: shareAddress}
-		packets, err = config.ListenPacket(context.Background(), "udp", ":"+strconv.Itoa(port))
+		packets, err = net.ListenPacket("udp", ":"+strconv.Itoa(port))
 		return err
 	}))
 	conn := packets.(*net.UDPConn)
@@ -73,34 +77,34 @@ func (h *Host) echoUDP(port int, note func(from, to netip.AddrPort, data []byte)
 			if err != nil {
 				return
 			}
-			to, replyFrom := arrivedAt(unmap(from).Addr(), control[:controlSize])
+			to := arrivedAt(unmap(from).Addr(), control[:controlSize])
 			note(unmap(from), netip.AddrPortFrom(to, uint16(port)), data[:size])
-			_, _, _ = conn.WriteMsgUDPAddrPort(data[:size], replyFrom, from) // a forged source has no route
+			_, _, _ = conn.WriteMsgUDPAddrPort(data[:size], sentFrom(to), from) // a forged source has no route
 		}
 	})
+	return conn
 }
 
-// arrivedAt reads a datagram's destination, and writes it as a reply's source.
-func arrivedAt(from netip.Addr, control []byte) (to netip.Addr, reply []byte) {
+// arrivedAt reads a datagram's destination from its control message.
+func arrivedAt(from netip.Addr, control []byte) (to netip.Addr) {
 	if from.Is4() {
 		var message ipv4.ControlMessage
 		if message.Parse(control) == nil {
 			to, _ = netip.AddrFromSlice(message.Dst)
 		}
-		return to.Unmap(), (&ipv4.ControlMessage{Src: message.Dst}).Marshal()
+		return to.Unmap()
 	}
 	var message ipv6.ControlMessage
 	if message.Parse(control) == nil {
 		to, _ = netip.AddrFromSlice(message.Dst)
 	}
-	return to, (&ipv6.ControlMessage{Src: message.Dst}).Marshal()
+	return to
 }
 
-func shareAddress(_, _ string, raw syscall.RawConn) error {
-	var set error
-	err := raw.Control(func(fd uintptr) { set = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_REUSEADDR, 1) })
-	if err := errors.Join(err, set); err != nil {
-		return fmt.Errorf("SO_REUSEADDR: %w", err)
+// sentFrom is the control message that sets a datagram's source.
+func sentFrom(source netip.Addr) []byte {
+	if source.Is4() {
+		return (&ipv4.ControlMessage{Src: source.AsSlice()}).Marshal()
 	}
-	return nil
+	return (&ipv6.ControlMessage{Src: source.AsSlice()}).Marshal()
 }

@@ -38,7 +38,7 @@ type World struct {
 	connections, datagrams journal[Arrival]
 	requests               journal[Request]
 	lastHeaders            sync.Map // http.Header by the request's host
-	udpPorts               journal[int]
+	udpServers             journal[udpServer]
 }
 
 // Arrival is a connection or datagram that reached the World. Its source is
@@ -116,8 +116,8 @@ func (w *World) noteConnection(conn net.Conn) {
 // drainUDP returns once the echo servers have dealt with all that had arrived.
 // Each reads its socket in order, so it asks them from inside the World.
 func (w *World) drainUDP() {
-	for _, port := range w.udpPorts.all() {
-		if flow, outcome := w.open("udp", "", "127.0.0.1", port, Patience); outcome == Passes {
+	for _, server := range w.udpServers.all() {
+		if flow, outcome := w.open("udp", "", "127.0.0.1", server.port, Patience); outcome == Passes {
 			// A flood may have filled the socket, so ask until there is room.
 			poll(func() bool { return flow.exchange(probeData(), time.Second) == Passes })
 			flow.Close()
