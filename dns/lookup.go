@@ -113,7 +113,7 @@ func (s *Server) judge(l *lookup) {
 func (s *Server) tryCache(l *lookup) {
 	l.answer = s.resolver.Cached(l.query())
 	l.cached = l.answer != nil
-	if l.cached && s.subjects.Leased(l.subject, l.resolution()) {
+	if l.cached && len(l.resolution().Addrs) <= manyAddresses && s.subjects.Leased(l.subject, l.resolution()) {
 		// A reply over TCP may have to wait for the client.
 		if !l.overTCP || s.chargeAnswer(l) {
 			s.succeed(l)
@@ -145,6 +145,14 @@ func (s *Server) finish(ctx context.Context, l *lookup) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, s.cfg.AdmitTimeout)
 	defer cancel()
+	if err := s.paceLeases(ctx, l); err != nil {
+		l.fail(fmt.Errorf("waiting for the CPU: %w", err))
+		return
+	}
+	if l.cached && len(l.resolution().Addrs) > manyAddresses && s.subjects.Leased(l.subject, l.resolution()) {
+		s.succeed(l)
+		return
+	}
 	verdict, err := s.subjects.Admit(ctx, l.subject, l.resolution())
 	if err != nil {
 		s.metrics.admitFailed.Inc()

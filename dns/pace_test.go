@@ -7,6 +7,8 @@ import (
 	"testing"
 	"time"
 
+	"fastlet-egress/internal/resolver/resolvertest"
+
 	"github.com/miekg/dns"
 )
 
@@ -46,6 +48,43 @@ func TestOnlyTheNoisySubjectWaitsForTheCPU(t *testing.T) {
 			t.Errorf("%d queries of the noisy subject were read, want 1", got)
 		}
 	})
+}
+
+// heldPacer holds back the work of a large answer until release is closed.
+type heldPacer struct{ held, release chan struct{} }
+
+func (heldPacer) Charge(string, time.Duration) time.Duration { return 0 }
+
+func (p heldPacer) Wait(ctx context.Context, _ string, _ time.Duration) error {
+	select {
+	case p.held <- struct{}{}:
+		<-p.release
+	case <-p.release:
+	}
+	return ctx.Err()
+}
+
+func TestACachedAnswerWithManyAddressesWaitsApartFromOtherLookups(t *testing.T) {
+	pacer := heldPacer{make(chan struct{}), make(chan struct{})}
+	r := start(t, setup{Config: Config{Pacer: pacer}})
+	defer close(pacer.release)
+	noisy, quiet := r.dial("udp", picky), r.dial("udp", open)
+	for range 2 { // the second answer is cached and leased
+		noisy.post("many500.test")
+		select {
+		case <-pacer.held:
+		case <-time.After(resolvertest.Patience):
+			t.Fatal("the answer did not wait for the CPU")
+		}
+		quiet.expect("a.test", dns.TypeA, addrOfA)
+		pacer.release <- struct{}{}
+		if reply := unpack(t, noisy.receive()); len(reply.Answer) == 0 {
+			t.Errorf("the reply is %v", reply)
+		}
+	}
+	if got := r.fake.admits.Load(); got != 2 {
+		t.Errorf("%d answers went to the writer, want one of each subject", got)
+	}
 }
 
 func TestANoisySubjectIsServedAfterItsWait(t *testing.T) {

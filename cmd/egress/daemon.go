@@ -113,7 +113,7 @@ func (d *daemon) open() error {
 	}
 	d.openBudget()
 	d.views = func() *state.View { return d.enforcer.View() } // nothing asks before start
-	d.pacer = cpu.NewPacer(cpu.ReadLimit(os.DirFS("/")))
+	d.openPacer()
 	for _, step := range []func() error{
 		d.bindHTTP, d.openState, d.openInterception, d.openResolver, d.openEvents, d.openEnforcer, d.openChain, d.listenDNS, d.listenProxy, d.openRegistry,
 	} {

@@ -20,7 +20,7 @@ func (d *daemon) openResolver() error {
 	}
 	d.resolver, err = resolver.New(resolver.Config{
 		Servers: d.Upstreams, Timeout: d.UpstreamTimeout, ProbeName: d.ProbeName, ProbeInterval: d.ProbeInterval,
-		Mark: d.mark(), Unmarked: d.ExemptResolvers, Memory: d.memory.Account(budget.Lookups),
+		Mark: d.mark(), Unmarked: d.ExemptResolvers, Memory: d.memory.Account(budget.Lookups), Pacer: d.pacer,
 	}, d.metrics, d.log)
 	return err
 }

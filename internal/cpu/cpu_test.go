@@ -3,6 +3,7 @@ package cpu
 import (
 	"context"
 	"fmt"
+	"slices"
 	"testing"
 	"testing/fstest"
 	"testing/synctest"
@@ -69,6 +70,29 @@ func TestFloodersWaitAndTheQuietSubjectDoesNot(t *testing.T) {
 		if got := float64(used) / float64(length); got < 0.95*targetInCompany*halfACore.Cores() {
 			t.Errorf("%d flooders: only %.2f cores were used", flooders, got)
 		}
+	}
+}
+
+// They share one core evenly, and their estimates are a fifth of the truth. So none starts out past its guarantee.
+func TestManyFloodersWithLowEstimatesStayBelowTheLimit(t *testing.T) {
+	const flooders, work, length = 30, 3 * time.Millisecond, time.Minute
+	var now, used time.Duration
+	p := newPacer(halfACore, func() time.Time { return time.Unix(0, int64(now)) }, func() time.Duration { return used })
+	due := make([]time.Duration, flooders)
+	for now < length {
+		i := slices.Index(due, slices.Min(due))
+		now = max(now, due[i]) + work
+		used += work
+		due[i] = now + p.Charge(fmt.Sprint("noisy", i), work/5)
+	}
+	if got := float64(used) / float64(now); got > 1.1*targetInCompany*halfACore.Cores() || p.Noisy() != flooders {
+		t.Errorf("%.2f cores were used, and %d subjects count as noisy", got, p.Noisy())
+	}
+	if wait := p.Charge("quiet", 100*time.Microsecond); wait != 0 {
+		t.Errorf("a quiet subject waits %v", wait)
+	}
+	if wait := p.backgroundWait(); wait > 10*time.Millisecond {
+		t.Errorf("a step of a reload waits %v", wait)
 	}
 }
 

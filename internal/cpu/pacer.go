@@ -27,6 +27,10 @@ const (
 	// are noisy. So all noisy subjects together are guaranteed less than half of it.
 	guaranteeDivisor = 6
 
+	// Many subjects can reach the limit together, although each is within that guarantee. So while the process
+	// is far ahead of its target, a subject also counts as noisy if it uses 1/busyDivisor of the target.
+	busyDivisor = 256
+
 	// savings is for how long a subject can save up its guarantee, to spend it at once.
 	savings = 100 * time.Millisecond
 
@@ -36,7 +40,12 @@ const (
 	// A subject counts as noisy, or as company, for one to two of these intervals.
 	sweepInterval = time.Second
 
-	maxYieldBesideNoise = time.Millisecond
+	// maxDebtPeriods bounds a debt, and so a wait.
+	maxDebtPeriods = 10
+
+	// Beside noisy subjects, background work is guaranteed a step of yieldStep at 1/yieldDivisor of the target.
+	yieldStep    = time.Millisecond
+	yieldDivisor = 2
 
 	// background is the name under which Yield counts as company. No subject has this UID.
 	background = "\x00background"
@@ -71,8 +80,9 @@ type Pacer struct {
 
 // account is the recent use of one subject.
 type account struct {
-	paidUntil   time.Time // when its guarantee will have paid for its estimates
-	seen, noisy bool      // since the last sweep
+	paidUntil   time.Time     // when its guarantee will have paid for its estimates
+	charged     time.Duration // since the last sweep
+	seen, noisy bool          // since the last sweep
 
 	// turn is held by the one goroutine of the subject that sleeps in Wait. Without
 	// it, all the subject's goroutines would wake and run at the same moment.
@@ -98,7 +108,7 @@ func processTime() time.Duration {
 }
 
 // Charge notes work for a subject, and returns how long the subject's next work should
-// wait, which is at most one period. cost is a rough estimate of the work's CPU time;
+// wait, which is at most maxDebtPeriods. cost is a rough estimate of the work's CPU time;
 // it should err on the low side. Charge never blocks.
 func (p *Pacer) Charge(uid string, cost time.Duration) (wait time.Duration) {
 	if p == nil {
@@ -108,9 +118,9 @@ func (p *Pacer) Charge(uid string, cost time.Duration) (wait time.Duration) {
 	defer p.mu.Unlock()
 	now := p.now()
 	a := p.account(uid, now)
+	a.charged += cost
 	processWait := p.processWait(now)
-	guarantee := p.target() / float64(guaranteeDivisor+2*p.noisy)
-	a.paidUntil = p.bounded(later(a.paidUntil, now.Add(-savings)).Add(timeToEarn(cost, guarantee)), now)
+	a.paidUntil = p.bounded(later(a.paidUntil, now.Add(-savings)).Add(timeToEarn(cost, p.guarantee(processWait))), now)
 	if !a.paidUntil.After(now) {
 		return 0
 	}
@@ -123,12 +133,23 @@ func (p *Pacer) Charge(uid string, cost time.Duration) (wait time.Duration) {
 	return min(a.paidUntil.Sub(now), max(processWait, p.promisedUntil.Sub(now)))
 }
 
+// guarantee is in cores. Estimates are low, so the guarantees of many busy subjects can add up to more than
+// the target. The process's debt then passes a period, and the guarantee shrinks until that stops. It needs mu.
+func (p *Pacer) guarantee(processDebt time.Duration) float64 {
+	overload := max(float64(processDebt)/float64(p.limit.Period), 1)
+	return p.target() / float64(guaranteeDivisor+2*p.noisy) / overload
+}
+
 // Wait is Charge for a goroutine that can sleep: call it before the work. The goroutines
 // of one subject wait in line. It fails only if ctx ends.
 func (p *Pacer) Wait(ctx context.Context, uid string, cost time.Duration) error {
 	if p == nil {
 		return nil
 	}
+	return p.waitInLine(ctx, uid, func() time.Duration { return p.Charge(uid, cost) })
+}
+
+func (p *Pacer) waitInLine(ctx context.Context, uid string, wait func() time.Duration) error {
 	p.mu.Lock()
 	turn := p.account(uid, p.now()).turn
 	p.mu.Unlock()
@@ -138,33 +159,44 @@ func (p *Pacer) Wait(ctx context.Context, uid string, cost time.Duration) error 
 		return ctx.Err()
 	}
 	defer func() { <-turn }()
-	return sleep(ctx, p.Charge(uid, cost))
+	return sleep(ctx, wait())
 }
 
-// Yield is for long work that belongs to no subject, such as a reload. It sleeps, for at most
-// one period, while the process is ahead of its target. Call it after every millisecond or
-// two of work, and hold nothing meanwhile that a lookup needs. It fails only if ctx ends.
+// Yield is for long work that belongs to no subject, such as a reload. It sleeps while the
+// process is ahead of its target. Call it after every millisecond or two of work,
+// and hold nothing meanwhile that a lookup needs. It fails only if ctx ends.
 func (p *Pacer) Yield(ctx context.Context) error {
 	if p == nil {
 		return nil
 	}
+	return p.waitInLine(ctx, background, p.backgroundWait)
+}
+
+func (p *Pacer) backgroundWait() time.Duration {
 	p.mu.Lock()
-	now := p.now()
-	p.account(background, now)
-	wait := p.processWait(now)
+	defer p.mu.Unlock()
+	wait := p.processWait(p.now())
 	if p.noisy > 0 {
-		// Noisy subjects keep the process ahead of its target, so each step would wait a whole period.
-		wait = min(wait, maxYieldBesideNoise)
+		// Noisy subjects keep the process ahead of its target, so each step would wait as long as they do.
+		return min(wait, timeToEarn(yieldStep, p.target()/yieldDivisor))
 	}
-	p.mu.Unlock()
-	return sleep(ctx, wait)
+	return wait
+}
+
+// Noisy counts the subjects that have lately used more than their guarantee.
+func (p *Pacer) Noisy() int {
+	if p == nil {
+		return 0
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.sweepIfDue(p.now())
+	return p.noisy
 }
 
 // account needs mu.
 func (p *Pacer) account(uid string, now time.Time) *account {
-	if now.After(p.nextSweep) {
-		p.sweep(now)
-	}
+	p.sweepIfDue(now)
 	a := p.accounts[uid]
 	if a == nil {
 		a = &account{turn: make(chan struct{}, 1)}
@@ -174,15 +206,20 @@ func (p *Pacer) account(uid string, now time.Time) *account {
 	return a
 }
 
-// sweep forgets the subjects that have been idle, and counts the noisy ones again. It needs mu.
-func (p *Pacer) sweep(now time.Time) {
+// sweepIfDue forgets the subjects that have been idle, and counts the noisy ones again. It needs mu.
+func (p *Pacer) sweepIfDue(now time.Time) {
+	if !now.After(p.nextSweep) {
+		return
+	}
+	farAhead := p.paidUntil.Sub(now) > p.limit.Period/2
 	p.nextSweep, p.noisy = now.Add(sweepInterval), 0
 	for uid, a := range p.accounts {
 		if !a.seen {
 			delete(p.accounts, uid)
 		}
-		a.seen = false
-		a.noisy = a.paidUntil.After(now.Add(-savings / 2))
+		busy := timeToEarn(a.charged, p.target()/busyDivisor) > sweepInterval
+		a.noisy = a.paidUntil.After(now.Add(-savings/2)) || farAhead && busy
+		a.seen, a.charged = false, 0
 		if a.noisy {
 			p.noisy++
 		}
@@ -213,9 +250,11 @@ func (p *Pacer) burstStart(now time.Time) time.Time {
 	return now.Add(-time.Duration(burstFraction * float64(p.limit.Period)))
 }
 
-// bounded forgives a debt of more than one period, as the kernel does.
+// bounded forgives a debt of more than one period for each noisy subject. Each does a piece
+// of work after each wait, so the more there are, the longer they must wait. It needs mu.
 func (p *Pacer) bounded(paidUntil, now time.Time) time.Time {
-	if latest := now.Add(p.limit.Period); paidUntil.After(latest) {
+	periods := min(max(p.noisy, 1), maxDebtPeriods)
+	if latest := now.Add(time.Duration(periods) * p.limit.Period); paidUntil.After(latest) {
 		return latest
 	}
 	return paidUntil

@@ -210,7 +210,7 @@ func FuzzUpstreamReply(f *testing.F) {
 		f.Add(qtype, packet)
 	}
 	f.Fuzz(func(t *testing.T, qtype uint16, packet []byte) {
-		x := attempt{resolver: &Resolver{parser: newParser(nil, func() time.Time { return epoch })}, query: Query{Name: "a.test", Type: qtype}}
+		x := attempt{resolver: &Resolver{parser: newParser(Config{Now: func() time.Time { return epoch }})}, query: Query{Name: "a.test", Type: qtype}}
 		if got, _ := x.read(t.Context(), packet, false); got.answer != nil {
 			checkAccounted(t, got.answer)
 			checkAccounted(t, got.answer.WithoutECH())

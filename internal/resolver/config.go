@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"fastlet-egress/internal/budget"
+	"fastlet-egress/internal/cpu"
 	"fastlet-egress/internal/policy"
 )
 
@@ -41,6 +42,9 @@ type Config struct {
 
 	// Memory pays for the cache, for upstream sockets and for parsing. If it is nil, there is no limit.
 	Memory *budget.Account
+
+	// Pacer makes a noisy subject wait before a large reply is parsed. If it is nil, none waits.
+	Pacer *cpu.Pacer
 
 	CacheEntries int
 	CacheBytes   int

@@ -9,6 +9,7 @@ import (
 	"github.com/miekg/dns"
 
 	"fastlet-egress/internal/budget"
+	"fastlet-egress/internal/cpu"
 )
 
 // A compressed name takes two bytes in a message and up to a kilobyte as text, so a parsed
@@ -30,6 +31,9 @@ const (
 
 	// Replies that could have come over UDP have slots of their own, so they never wait behind large ones.
 	smallParseSlots, largeParseSlots = 4, 1
+
+	// parseTimePerByte is a low estimate, for the CPU pacer.
+	parseTimePerByte = 60 * time.Nanosecond
 )
 
 var errExpands = errors.New("the reply expands to too much memory")
@@ -37,12 +41,16 @@ var errExpands = errors.New("the reply expands to too much memory")
 // parser turns packets into answers within the memory budget.
 type parser struct {
 	memory       *budget.Account
+	pacer        *cpu.Pacer
 	now          func() time.Time
 	small, large chan struct{} // semaphores
 }
 
-func newParser(memory *budget.Account, now func() time.Time) *parser {
-	return &parser{memory: memory, now: now, small: make(chan struct{}, smallParseSlots), large: make(chan struct{}, largeParseSlots)}
+func newParser(cfg Config) *parser {
+	return &parser{
+		memory: cfg.Memory, pacer: cfg.Pacer, now: cfg.Now,
+		small: make(chan struct{}, smallParseSlots), large: make(chan struct{}, largeParseSlots),
+	}
 }
 
 // reply is what a server said.
@@ -59,6 +67,9 @@ func (p *parser) parse(ctx context.Context, q Query, packet []byte, offset int) 
 	slots, take := p.small, p.memory.Take
 	if len(packet) > datagramSize {
 		slots, take = p.large, p.memory.TakeBesideReserve // one such reply could use up the quiet subjects' reserve
+		if err := p.pacer.Wait(ctx, subjectOf(ctx), parseTimePerByte*time.Duration(len(packet))); err != nil {
+			return reply{}, err
+		}
 	}
 	select {
 	case slots <- struct{}{}:

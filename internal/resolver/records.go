@@ -114,8 +114,12 @@ func mergeRRsets(records []dns.RR) []dns.RR {
 		owner           string
 		rrtype, covered uint16
 	}
+	var owner, lowerOwner string // most records have the owner of the one before, which can be a kilobyte long
 	setOf := func(rr dns.RR) rrset {
-		return rrset{strings.ToLower(rr.Header().Name), rr.Header().Rrtype, coveredType(rr)}
+		if rr.Header().Name != owner {
+			owner, lowerOwner = rr.Header().Name, strings.ToLower(rr.Header().Name)
+		}
+		return rrset{lowerOwner, rr.Header().Rrtype, coveredType(rr)}
 	}
 	lowest := map[rrset]uint32{}
 	for _, rr := range records {
@@ -124,18 +128,24 @@ func mergeRRsets(records []dns.RR) []dns.RR {
 			lowest[set] = ttlOf(rr)
 		}
 	}
-	seen := map[[sha256.Size]byte]bool{}
+	type record struct {
+		rrset
+		digest [sha256.Size]byte // of all but the owner, which is slow to pack
+	}
+	seen := map[record]bool{}
 	var packed []byte
 	return slices.DeleteFunc(records, func(rr dns.RR) bool {
-		rr.Header().Ttl = lowest[setOf(rr)]
+		set, header := setOf(rr), rr.Header()
+		header.Ttl, header.Name = lowest[set], "."
 		packed = slices.Grow(packed[:0], dns.Len(rr)+1)
 		end, err := dns.PackRR(rr, packed[:cap(packed)], 0, nil, false)
+		header.Name = owner
 		if err != nil {
 			return false // Answer.pack reports it
 		}
-		digest := sha256.Sum256(packed[:end])
-		repeated := seen[digest]
-		seen[digest] = true
+		this := record{set, sha256.Sum256(packed[:end])}
+		repeated := seen[this]
+		seen[this] = true
 		return repeated
 	})
 }

@@ -86,7 +86,7 @@ func New(cfg Config, reg prometheus.Registerer, log *zap.Logger) (*Resolver, err
 		return nil, err
 	}
 	r := &Resolver{cfg: cfg, log: log, configured: newUpstreams(cfg.Servers), customPort: policy.PortDNS, flights: map[key]*flight{}}
-	r.parser = newParser(cfg.Memory, cfg.Now)
+	r.parser = newParser(cfg)
 	r.flightQuota, r.tcpQuota = newFlightQuota(cfg.Memory), newTCPQuota(cfg.Memory)
 	if r.cache, err = newCache(cfg.CacheEntries, cfg.CacheBytes, cfg.Memory); err != nil {
 		return nil, err

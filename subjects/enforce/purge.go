@@ -31,6 +31,8 @@ func (e *Enforcer) AwaitPurge(ctx context.Context, source netip.Addr) error {
 	if swept == nil {
 		return nil
 	}
+	e.sweeper.purgeWaiters.Add(1)
+	defer e.sweeper.purgeWaiters.Add(-1)
 	e.sweeper.hurry.Notify()
 	return e.sweeper.await(ctx, swept)
 }

@@ -47,20 +47,13 @@ func (e *Enforcer) renewLeases(ctx context.Context) {
 }
 
 // CollectFlows makes a pass over conntrack for the sake of its collector.
-func (e *Enforcer) CollectFlows() error { return e.readPaced(func(nft.Flow) {}) }
+func (e *Enforcer) CollectFlows() error { return e.readFlows(func(nft.Flow) {}) }
 
-// readPaced is ReadFlows for a table so large that reading it could use up the CPU limit. It
-// gives way for maxPacing at most, and not while somebody waits for a sweep.
-func (e *Enforcer) readPaced(see func(nft.Flow)) error {
-	const flowsPerStep, maxPacing = 512, 2 * time.Second
-	ctx, cancel := context.WithTimeout(context.Background(), maxPacing)
-	defer cancel()
-	seen := 0
-	return e.ReadFlows(func(flow nft.Flow) {
+// readFlows shows every conntrack entry to see, and changes none.
+func (e *Enforcer) readFlows(see func(nft.Flow)) error {
+	return e.sweeper.walk(func(flow nft.Flow) nft.FlowEdit {
 		see(flow)
-		if seen++; seen%flowsPerStep == 0 && e.sweeper.waiters.Load() == 0 {
-			_ = e.pacer.Yield(ctx) // once ctx has ended it returns at once
-		}
+		return nft.FlowEdit{}
 	})
 }
 
@@ -96,7 +89,7 @@ func (e *Enforcer) readUses(v *state.View) (map[*state.Subject]map[netip.Addr]le
 	if len(uses) == 0 {
 		return nil, e.CollectFlows()
 	}
-	return uses, e.readPaced(func(flow nft.Flow) {
+	return uses, e.readFlows(func(flow nft.Flow) {
 		if s := v.At(flow.Source); uses[s] != nil && flow.To.Port != policy.PortDNS && s.Book.Knows(flow.To.Addr) {
 			use := leases.Open
 			if flow.Live {

@@ -15,19 +15,23 @@ import (
 // rejudge says that the subject's open connections are to be judged again: the
 // caller sees to its relays, and then calls Sweep.
 func (e *Enforcer) Put(next state.Registration) (rejudge bool, err error) {
-	e.awaitCPU(next.UID)
+	e.awaitCPU(next)
 	return e.put(next, false)
 }
 
 // awaitCPU keeps a flood of changes from using up the CPU limit, which would stall every sandbox. A subject's changes count
 // apart from its traffic, so that a noisy sandbox cannot delay its own lockdown. A bind never waits, as a sandbox's start waits for it.
-func (e *Enforcer) awaitCPU(uid string) {
-	const cost = time.Millisecond // a low estimate
-	const maxWait = time.Second   // the caller holds a key lock, and the Fastlet waits five seconds for a reply
-	if !e.View().Subject(uid).Active() {
+func (e *Enforcer) awaitCPU(next state.Registration) {
+	const baseCost, costPerRule = time.Millisecond, 10 * time.Microsecond // low estimates
+	const maxWait = time.Second                                           // the caller holds a key lock, and the Fastlet waits five seconds for a reply
+	if !e.View().Subject(next.UID).Active() {
 		return
 	}
-	account := "\x00changes of " + uid // no UID has a zero byte
+	cost := baseCost
+	if next.Policy != nil {
+		cost += costPerRule * time.Duration(next.Policy.Len())
+	}
+	account := "\x00changes of " + next.UID // no UID has a zero byte
 	ctx, cancel := context.WithTimeout(context.Background(), maxWait)
 	defer cancel()
 	_ = e.pacer.Wait(ctx, account, cost) // after maxWait the change goes ahead

@@ -11,6 +11,7 @@ import (
 	"go.uber.org/zap"
 
 	"fastlet-egress/internal/background"
+	"fastlet-egress/internal/cpu"
 	"fastlet-egress/internal/policy"
 	"fastlet-egress/nft"
 	"fastlet-egress/subjects/state"
@@ -23,6 +24,11 @@ const (
 	// After a pass, purges that nobody waits for rest this many times as long as the pass
 	// took, up to sweepPause. Sandboxes that come and go then cannot keep a core busy.
 	restPerPass = 9
+
+	// A pass gives way to the CPU pacer after each flowsPerStep entries, but only for its first
+	// maxPacing, since the renewal of leases depends on it.
+	flowsPerStep = 256
+	maxPacing    = 5 * time.Second
 )
 
 // Sweep judges again every flow that has an old generation, and returns about
@@ -39,8 +45,6 @@ func (e *Enforcer) Sweep(ctx context.Context) (ended int) {
 var errNotSwept = errors.New("the flows of the address's last tenant are still in conntrack")
 
 func (s *sweeper) await(ctx context.Context, swept <-chan struct{}) error {
-	s.waiters.Add(1)
-	defer s.waiters.Add(-1)
 	select {
 	case <-swept:
 		return nil
@@ -51,26 +55,19 @@ func (s *sweeper) await(ctx context.Context, swept <-chan struct{}) error {
 	}
 }
 
-// ReadFlows shows every conntrack entry to see, and changes none.
-func (e *Enforcer) ReadFlows(see func(nft.Flow)) error {
-	return e.sweeper.walk(func(flow nft.Flow) nft.FlowEdit {
-		see(flow)
-		return nft.FlowEdit{}
-	})
-}
-
 // sweeper is the goroutine that edits conntrack. Enforcer.Run starts and stops it.
 // A pass costs the same whatever it looks for, so each serves all who asked before it began.
 type sweeper struct {
-	cfg         Config
-	views       state.Views
-	generations *generations
-	metrics     *metrics
-	log         *zap.Logger
-	wake        background.Wakeup
-	hurry       background.Wakeup // somebody waits for the next pass
-	waiters     atomic.Int32      // how many wait for a pass
-	endedTCP    atomic.Int64
+	cfg          Config
+	views        state.Views
+	generations  *generations
+	pacer        *cpu.Pacer
+	metrics      *metrics
+	log          *zap.Logger
+	wake         background.Wakeup
+	hurry        background.Wakeup // somebody waits for the next pass
+	purgeWaiters atomic.Int32      // while a bind or a removal waits for a purge, no pass is paced
+	endedTCP     atomic.Int64
 
 	walking   sync.Mutex // guards conntrack, for a whole pass
 	conntrack Conntrack
@@ -83,7 +80,7 @@ type sweeper struct {
 
 func newSweeper(cfg Config, parts Parts, views state.Views, generations *generations, metrics *metrics) *sweeper {
 	return &sweeper{
-		cfg: cfg, views: views, generations: generations, metrics: metrics, log: parts.Log, conntrack: parts.Conntrack,
+		cfg: cfg, views: views, generations: generations, pacer: parts.Pacer, metrics: metrics, log: parts.Log, conntrack: parts.Conntrack,
 		wake: background.NewWakeup(), hurry: background.NewWakeup(), next: make(chan struct{}), purges: map[tenancy]chan struct{}{},
 	}
 }
@@ -137,10 +134,20 @@ func (s *sweeper) sweepUntilDone(ctx context.Context, purge func(tenancy) bool) 
 	return err == nil
 }
 
+// walk makes one pass over conntrack. A large table takes more than a period's quota of CPU time.
 func (s *sweeper) walk(judge func(nft.Flow) nft.FlowEdit) error {
 	s.walking.Lock()
 	defer s.walking.Unlock()
-	err := s.conntrack.Sweep(judge)
+	pacing, cancel := context.WithTimeout(context.Background(), maxPacing)
+	defer cancel()
+	seen := 0
+	err := s.conntrack.Sweep(func(flow nft.Flow) nft.FlowEdit {
+		seen++
+		if seen%flowsPerStep == 0 && s.purgeWaiters.Load() == 0 {
+			_ = s.pacer.Yield(pacing) // once pacing has ended it returns at once
+		}
+		return judge(flow)
+	})
 	if err != nil {
 		s.metrics.sweepFailures.Inc()
 	}

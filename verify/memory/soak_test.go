@@ -74,7 +74,10 @@ func TestNoisyNeighbours(t *testing.T) {
 	for cycle := 0; cycle < cycles && !t.Failed(); cycle++ {
 		time.Sleep(stretch)
 		rules[[]string{lab.DenyAlways, feedKey}[cycle%2]] += fmt.Sprintf("203.0.113.%d\n", 100+cycle)
-		if !p.publish(rules) && cycle%2 == 0 {
+		began := time.Now()
+		loaded := p.publish(rules)
+		t.Logf("the edit of cycle %d took %v (loaded: %t)", cycle, time.Since(began).Round(time.Millisecond), loaded)
+		if !loaded && cycle%2 == 0 {
 			t.Error("a one-line edit of deny.always was refused")
 		}
 		// A sandbox that comes late gets its part too.
