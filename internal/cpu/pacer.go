@@ -31,6 +31,9 @@ const (
 	// is far ahead of its target, a subject also counts as noisy if it uses 1/busyDivisor of the target.
 	busyDivisor = 256
 
+	// leastGuarantee is the fraction of its guarantee that a subject keeps under any overload.
+	leastGuarantee = 0.1
+
 	// savings is for how long a subject can save up its guarantee, to spend it at once.
 	savings = 100 * time.Millisecond
 
@@ -121,23 +124,30 @@ func (p *Pacer) Charge(uid string, cost time.Duration) (wait time.Duration) {
 	a.charged += cost
 	processWait := p.processWait(now)
 	a.paidUntil = p.bounded(later(a.paidUntil, now.Add(-savings)).Add(timeToEarn(cost, p.guarantee(processWait))), now)
-	if !a.paidUntil.After(now) {
-		return 0
-	}
-	if !a.noisy {
+	pastGuarantee := a.paidUntil.After(now)
+	farAhead := processWait > p.limit.Period/2
+	busy := timeToEarn(a.charged, p.target()/busyDivisor) > sweepInterval
+	if !a.noisy && (pastGuarantee || farAhead && busy) {
 		a.noisy = true
 		p.noisy++
+	}
+	if !pastGuarantee {
+		return 0
 	}
 	// The estimates count for half, so that on a fast machine they are not what sets the pace.
 	p.promisedUntil = p.bounded(later(p.promisedUntil, p.burstStart(now)).Add(timeToEarn(cost/2, p.target())), now)
 	return min(a.paidUntil.Sub(now), max(processWait, p.promisedUntil.Sub(now)))
 }
 
-// guarantee is in cores. Estimates are low, so the guarantees of many busy subjects can add up to more than
-// the target. The process's debt then passes a period, and the guarantee shrinks until that stops. It needs mu.
+// guarantee is in cores. Estimates are low, so the guarantees of several noisy subjects can add up to more than
+// the target, and the process's debt then grows. Past half of its bound, the debt shrinks the guarantee. It needs mu.
 func (p *Pacer) guarantee(processDebt time.Duration) float64 {
-	overload := max(float64(processDebt)/float64(p.limit.Period), 1)
-	return p.target() / float64(guaranteeDivisor+2*p.noisy) / overload
+	whole := p.target() / float64(guaranteeDivisor+2*p.noisy)
+	if p.noisy < 2 {
+		return whole
+	}
+	room := 1 - float64(processDebt)/float64(p.maxDebt())
+	return whole * min(max(2*room, leastGuarantee), 1)
 }
 
 // Wait is Charge for a goroutine that can sleep: call it before the work. The goroutines
@@ -211,14 +221,12 @@ func (p *Pacer) sweepIfDue(now time.Time) {
 	if !now.After(p.nextSweep) {
 		return
 	}
-	farAhead := p.paidUntil.Sub(now) > p.limit.Period/2
 	p.nextSweep, p.noisy = now.Add(sweepInterval), 0
 	for uid, a := range p.accounts {
 		if !a.seen {
 			delete(p.accounts, uid)
 		}
-		busy := timeToEarn(a.charged, p.target()/busyDivisor) > sweepInterval
-		a.noisy = a.paidUntil.After(now.Add(-savings/2)) || farAhead && busy
+		a.noisy = a.paidUntil.After(now.Add(-savings / 2))
 		a.seen, a.charged = false, 0
 		if a.noisy {
 			p.noisy++
@@ -250,11 +258,15 @@ func (p *Pacer) burstStart(now time.Time) time.Time {
 	return now.Add(-time.Duration(burstFraction * float64(p.limit.Period)))
 }
 
-// bounded forgives a debt of more than one period for each noisy subject. Each does a piece
-// of work after each wait, so the more there are, the longer they must wait. It needs mu.
+// maxDebt is one period for each noisy subject. Each does a piece of work after
+// each wait, so the more there are, the longer they must wait. It needs mu.
+func (p *Pacer) maxDebt() time.Duration {
+	return time.Duration(min(max(p.noisy, 1), maxDebtPeriods)) * p.limit.Period
+}
+
+// bounded forgives what is owed beyond maxDebt. It needs mu.
 func (p *Pacer) bounded(paidUntil, now time.Time) time.Time {
-	periods := min(max(p.noisy, 1), maxDebtPeriods)
-	if latest := now.Add(time.Duration(periods) * p.limit.Period); paidUntil.After(latest) {
+	if latest := now.Add(p.maxDebt()); paidUntil.After(latest) {
 		return latest
 	}
 	return paidUntil

@@ -3,6 +3,7 @@ package main
 import (
 	"fmt"
 	"slices"
+	"time"
 
 	"fastlet-egress/verify/lab"
 )
@@ -108,14 +109,21 @@ func changeExperiments(p plan) []experiment {
 
 func quietExperiments(p plan) []experiment {
 	p.duration *= 2 // for enough lookups to have a p99
-	quiet := func(name, beside string, n noise) experiment {
-		return p.alone("quiet-"+name, n.quietLookups,
-			newRow("A quiet sandbox's p99 "+beside, tail, atMost(20)), newRow("… lost", lost, neverAbove(0))).without(egressColumn).slow()
+	measure := func(p plan, name, beside string, m method, g goal) experiment {
+		return p.alone("quiet-"+name, m,
+			newRow("A quiet sandbox's p99 "+beside, tail, g), newRow("… lost", lost, neverAbove(0))).without(egressColumn).slow()
 	}
+	quiet := func(name, beside string, n noise) experiment {
+		return measure(p, name, beside, n.quietLookups(5*time.Millisecond), atMost(20))
+	}
+	// Beside many sandboxes, that rate would be more than an equal part of the CPU.
+	long := p
+	long.duration *= 2
 	return []experiment{
 		quiet("alone", "with no noise", silence),
 		quiet("cached", "beside a flood of cached names", cachedNames.flood("udp")),
 		quiet("new", "beside a flood of new names", newNames.flood("udp")),
+		measure(long, "many", fmt.Sprintf("beside %d floods of new names", floodingSandboxes), noise(manyFloods).quietLookups(20*time.Millisecond), noGoal),
 		quiet("tcp", "beside a flood of lookups over TCP", cachedNames.flood("tcp")),
 		quiet("relays", "beside a flood of relayed connections", relayFlood),
 		quiet("download", "beside a relayed download", downloadFlood),

@@ -47,6 +47,32 @@ func (k lookupKind) flood(transport string) noise {
 	}
 }
 
+// Each of these sandboxes asks for a new name in every floodInterval. That is harmless
+// alone, and together more than 500m can answer.
+const (
+	floodingSandboxes = 16
+	floodInterval     = 5 * time.Millisecond
+)
+
+func manyFloods(t lab.T, p plan) (*pod, func() func()) {
+	l := startPod(t, p)
+	var askers []asker
+	for _, box := range l.crowd(min(floodingSandboxes, p.subjects)) {
+		askers = append(askers, l.asker(box))
+	}
+	asked := 0
+	return l, always(func() {
+		began := time.Now()
+		for due := began; due.Sub(began) < l.duration; due = due.Add(floodInterval) {
+			time.Sleep(time.Until(due))
+			for _, a := range askers {
+				asked++
+				l.must(a.conn.WriteMsg(lab.Query(fmt.Sprintf("n%d.%s", asked, allowedZone), dns.TypeA)))
+			}
+		}
+	})
+}
+
 func relayFlood(t lab.T, p plan) (*pod, func() func()) {
 	ld, _ := relay(egressRelays).start(t, p, 0)
 	return ld.pod, always(func() { ld.connect() })
@@ -67,37 +93,38 @@ func handshakeFlood(t lab.T, p plan) (*pod, func() func()) {
 	return ld.pod, always(func() { ld.handshakesPerSecond() })
 }
 
-func (n noise) quietLookups(t lab.T, p plan) sampler {
-	l, next := n(t, p)
-	quiet := newQuietSandbox(l, l.crowd(max(1, p.subjects-l.made))[0])
-	return func() sample {
-		round := next()
-		waits, unanswered := quiet.askDuring(round)
-		return sample{tail: percentile(waits, 0.99), lost: float64(unanswered)}
+// quietLookups measures a sandbox that sends a lookup in every interval beside the noise.
+func (n noise) quietLookups(interval time.Duration) method {
+	return func(t lab.T, p plan) sampler {
+		l, next := n(t, p)
+		quiet := newQuietSandbox(l, l.crowd(max(1, p.subjects-l.made))[0], interval)
+		return func() sample {
+			round := next()
+			waits, unanswered := quiet.askDuring(round)
+			return sample{tail: percentile(waits, 0.99), lost: float64(unanswered)}
+		}
 	}
 }
 
-const (
-	quietInterval = 5 * time.Millisecond
-	quietPatience = 2 * time.Second
-)
+const quietPatience = 2 * time.Second
 
-// quietSandbox sends a lookup every quietInterval, whether or not the last has been answered,
+// quietSandbox sends a lookup in every interval, whether or not the last has been answered,
 // so that a stall counts for every lookup that falls into it. Every second name is new.
 type quietSandbox struct {
 	*pod
-	conn  *net.UDPConn
-	asked int // the low bits are the next query's ID
+	conn     *net.UDPConn
+	interval time.Duration
+	asked    int // the low bits are the next query's ID
 }
 
-func newQuietSandbox(l *pod, box *lab.Sandbox) *quietSandbox {
+func newQuietSandbox(l *pod, box *lab.Sandbox, interval time.Duration) *quietSandbox {
 	conn := l.asker(box).conn.Conn.(*net.UDPConn)
 	raw, err := conn.SyscallConn()
 	l.must(err)
 	// The kernel notes when a reply arrives. This process also makes the noise, and may read the reply late.
 	l.must(raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_TIMESTAMPNS, 1) }))
 	l.must(err)
-	return &quietSandbox{pod: l, conn: conn}
+	return &quietSandbox{pod: l, conn: conn, interval: interval}
 }
 
 // askDuring returns each lookup's wait in milliseconds. A lookup that got no address counts as quietPatience.
@@ -134,7 +161,7 @@ func (q *quietSandbox) askDuring(round func()) (waits []float64, unanswered int)
 func (q *quietSandbox) send(ctx context.Context) map[uint16]time.Time {
 	const firstNewName = 100_000_000 // past the names of any flood
 	sent := map[uint16]time.Time{}
-	for due := time.Now(); len(sent) == 0 || ctx.Err() == nil; due = due.Add(quietInterval) {
+	for due := time.Now(); len(sent) == 0 || ctx.Err() == nil; due = due.Add(q.interval) {
 		time.Sleep(time.Until(due))
 		name := "quiet." + allowedZone
 		if q.asked%2 == 1 {
