@@ -18,7 +18,7 @@ var mayImport = map[string][]string{
 	"subjects/observe": {"subjects/state", "subjects/leases", "nft", "internal"},
 	"subjects/refresh": {"subjects/state", "subjects/leases", "internal"},
 	"subjects/state":   {"subjects/leases", "internal/policy", "internal/credentials"},
-	"subjects/store":   {"subjects/state", "subjects/leases", "internal/policy"},
+	"subjects/store":   {"subjects/state", "subjects/leases", "internal/policy", "internal/regularfile"},
 	"subjects/vault":   {"subjects/state", "subjects/store", "internal"},
 	"subjects/configs": {"subjects/store", "internal"},
 	"subjects/devices": {"internal"},
