@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"fastlet-egress/internal/background"
 	"fastlet-egress/internal/budget"
 )
 
@@ -70,16 +71,7 @@ func isOneOfMany(fd int) bool {
 
 // run ends backlogs as they pass, until ctx ends.
 func (b *backlogs) run(ctx context.Context) {
-	tick := time.NewTicker(backlogTimeout)
-	defer tick.Stop()
-	for {
-		select {
-		case <-ctx.Done():
-			return
-		case <-tick.C:
-			b.expire()
-		}
-	}
+	background.Every(ctx, backlogTimeout, b.expire)
 }
 
 func (b *backlogs) expire() {

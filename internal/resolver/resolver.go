@@ -251,3 +251,10 @@ func addressQuery(name policy.Name, ipv6 bool) Query {
 	}
 	return Query{Name: name, Type: dns.TypeA}
 }
+
+// IsNXDomain reports whether the configured servers say that a name does not exist.
+// It is false for a name that merely has no address, and when the lookup fails.
+func (r *Resolver) IsNXDomain(ctx context.Context, name policy.Name) bool {
+	answer, err := r.Resolve(ctx, addressQuery(name, false))
+	return err == nil && answer.NameError()
+}

@@ -55,7 +55,8 @@ func (b *Book) Renew(rules policy.Evaluator, uses map[netip.Addr]Use, seen, now 
 			return !e.busy && !whenSeen.live(m) && !t.missed(e, m) && !t.awaitsRefresh(e, m)
 		})
 		e.elements = slices.DeleteFunc(e.elements, func(held Element) bool { return now.Sub(held.Until) > kernelLag })
-		if e = e.orSame(old); e != old {
+		e = e.orSame(old)
+		if e != old {
 			d.addresses.put(addr, e)
 			d.keepIfFits()
 		}
@@ -63,7 +64,8 @@ func (b *Book) Renew(rules policy.Evaluator, uses map[netip.Addr]Use, seen, now 
 	for target, old := range b.aliases.all {
 		e := old.clone()
 		e.mappings = slices.DeleteFunc(e.mappings, func(alias mapping) bool { return !t.aliasLive(alias) })
-		if e = e.orSame(old); e != old {
+		e = e.orSame(old)
+		if e != old {
 			d.aliases.put(target, e)
 		}
 	}
