@@ -53,6 +53,7 @@ func (w *writer) repairIfDue() <-chan time.Time {
 		return time.After(repairPause)
 	}
 	w.health.failure.Store(nil)
+	w.health.repairing.Store(false) // whoever reads the log line next finds the daemon healthy
 	w.metrics.rebuilds.Inc()
 	w.log.Info("nftables rules rebuilt", zap.Int("subjects", v.Len()), zap.Duration("took", time.Since(start)))
 	w.sweeper.purge(w.unpurged...)
