@@ -75,7 +75,7 @@ func TestScriptNeedsLittleMemoryInThePod(t *testing.T) {
 		t.Fatal(err)
 	}
 	bin := t.TempDir()
-	if err := os.WriteFile(bin+"/nft", fmt.Appendf(nil, "#!/bin/sh\nulimit -d 16384 && exec %s \"$@\"\n", nft), 0o755); err != nil {
+	if err := lab.WriteExecutable(bin+"/nft", fmt.Sprintf("#!/bin/sh\nulimit -d 16384 && exec %s \"$@\"\n", nft)); err != nil {
 		t.Fatal(err)
 	}
 	args = append(args, "--egress-exec", l.Pod.Prefix()+` env PATH="`+bin+`:$PATH"`)

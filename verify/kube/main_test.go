@@ -49,6 +49,6 @@ func readFile(t *testing.T, path string) string {
 func writeFile(t *testing.T, dir, name, content string) string {
 	t.Helper()
 	path := filepath.Join(dir, name)
-	must(t, os.WriteFile(path, []byte(content), 0o700))
+	must(t, lab.WriteExecutable(path, content))
 	return path
 }

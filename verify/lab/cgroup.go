@@ -173,7 +173,7 @@ func (c *Container) Prefix() string {
 	}
 	script += "exec " + c.lab.Pod.Prefix() + ` "$@"` + "\n"
 	path := filepath.Join(c.lab.Dir, "in-container")
-	c.lab.must(os.WriteFile(path, []byte(script), 0o755))
+	c.lab.must(WriteExecutable(path, script))
 	return path
 }
 

@@ -173,10 +173,10 @@ func (d *Daemon) FullLog() string {
 // Log is what the latest run has written.
 func (d *Daemon) Log() string { return d.FullLog()[d.logStart:] }
 
-// LogLines returns the lines of the latest run that hold all the texts.
+// LogLines returns the lines of the latest run that hold all the texts. It leaves out a line that is still being written.
 func (d *Daemon) LogLines(texts ...string) []string {
 	return slices.DeleteFunc(slices.Collect(strings.Lines(d.Log())), func(line string) bool {
-		return !containsAll(line, texts)
+		return !strings.HasSuffix(line, "\n") || !containsAll(line, texts)
 	})
 }
 

@@ -146,10 +146,12 @@ func TestAContainerCannotPoseAsAnInboundConnection(t *testing.T) {
 			return err
 		}}
 		for _, to := range []string{accomplice.IP, lab.PodAddress} {
-			conn, err := liar.DialWith(t.Context(), dialer, "udp", lab.HostPort(to, 7000))
-			must(t, err)
-			_, err = conn.Write([]byte("secret"))
-			must(t, errors.Join(err, conn.Close()))
+			lab.WithoutForks(func() {
+				conn, err := liar.DialWith(t.Context(), dialer, "udp", lab.HostPort(to, 7000))
+				must(t, err)
+				_, err = conn.Write([]byte("secret"))
+				must(t, errors.Join(err, conn.Close()))
+			})
 		}
 		time.Sleep(lab.Silence)
 		return len(s.World.Datagrams(address))

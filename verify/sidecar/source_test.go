@@ -22,10 +22,12 @@ func TestThePodSendsOnlyFromItsOwnAddresses(t *testing.T) {
 			_ = socket.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), unix.SOL_IPV6, unix.IPV6_FREEBIND, 1) })
 			return err
 		}}
-		conn, err := s.Pod.DialWith(t.Context(), dialer, "udp", to.String())
-		must(t, err)
-		defer conn.Close()
-		_, _ = conn.Write([]byte("in")) // EPERM if it is dropped
+		lab.WithoutForks(func() {
+			conn, err := s.Pod.DialWith(t.Context(), dialer, "udp", to.String())
+			must(t, err)
+			defer conn.Close()
+			_, _ = conn.Write([]byte("in")) // EPERM if it is dropped
+		})
 	}
 	outside := netip.AddrPortFrom(netip.MustParseAddr(lab.Other6), lab.UDPPort)
 	answerArrives := func() bool {
