@@ -11,6 +11,7 @@ import (
 const maxLoggedWarnings = 50
 
 // announce logs a revision that is now in force. OpenSandbox's scripts grep for these texts.
+// Call describe first, so that whoever has seen a line finds the metrics and the health up to date.
 func (r *Reloader) announce(inForce loaded) {
 	revision, report := inForce.Revision, inForce.report
 	logFile := func(kind string, file FileReport) {
@@ -41,8 +42,6 @@ func (r *Reloader) announce(inForce loaded) {
 		zap.Int("leasable", revision.Overlay.Leasable.Len()), zap.Bool("dropEstablished", revision.Overlay.DropEstablished),
 		zap.Bool("keepLeases", revision.Overlay.KeepLeases), zap.Bool("reject", revision.Overlay.Reject), zap.Int("configs", len(revision.Configs)),
 		zap.String("auditDigest", revision.Overlay.AuditDigest), zap.Bool("flowLog", revision.FlowLog))
-	r.metrics.describe(revision, report)
-	r.health.describe(revision)
 }
 
 // noteIgnoredKeys warns once of each unknown key, even when nothing else has changed:

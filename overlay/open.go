@@ -61,6 +61,7 @@ func (r *Reloader) open(ctx context.Context, inKernel, kernelDenies bool) error 
 	if r.current.Overlay != nil && r.memory.newKeys.Total() > maxGrowthAtStart {
 		r.log.Info("starting with the operator rules that are in the kernel; the published ones follow as a reload")
 		r.settle()
+		r.describe(r.current)
 		r.announce(r.current)
 		return nil
 	}
@@ -73,6 +74,7 @@ func (r *Reloader) open(ctx context.Context, inKernel, kernelDenies bool) error 
 	}
 	r.current = first
 	r.releaseGarbage()
+	r.describe(first)
 	r.clearFailure()
 	r.announce(first)
 	return nil
@@ -107,6 +109,7 @@ func (r *Reloader) openStored(failed failure, cause error) error {
 	r.settle()
 	r.fail(failed, cause)
 	r.log.Warn("starting with the stored copy of the last accepted operator rules", zap.String("dir", r.store.dir))
+	r.describe(r.current)
 	r.announce(r.current)
 	return nil
 }

@@ -190,9 +190,10 @@ func (r *Reloader) reload(ctx context.Context, apply Apply) (settled bool) {
 	}
 	r.current = next
 	r.metrics.duration.Observe(time.Since(start).Seconds())
-	r.announce(next)
-	r.clearFailure()
 	r.metrics.reloads.WithLabelValues(resultApplied).Inc()
+	r.describe(next)
+	r.clearFailure()
+	r.announce(next)
 	return !r.unsaved
 }
 
@@ -312,6 +313,12 @@ func (r *Reloader) commit() {
 	}
 }
 
+// describe shows the revision in force in the metrics and the health.
+func (r *Reloader) describe(inForce loaded) {
+	r.metrics.describe(inForce.Revision, inForce.report)
+	r.health.describe(inForce.Revision)
+}
+
 func (r *Reloader) setUnsaved(unsaved bool) {
 	r.unsaved = unsaved
 	r.health.update(func(h *Health) { h.Unsaved = unsaved })
@@ -323,6 +330,10 @@ func (r *Reloader) setUnsaved(unsaved bool) {
 }
 
 func (r *Reloader) fail(failed failure, cause error) {
+	r.health.update(func(h *Health) { h.ReloadError = cause })
+	r.metrics.failing.Set(1)
+	r.metrics.reloads.WithLabelValues(failed.result).Inc()
+
 	if !lacksMemory(cause) { // whose figures change from one try to the next
 		failed.cause = cause.Error()
 	}
@@ -331,16 +342,13 @@ func (r *Reloader) fail(failed failure, cause error) {
 		r.log.Error("operator rules not loaded; the last accepted ones stay in force",
 			zap.String("result", failed.result), zap.Error(cause))
 	}
-	r.health.update(func(h *Health) { h.ReloadError = cause })
-	r.metrics.failing.Set(1)
-	r.metrics.reloads.WithLabelValues(failed.result).Inc()
 }
 
 func (r *Reloader) clearFailure() {
+	r.health.update(func(h *Health) { h.ReloadError = nil })
+	r.metrics.failing.Set(0)
 	if r.lastFail != (failure{}) {
 		r.log.Info("the published operator rules are in force again")
 	}
 	r.lastFail = failure{}
-	r.health.update(func(h *Health) { h.ReloadError = nil })
-	r.metrics.failing.Set(0)
 }

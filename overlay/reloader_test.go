@@ -12,6 +12,7 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/testutil"
 	"go.uber.org/zap"
+	"go.uber.org/zap/zapcore"
 	"go.uber.org/zap/zaptest/observer"
 )
 
@@ -221,4 +222,20 @@ func TestAnOlderCopyThatCannotGoHoldsUpAnEdit(t *testing.T) {
 	same(t, "settled", r.edit(KeyDeny, "b.test"), false)
 	same(t, "rules", r.denied(), "a.test")
 	same(t, "failing", r.failing(), true)
+}
+
+func TestALogLineFollowsWhatItReports(t *testing.T) {
+	r := start(t, "", KeyDeny, "a.test")
+	var atLastLine Health
+	var failingAtLastLine bool
+	r.log = r.log.WithOptions(zap.Hooks(func(zapcore.Entry) error {
+		atLastLine, failingAtLastLine = r.Health(), r.failing()
+		return nil
+	}))
+	for _, rule := range []string{"bad/line", "b.test"} {
+		r.edit(KeyDeny, rule)
+		same(t, "the digest after "+rule, atLastLine.Digest, r.Health().Digest)
+		same(t, "the error after "+rule, atLastLine.ReloadError != nil, rule == "bad/line")
+		same(t, "the metric after "+rule, failingAtLastLine, rule == "bad/line")
+	}
 }
