@@ -4,9 +4,9 @@ import (
 	"fmt"
 	"io/fs"
 	"path"
-	"slices"
-	"strings"
 	"time"
+
+	"fastlet-egress/internal/cgroup"
 )
 
 // Limit is a cgroup's CPU limit: once its processes have run for Quota, the kernel
@@ -24,30 +24,18 @@ func (l Limit) Cores() float64 {
 // ReadLimit returns the limit of the process's own cgroup, v1 or v2. A limit that
 // cannot be read counts as none. root is the file system's root.
 func ReadLimit(root fs.FS) Limit {
-	memberships, _ := fs.ReadFile(root, "proc/self/cgroup")
-	// A line for cgroup v1's CPU controller comes before the one for cgroup v2.
-	for line := range strings.Lines(string(memberships)) {
-		_, rest, _ := strings.Cut(strings.TrimSpace(line), ":")
-		controllers, group, _ := strings.Cut(rest, ":")
-		switch {
-		case slices.Contains(strings.Split(controllers, ","), "cpu"):
-			return readLimit(root, "sys/fs/cgroup/cpu", group, "cpu.cfs_quota_us", "cpu.cfs_period_us")
-		case controllers == "":
-			return readLimit(root, "sys/fs/cgroup", group, "cpu.max")
-		}
+	group, err := cgroup.Find(root, "cpu")
+	if err != nil {
+		return Limit{}
 	}
-	return Limit{}
-}
-
-// readLimit reads the quota and then the period from the files, which give them in microseconds.
-func readLimit(root fs.FS, mount, group string, files ...string) Limit {
-	folder := path.Join(mount, group)
-	if _, err := fs.Stat(root, folder); err != nil {
-		folder = mount // a container's own group is mounted at the top
+	// The files give the quota and then the period, in microseconds.
+	files := []string{"cpu.cfs_quota_us", "cpu.cfs_period_us"}
+	if group.V2 {
+		files = []string{"cpu.max"}
 	}
 	var text []byte
 	for _, file := range files {
-		content, _ := fs.ReadFile(root, path.Join(folder, file))
+		content, _ := fs.ReadFile(root, path.Join(group.Folder, file))
 		text = append(text, content...)
 	}
 	var quota, period time.Duration
