@@ -37,6 +37,3 @@ func (r *Reloader) Health() Health {
 	defer r.health.mu.Unlock()
 	return r.health.now
 }
-
-// Source returns where the revisions come from.
-func (r *Reloader) Source() Source { return r.source }

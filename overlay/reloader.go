@@ -105,6 +105,9 @@ type failure struct {
 	cause  string
 }
 
+// Source returns where the revisions come from.
+func (r *Reloader) Source() Source { return r.source }
+
 // Run calls apply for each new good revision, one at a time, until ctx ends.
 func (r *Reloader) Run(ctx context.Context, apply Apply) {
 	r.commit()

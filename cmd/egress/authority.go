@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 
 	"fastlet-egress/internal/authority"
@@ -22,11 +23,6 @@ const (
 	ownCAFile = "authority/ca.json"
 )
 
-// authoritySettings say where the CA and the origins' roots are.
-type authoritySettings struct {
-	seedDir, trustDir, extraCA string
-}
-
 // authorityParts are what decrypting a connection takes. With no usable CA, only down is set.
 type authorityParts struct {
 	ca     *authority.CA
@@ -35,9 +31,36 @@ type authorityParts struct {
 	down   error
 }
 
+func (a authorityParts) check() error {
+	if a.ca == nil {
+		return a.down
+	}
+	return a.ca.Check(time.Now())
+}
+
+func (a authorityParts) fingerprint() string {
+	if a.ca == nil {
+		return ""
+	}
+	return a.ca.Fingerprint()
+}
+
+// openInterception loads the CA, if interception is on.
+func (d *daemon) openInterception() error {
+	if !d.Intercept {
+		return nil
+	}
+	d.authority = d.openAuthority()
+	expiry := prometheus.NewGauge(prometheus.GaugeOpts{Name: "egress_ca_expiry_timestamp_seconds", Help: "When the CA expires, or 0 if there is no usable one."})
+	if d.authority.ca != nil {
+		expiry.Set(float64(d.authority.ca.NotAfter().Unix()))
+	}
+	return d.metrics.Register(expiry)
+}
+
 // openAuthority never stops the daemon: policies are served without a CA too.
-func (d *daemon) openAuthority(s authoritySettings) authorityParts {
-	parts, err := d.loadAuthority(s)
+func (d *daemon) openAuthority() authorityParts {
+	parts, err := d.loadAuthority()
 	if err != nil {
 		d.log.Error("there is no usable CA, so no HTTPS connection can be decrypted until a restart", zap.Error(err))
 		return authorityParts{down: err}
@@ -46,19 +69,19 @@ func (d *daemon) openAuthority(s authoritySettings) authorityParts {
 	return parts
 }
 
-func (d *daemon) loadAuthority(s authoritySettings) (parts authorityParts, err error) {
+func (d *daemon) loadAuthority() (parts authorityParts, err error) {
 	switch {
 	case d.Profile == sidecar:
 		parts.ca, err = d.exportOwnCA()
-	case s.seedDir == "":
+	case d.CASeedDir == "":
 		err = errors.New(envPrefix + "MITM_CA_SEED_DIR is not set")
 	default:
-		parts.ca, err = authority.Load(s.seedDir, time.Now())
+		parts.ca, err = authority.Load(d.CASeedDir, time.Now())
 	}
 	if err != nil {
 		return parts, err
 	}
-	if parts.roots, err = authority.OriginRoots(s.trustDir, s.extraCA); err != nil {
+	if parts.roots, err = authority.OriginRoots(d.OriginTrustDir, d.OriginExtraCA); err != nil {
 		return parts, fmt.Errorf("the roots for verifying origins: %w", err)
 	}
 	parts.minter, err = authority.NewMinter(parts.ca, d.memory.Account(budget.Relays))

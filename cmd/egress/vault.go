@@ -3,9 +3,7 @@ package main
 import (
 	"fmt"
 	"os"
-	"time"
 
-	"github.com/prometheus/client_golang/prometheus"
 	"go.uber.org/zap"
 
 	"fastlet-egress/internal/budget"
@@ -15,33 +13,6 @@ import (
 	"fastlet-egress/subjects/store"
 	"fastlet-egress/subjects/vault"
 )
-
-// openInterception loads the CA, if interception is on.
-func (d *daemon) openInterception() error {
-	if !d.Intercept {
-		return nil
-	}
-	d.authority = d.openAuthority(authoritySettings{d.CASeedDir, d.OriginTrustDir, d.OriginExtraCA})
-	expiry := prometheus.NewGauge(prometheus.GaugeOpts{Name: "egress_ca_expiry_timestamp_seconds", Help: "When the CA expires, or 0 if there is no usable one."})
-	if d.authority.ca != nil {
-		expiry.Set(float64(d.authority.ca.NotAfter().Unix()))
-	}
-	return d.metrics.Register(expiry)
-}
-
-func (a authorityParts) check() error {
-	if a.ca == nil {
-		return a.down
-	}
-	return a.ca.Check(time.Now())
-}
-
-func (a authorityParts) fingerprint() string {
-	if a.ca == nil {
-		return ""
-	}
-	return a.ca.Fingerprint()
-}
 
 func (d *daemon) openVaults() (subjects.VaultConfig, error) {
 	var files store.Files = &store.Memory{}

@@ -7,6 +7,8 @@ package budget
 
 import (
 	"fmt"
+	"maps"
+	"slices"
 	"sync"
 	"sync/atomic"
 )
@@ -55,6 +57,9 @@ var shares = map[Use]struct{ kept, reserve, most Bytes }{
 	Events:   {kept: 1, most: 8},
 	Requests: {kept: 0, most: 15},
 }
+
+// Uses lists every use, in alphabetical order.
+func Uses() []Use { return slices.Sorted(maps.Keys(shares)) }
 
 const (
 	// baseline is what an idle process needs: its code, the runtime and the sockets.

@@ -2,9 +2,11 @@ package policy
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
+	"reflect"
 	"slices"
 	"strings"
 )
@@ -19,6 +21,59 @@ func CheckJSON(data []byte) error {
 	line := 1 + bytes.Count(before, []byte("\n"))
 	column := len(before) - 1 - bytes.LastIndexByte(before, '\n')
 	return fmt.Errorf("invalid JSON at line %d, column %d: %w", line, column, syntax)
+}
+
+// Fields says whether DecodeJSON accepts unknown fields.
+type Fields bool
+
+// AnyFields ignores an unknown field, and KnownFields makes it an error.
+const (
+	AnyFields   Fields = false
+	KnownFields Fields = true
+)
+
+// DecodeJSON decodes a JSON document that a user wrote. Unlike those of
+// encoding/json, its errors name the field or the line, and never a Go type.
+func DecodeJSON[T any](data []byte, into *T, fields Fields) error {
+	data = bytes.TrimPrefix(data, []byte("\ufeff"))
+	decoder := json.NewDecoder(bytes.NewReader(data))
+	if fields == KnownFields {
+		decoder.DisallowUnknownFields()
+	}
+	err := decoder.Decode(into)
+	if err == nil && len(bytes.TrimSpace(data[decoder.InputOffset():])) == 0 {
+		return nil
+	}
+	if len(bytes.TrimSpace(data)) == 0 {
+		return errors.New("the document is empty")
+	}
+	if syntax := CheckJSON(data); syntax != nil {
+		return syntax
+	}
+	if err == nil {
+		return errors.New("there is more after the document")
+	}
+	if mismatch := (*json.UnmarshalTypeError)(nil); errors.As(err, &mismatch) {
+		return fmt.Errorf("%s: want %s, got %s", cmp.Or(mismatch.Field, "document"), describeKind(mismatch.Type.Kind()), Quote(mismatch.Value))
+	}
+	if name, unknown := strings.CutPrefix(err.Error(), "json: unknown field "); unknown {
+		return fmt.Errorf("%s: unknown field", strings.Trim(Quote(strings.Trim(name, `"`)), `"`))
+	}
+	return err
+}
+
+func describeKind(kind reflect.Kind) string {
+	switch kind {
+	case reflect.String:
+		return "a string"
+	case reflect.Bool:
+		return "true or false"
+	case reflect.Slice:
+		return "a list"
+	case reflect.Struct, reflect.Map:
+		return "an object"
+	}
+	return "a whole number that is not negative"
 }
 
 // object is a JSON object whose fields are known and appear once each.

@@ -130,6 +130,18 @@ func (s *Source) Locate(key string) string {
 	return "configmap/" + s.tracked[s.holders[key]].name.String() + "/" + ownKey(key)
 }
 
+// Faults returns an error for each ConfigMap whose next edit would be missed. Any goroutine may call it.
+func (s *Source) Faults() (faults []error) {
+	for _, t := range s.tracked {
+		t.mu.Lock()
+		if t.err != nil {
+			faults = append(faults, fmt.Errorf("the ConfigMap %s cannot be followed: %w", t.name, t.err))
+		}
+		t.mu.Unlock()
+	}
+	return faults
+}
+
 // ownKey is a key as its ConfigMap has it, without what Files.Merge may have added.
 func ownKey(key string) string {
 	key, _, _ = strings.Cut(key, "@")

@@ -232,27 +232,6 @@ func (s *Set) Delete(id string) error {
 	return nil
 }
 
-// Fleet is the configs of one revision of the operator's rules.
-type Fleet struct{ configs map[string]Config }
-
-// ParseFleet reads documents by id. Its error names every key at fault.
-func ParseFleet(documents map[string][]byte) (Fleet, error) {
-	fleet := Fleet{map[string]Config{}}
-	var errs []error
-	for _, id := range slices.Sorted(maps.Keys(documents)) {
-		c, err := Parse(id, documents[id])
-		if err != nil {
-			errs = append(errs, fmt.Errorf("config.%s.json: %w", id, err))
-		}
-		c.ReadOnly = true
-		fleet.configs[id] = c.uncompiled()
-	}
-	if len(errs) > 0 {
-		return Fleet{}, errors.Join(errs...)
-	}
-	return fleet, nil
-}
-
 // SetFleet replaces the operator's configs. A stored one of the same id is
 // hidden for as long as the operator's is there.
 func (s *Set) SetFleet(fleet Fleet) {
