@@ -1,6 +1,7 @@
 package overlay
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -98,9 +99,8 @@ func (l *targetLine) parseDnsmasq(option, value string) error {
 	var firstErr error
 	for _, domain := range domains {
 		name, wildcard := strings.CutPrefix(domain, "*.")
-		if err := l.addName(strings.TrimPrefix(name, "."), wildcard); firstErr == nil {
-			firstErr = err
-		}
+		err := l.addName(strings.TrimPrefix(name, "."), wildcard)
+		firstErr = cmp.Or(firstErr, err)
 	}
 	return firstErr
 }

@@ -175,7 +175,8 @@ func (l listing) read(reserve Reserve) (Files, error) {
 		if version.size > MaxFileSize {
 			return nil, fmt.Errorf("%s: %w", version.path, errFileSize)
 		}
-		if total += version.size; total > MaxTotalSize {
+		total += version.size
+		if total > MaxTotalSize {
 			return nil, fmt.Errorf("%s: %w", version.path, errTotalSize)
 		}
 	}

@@ -104,7 +104,11 @@ func (s *store) stage(files Files) error {
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(writeRecord(file, files), file.Sync(), file.Close()); err != nil {
+	err = writeRecord(file, files)
+	if err == nil {
+		err = file.Sync()
+	}
+	if err := errors.Join(err, file.Close()); err != nil {
 		return err
 	}
 	if err := os.Rename(s.path(scratchFile), s.path(pendingFile)); err != nil {
@@ -158,7 +162,8 @@ func (s *store) sync() error {
 	if err != nil {
 		return err
 	}
-	return errors.Join(dir.Sync(), dir.Close())
+	defer dir.Close()
+	return dir.Sync()
 }
 
 func isAbsent(err error) bool {

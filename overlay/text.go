@@ -67,7 +67,8 @@ type meteredReader struct {
 
 func (m *meteredReader) Read(p []byte) (int, error) {
 	n, err := m.from.Read(p)
-	if *m.bytesLeft -= n; *m.bytesLeft < 0 {
+	*m.bytesLeft -= n
+	if *m.bytesLeft < 0 {
 		return 0, errExpansion
 	}
 	if err != nil && !errors.Is(err, io.EOF) {

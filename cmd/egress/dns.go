@@ -12,7 +12,8 @@ import (
 func (d *daemon) openResolver() error {
 	const resolvConf = "/etc/resolv.conf"
 	servers, search, err := resolver.ReadResolvConf(resolvConf)
-	if d.search = search; len(d.Upstreams) == 0 {
+	d.search = search
+	if len(d.Upstreams) == 0 {
 		d.Upstreams = servers
 	}
 	if len(d.Upstreams) == 0 {

@@ -71,7 +71,8 @@ func duration(shortest, longest time.Duration) func(string) (time.Duration, erro
 // list parses comma-separated items, and skips blank ones.
 func list[T any](text string, parse func(string) (T, error)) (items []T, err error) {
 	for part := range strings.SplitSeq(text, ",") {
-		if part = strings.TrimSpace(part); part == "" {
+		part = strings.TrimSpace(part)
+		if part == "" {
 			continue
 		}
 		item, err := parse(part)
@@ -206,7 +207,8 @@ func parseAttributes(text string) (map[string]string, error) {
 	attributes := map[string]string{}
 	_, err := list(text, func(item string) (string, error) {
 		key, value, found := strings.Cut(item, "=")
-		if key = strings.TrimSpace(key); !found || key == "" {
+		key = strings.TrimSpace(key)
+		if !found || key == "" {
 			return "", invalidValue(item, "key=value")
 		}
 		attributes[key] = strings.TrimSpace(value)

@@ -97,7 +97,7 @@ func (e Evaluator) DeniesAddressesOf(name Name) bool {
 	return e.Policy.dialect == AllowOut && exact && !e.Policy.nameRules[rank].allow && e.Name(name).Reason == ReasonRule
 }
 
-// BlockedNames lists the names for which Blocks is true.
+// BlockedNames lists the names for which DeniesAddressesOf is true.
 func (e Evaluator) BlockedNames() []Name {
 	var names []Name
 	for name := range e.Policy.names.exact {

@@ -65,7 +65,8 @@ func (d *draft) setPorts(r RuleSummary, ports Ports) {
 		return
 	}
 	d.remove(r)
-	if rule := d.doc.Egress[r.Place.Number]; len(ports) > 0 {
+	if len(ports) > 0 {
+		rule := d.doc.Egress[r.Place.Number]
 		rule.Ports = ports
 		d.insert(r.Place.Number, rule)
 	}

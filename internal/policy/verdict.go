@@ -40,7 +40,7 @@ type Reason uint8
 const (
 	ReasonInactive     Reason = iota // unknown source, or a subject that is not active
 	ReasonLocal                      // a sibling or the pod itself
-	ReasonDNSPort                    // port 53 belongs to the DNS proxy
+	ReasonDNSPort                    // port 53 belongs to the DNS server
 	ReasonDoT                        // port 853
 	ReasonDoH                        // DoH blocking
 	ReasonPortCap                    // outside reachable.ports.cap

@@ -48,7 +48,8 @@ var qualifiedName = regexp.MustCompile(`^` + label + `/` + label + `(\.` + label
 func ParseNames(list string) ([]Name, error) {
 	var names []Name
 	for item := range strings.SplitSeq(list, ",") {
-		if item = strings.TrimSpace(item); item == "" {
+		item = strings.TrimSpace(item)
+		if item == "" {
 			continue
 		}
 		var name Name

@@ -210,7 +210,8 @@ func (s *Source) reportState(t *tracked) {
 	case t.err == nil && t.warned:
 		s.log.Info("following a rules ConfigMap again", name)
 	}
-	if t.warned = t.err != nil; t.warned {
+	t.warned = t.err != nil
+	if t.warned {
 		t.watching.Set(0)
 	} else {
 		t.watching.Set(1)

@@ -167,5 +167,6 @@ func replaceFile(target, scratch string, data []byte, durability Durability) (er
 	if err != nil {
 		return err
 	}
-	return errors.Join(folder.Sync(), folder.Close())
+	defer folder.Close()
+	return folder.Sync()
 }

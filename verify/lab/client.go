@@ -91,7 +91,8 @@ func send(t T, client *http.Client, request *http.Request) Reply {
 	}
 	defer response.Body.Close()
 	body, err := io.ReadAll(response.Body)
-	if reply.Err = err; err == nil {
+	reply.Err = err
+	if err == nil {
 		reply.Status, reply.Header, reply.Body = response.StatusCode, response.Header, string(body)
 	}
 	return reply

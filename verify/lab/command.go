@@ -152,7 +152,8 @@ func (h *Host) mountResolvConf() error {
 		if !filepath.IsAbs(link) {
 			link = filepath.Join("/etc", link)
 		}
-		if link = strings.TrimPrefix(link, "/var"); strings.HasPrefix(link, "/run/") {
+		link = strings.TrimPrefix(link, "/var")
+		if strings.HasPrefix(link, "/run/") {
 			if err := errors.Join(os.MkdirAll(filepath.Dir(link), 0o755), os.WriteFile(link, nil, 0o644)); err != nil {
 				return err
 			}

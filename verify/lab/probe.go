@@ -92,7 +92,8 @@ func (h *Host) probe(network, source, address string, port int, wait time.Durati
 	if network == "udp" {
 		return flow.probe(wait)
 	}
-	if outcome = flow.probe(Patience); outcome == Dropped {
+	outcome = flow.probe(Patience)
+	if outcome == Dropped {
 		return Stalled
 	}
 	return outcome
