@@ -2,11 +2,10 @@
 package logs
 
 import (
-	"fmt"
 	"io"
 	"time"
-	"unicode"
-	"unicode/utf8"
+
+	"fastlet-egress/internal/policy"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
@@ -68,7 +67,7 @@ func (c *core) encode(entry zapcore.Entry, fields ...zapcore.Field) ([]byte, err
 		return nil, err
 	}
 	defer encoded.Free()
-	return escapeControls(encoded.Bytes()), nil
+	return policy.EscapeJSON(encoded.Bytes()), nil
 }
 
 // encodeLoss returns the line that tells the log's reader how many lines it has missed.
@@ -81,18 +80,4 @@ func (c *core) encodeLoss(lines uint64) []byte {
 func (c *core) Sync() error {
 	c.queue.flush()
 	return nil
-}
-
-// escapeControls returns a copy of a JSON line in which no character acts on a terminal,
-// breaks the line or reorders its text. JSON itself escapes only those below U+0020.
-func escapeControls(encoded []byte) []byte {
-	escaped := make([]byte, 0, len(encoded))
-	for _, r := range string(encoded) {
-		if r > '~' && unicode.In(r, unicode.Cc, unicode.Zl, unicode.Zp, unicode.Bidi_Control) {
-			escaped = fmt.Appendf(escaped, `\u%04x`, r)
-		} else {
-			escaped = utf8.AppendRune(escaped, r)
-		}
-	}
-	return escaped
 }

@@ -118,7 +118,7 @@ func TestAFailedWriteIsCounted(t *testing.T) {
 
 func TestControlCharactersAreEscaped(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		const controls = "\x1b\n\x7f\u0085\u009b\u2028\u202e"
+		const controls = "\x1b\n\x7f\u0085\u009b\u200b\u2028\u202e"
 		const text = "bücher" + controls
 		log, out, _ := stalled()
 		close(out.started)
