@@ -53,7 +53,7 @@ type Flow struct {
 // Flow judges a new flow that is not redirected, given the lease that the
 // subject holds for the flow's address. The kernel gives the same answer.
 func (e Evaluator) Flow(f Flow, lease Lease) Verdict {
-	if verdict, decided := e.FixedDenial(f); decided {
+	if verdict, decided := e.fixedDenial(f); decided {
 		return verdict
 	}
 	if place, ok := e.Overlay.Allow.MatchAddr(f.Addr); ok {
@@ -76,14 +76,14 @@ func (e Evaluator) Flow(f Flow, lease Lease) Verdict {
 	return Verdict{Allowed: e.Policy.defaultAllow, Reason: ReasonDefault}
 }
 
-// FixedDenial applies the denials that no policy, lease or allow.always lifts.
-func (e Evaluator) FixedDenial(f Flow) (verdict Verdict, denied bool) {
+// fixedDenial applies the denials that no policy, lease or allow.always lifts.
+func (e Evaluator) fixedDenial(f Flow) (verdict Verdict, denied bool) {
 	switch {
 	case f.Port == PortDNS:
 		return Verdict{Reason: ReasonDNSPort}, true
 	case e.Pod.Local(f.Addr):
 		return Verdict{Reason: ReasonLocal}, true
-	case slices.Contains(e.Pod.ChainAddrs, embedded(f.Addr)):
+	case slices.Contains(e.Pod.ChainAddrs, EmbeddedIPv4(f.Addr)):
 		return Verdict{Reason: ReasonChainedProxy}, true
 	case f.Port == PortDoT:
 		return Verdict{Reason: ReasonDoT}, true

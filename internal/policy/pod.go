@@ -55,8 +55,8 @@ func anyContains(nets []netip.Prefix, addr netip.Addr) bool {
 	return slices.ContainsFunc(nets, func(net netip.Prefix) bool { return net.Contains(addr) })
 }
 
-// embedded returns the IPv4 address behind an IPv4-mapped or NAT64 one.
-func embedded(addr netip.Addr) netip.Addr {
+// EmbeddedIPv4 returns the IPv4 address behind an IPv4-mapped or NAT64 one, and any other address without its zone.
+func EmbeddedIPv4(addr netip.Addr) netip.Addr {
 	addr = addr.WithZone("")
 	if anyContains(nat64Nets, addr) {
 		bytes := addr.As16()
@@ -68,12 +68,12 @@ func embedded(addr netip.Addr) netip.Addr {
 // Internal reports whether addr is private, link-local or otherwise not public. An
 // allowed name gives no lease for such an address, unless leasable.cidrs lists it.
 func (p *Pod) Internal(addr netip.Addr) bool {
-	addr = embedded(addr)
+	addr = EmbeddedIPv4(addr)
 	return anyContains(internalNets, addr) || anyContains(p.SlotNets, addr)
 }
 
 // Local reports whether addr leads to the pod itself or to one of its sandboxes.
 func (p *Pod) Local(addr netip.Addr) bool {
-	addr = embedded(addr)
+	addr = EmbeddedIPv4(addr)
 	return anyContains(selfNets, addr) || anyContains(p.SlotNets, addr) || slices.Contains(p.Addrs, addr)
 }

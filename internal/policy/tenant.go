@@ -70,7 +70,7 @@ func (e Evaluator) CheckServers() error {
 }
 
 func (e Evaluator) checkServer(server netip.Addr) error {
-	if place, denied := e.Overlay.Deny.MatchAddr(embedded(server)); denied {
+	if place, denied := e.Overlay.Deny.MatchAddr(EmbeddedIPv4(server)); denied {
 		return fmt.Errorf("is denied by %s", place)
 	}
 	if place, denied := e.Overlay.Deny.MatchAddr(server); denied {
