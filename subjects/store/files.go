@@ -2,15 +2,15 @@ package store
 
 import (
 	"errors"
-	"fmt"
 	"io"
 	"io/fs"
-	"math"
 	"os"
 	"path"
 	"path/filepath"
 	"syscall"
 	"time"
+
+	"fastlet-egress/internal/regularfile"
 )
 
 // maxFileSize is for what is read at once. It is above the record of the largest policy.
@@ -68,12 +68,12 @@ func OpenDisk(dir string, folders ...string) (*Disk, error) {
 }
 
 func (d *Disk) Read(name string) ([]byte, error) {
-	return readRegular(filepath.Join(d.dir, name), maxFileSize)
+	return regularfile.ReadNoFollow(filepath.Join(d.dir, name), maxFileSize)
 }
 
 // Open implements Files.
 func (d *Disk) Open(name string) (io.ReadCloser, error) {
-	return openRegular(filepath.Join(d.dir, name), math.MaxInt64)
+	return regularfile.OpenNoFollow(filepath.Join(d.dir, name))
 }
 
 func (d *Disk) Write(name string, data []byte, durability Durability) error {
@@ -107,40 +107,6 @@ func ignoreMissing(err error) error {
 		return nil
 	}
 	return err
-}
-
-var (
-	errNotRegular = errors.New("not a regular file")
-	errTooLarge   = errors.New("too large")
-)
-
-// openRegular follows no final symlink, and does not wait for a FIFO's writer.
-func openRegular(name string, limit int64) (io.ReadCloser, error) {
-	file, err := os.OpenFile(name, os.O_RDONLY|syscall.O_NOFOLLOW|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0)
-	if err != nil {
-		return nil, err
-	}
-	info, err := file.Stat()
-	switch {
-	case err != nil:
-	case !info.Mode().IsRegular():
-		err = errNotRegular
-	case info.Size() > limit:
-		err = fmt.Errorf("%w: over %d bytes", errTooLarge, limit)
-	default:
-		return file, nil
-	}
-	file.Close()
-	return nil, err
-}
-
-func readRegular(name string, limit int64) ([]byte, error) {
-	file, err := openRegular(name, limit)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	return io.ReadAll(io.LimitReader(file, limit))
 }
 
 // replaceFile writes in scratch, which is on the same file system, and renames.

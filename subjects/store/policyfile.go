@@ -31,7 +31,7 @@ func ReadPolicyFile(path string) (*policy.Policy, error) {
 	case err != nil || len(bytes.TrimSpace(data)) == 0:
 		return nil, err
 	case len(data) > maxPolicyFileSize:
-		return nil, fmt.Errorf("%w: over %d bytes", errTooLarge, maxPolicyFileSize)
+		return nil, fmt.Errorf("too large: over %d bytes", maxPolicyFileSize)
 	}
 	return policy.ParseLenient(data)
 }

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 
+	"fastlet-egress/internal/regularfile"
 	"fastlet-egress/subjects/state"
 )
 
@@ -85,8 +86,8 @@ func (s Snapshot) Read() (state.Portable, error) {
 
 // ReadBytes returns the file, or an error as Read does.
 func (s Snapshot) ReadBytes(limit int64) ([]byte, error) {
-	data, err := readRegular(s.path, limit)
-	if errors.Is(err, errTooLarge) || errors.Is(err, errNotRegular) {
+	data, err := regularfile.ReadNoFollow(s.path, limit)
+	if errors.As(err, new(regularfile.RefusedError)) {
 		return nil, fmt.Errorf("%w: %w", ErrUnreadable, err)
 	}
 	return data, err
