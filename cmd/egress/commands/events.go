@@ -140,12 +140,7 @@ func eventRow(e events.Event) []string {
 		note(e.Status != 0, fmt.Sprint("status ", e.Status))
 		note(len(e.Bindings) > 0, "bindings "+list(e.Bindings))
 	default:
-		if target = e.Destination.String(); e.Destination.Port() == 0 {
-			target = e.Destination.Addr().String()
-		}
-		if target += " " + e.Protocol; !e.Destination.IsValid() {
-			target = ""
-		}
+		target = destinationOf(e)
 		note(e.Name != "", string(e.Name))
 	}
 	rule := e.Rule
@@ -164,4 +159,14 @@ func eventRow(e events.Event) []string {
 	return []string{
 		clock(e.Time, "15:04:05.000"), cmp.Or(e.Subject, "("+e.Source.String()+")"), string(e.Kind), verdict, rule, target, strings.Join(details, "; "),
 	}
+}
+
+func destinationOf(e events.Event) string {
+	switch {
+	case !e.Destination.IsValid():
+		return ""
+	case e.Destination.Port() == 0:
+		return e.Destination.Addr().String() + " " + e.Protocol
+	}
+	return e.Destination.String() + " " + e.Protocol
 }

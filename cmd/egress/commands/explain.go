@@ -106,7 +106,8 @@ func printExplanation(out *output, e inspect.Explanation) {
 	if e.Method != "" {
 		flow = fmt.Sprintf("%s %s at %s", e.Method, e.Path, flow)
 	}
-	if flow += " over " + string(e.Protocol); e.Subject != "" {
+	flow += " over " + string(e.Protocol)
+	if e.Subject != "" {
 		flow += " from " + e.Subject
 	}
 	if e.Error != "" {

@@ -69,12 +69,14 @@ func (ds *daemons) findAll(out *output, who string) ([]place, error) {
 	var similar []string
 	var conflict error
 	for _, a := range answers {
-		similar, conflict = append(similar, a.value.Similar...), cmp.Or(conflict, a.value.conflict)
+		similar = append(similar, a.value.Similar...)
+		conflict = cmp.Or(conflict, a.value.conflict)
 		if a.value.UID != "" {
 			places = append(places, place{a.daemon, a.value.UID, a.value.Left})
 		}
 	}
-	_, notAnAddress := netip.ParseAddr(who)
+	_, err = netip.ParseAddr(who)
+	isAddress := err == nil
 	switch {
 	case slices.ContainsFunc(places, func(p place) bool { return p.uid == who }):
 	case conflict != nil:
@@ -82,7 +84,7 @@ func (ds *daemons) findAll(out *output, who string) ([]place, error) {
 	case len(places) == 0:
 		out.similarSubjects = func() []string { return spelling.Closest(who, similar) }
 		return nil, refusal{http.StatusNotFound, fmt.Errorf("there is no subject with the UID, name or address %q on %s", who, count(len(answers), "pod"))}
-	case (notAnAddress == nil || ds.changes) && len(answers) < len(all):
+	case (isAddress || ds.changes) && len(answers) < len(all):
 		return nil, fmt.Errorf("%q may also be on a pod that did not answer; use a UID, or --pod: %s", who, listPlaces(places))
 	}
 	return oneSandbox(who, places)

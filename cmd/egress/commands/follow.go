@@ -121,7 +121,8 @@ func (f *follower) start(ctx context.Context, d *daemon, cursor *uint64) {
 			if err == nil {
 				cursor = &page.Cursor
 			}
-			if pause = followPeriod; d.pollsByExec() {
+			pause = followPeriod
+			if d.pollsByExec() {
 				pause = execPeriod
 			}
 			select {

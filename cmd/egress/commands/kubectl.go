@@ -167,7 +167,8 @@ func execFailure(ctx context.Context, err error, stderr *cappedBuffer) error {
 	}
 	var lines []string
 	for line := range strings.Lines(stderr.kept.String()) {
-		if line = strings.TrimSpace(line); line != "" && !strings.HasPrefix(line, "command terminated with exit code") {
+		line = strings.TrimSpace(line)
+		if line != "" && !strings.HasPrefix(line, "command terminated with exit code") {
 			lines = append(lines, line)
 		}
 	}

@@ -32,7 +32,8 @@ func (t *podTransport) RoundTrip(r *http.Request) (*http.Response, error) {
 			exchange = t.requestInSession
 		}
 		reply, err := exchange(r)
-		if t.older = lacksRequestCommand(err); !t.older {
+		t.older = lacksRequestCommand(err)
+		if !t.older {
 			return reply, err
 		}
 	}

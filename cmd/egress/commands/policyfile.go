@@ -93,7 +93,8 @@ func missingFrom(have, lines []string) (missing []string) {
 		counts[line]++
 	}
 	for _, line := range lines {
-		if counts[line]--; counts[line] < 0 {
+		counts[line]--
+		if counts[line] < 0 {
 			missing = append(missing, line)
 		}
 	}

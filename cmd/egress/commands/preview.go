@@ -64,10 +64,7 @@ func (p *preview) run(out *output, args []string) error {
 		if err != nil {
 			return err
 		}
-		whom = nil
-		for _, place := range places {
-			whom = append(whom, place.daemon)
-		}
+		whom = daemonsOf(places)
 		query.Set("subject", places[0].uid)
 	}
 	answers, err := askEach(out, p.daemons, whom, func(ctx context.Context, d *daemon) (inspect.Preview, error) {
@@ -108,7 +105,8 @@ func (p *preview) readCandidates(out *output) (err error) {
 		return fmt.Errorf("--policy: %w", err)
 	}
 	if id := p.policy.ConfigID(); id != "" && p.rules != nil {
-		if p.policy = p.rules.Configs[id]; p.policy == nil {
+		p.policy = p.rules.Configs[id]
+		if p.policy == nil {
 			return fmt.Errorf("--policy: it names a config, so --rules has to hold config.%s.json", id)
 		}
 	}
@@ -152,8 +150,10 @@ func (p *preview) report(out *output, answers []answer[inspect.Preview]) error {
 	var overflowed []string
 	rows := p.newTable("SUBJECT", "NAME", "DESTINATION", "FLOWS", "DENIED BY")
 	for _, a := range answers {
-		subjects, uses = subjects+a.value.Subjects, uses+a.value.Uses
-		denied, unlisted = denied+len(a.value.Denials)+a.value.More, unlisted+a.value.More
+		subjects += a.value.Subjects
+		uses += a.value.Uses
+		denied += len(a.value.Denials) + a.value.More
+		unlisted += a.value.More
 		overflowed = append(overflowed, a.value.Overflowed...)
 		for _, denial := range a.value.Denials {
 			if !out.json {

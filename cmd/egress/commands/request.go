@@ -82,7 +82,9 @@ func (d *daemon) passAll(ctx context.Context, from io.Reader, to io.Writer) erro
 func (d *daemon) pass(ctx context.Context, r *http.Request, to io.Writer) error {
 	ctx, cancel := context.WithTimeout(ctx, d.timeout)
 	defer cancel()
-	r.URL.Scheme, r.URL.Host, r.Host, r.RequestURI = "http", d.host, d.host, ""
+	r.URL.Scheme = "http"
+	r.URL.Host, r.Host = d.host, d.host
+	r.RequestURI = "" // a client's request must not have one
 	reply, err := d.transport.RoundTrip(r.WithContext(ctx))
 	if err != nil {
 		reply = newReply(http.StatusServiceUnavailable, []byte(err.Error()))

@@ -100,8 +100,10 @@ func shadowed(allow policy.Target, deny *policy.List) string {
 		if next.Less(addrs.From()) {
 			return ""
 		}
-		if next = addrs.To().Next(); rests[place] == nil {
-			places, rests[place] = append(places, place), &netipx.IPSetBuilder{}
+		next = addrs.To().Next()
+		if rests[place] == nil {
+			places = append(places, place)
+			rests[place] = &netipx.IPSetBuilder{}
 		}
 		rests[place].AddRange(addrs)
 	}

@@ -238,7 +238,8 @@ func (r *Result) checkRules(files overlay.Files, opts Options) {
 			r.warn(p.File, p.Line, "%s", p.Cause)
 		}
 	}
-	r.MoreErrors, r.MoreWarnings = r.MoreErrors+report.MoreErrors, r.MoreWarnings+report.MoreWarnings
+	r.MoreErrors += report.MoreErrors
+	r.MoreWarnings += report.MoreWarnings
 
 	configs := map[string]*policy.Policy{}
 	for _, key := range slices.Sorted(maps.Keys(files)) {

@@ -173,7 +173,8 @@ func (r *Result) merge(files overlay.Files, c configMap) {
 				r.fail(r.name(), node.Line, "%s: %v", policy.Quote(key), err)
 				continue
 			}
-			if size += len(value); size > maxConfigMapSize {
+			size += len(value)
+			if size > maxConfigMapSize {
 				r.fail(r.name(), node.Line, "ConfigMap %s passes the 1 MiB that Kubernetes allows; gzip its feeds, or split it", policy.Quote(c.Name))
 				return
 			}

@@ -128,7 +128,8 @@ func partsOf(text []byte) (parts []part) {
 	line, counted := 1, 0
 	add := func(place string, end int, value json.RawMessage, alone string) {
 		start := end - len(value)
-		line, counted = line+bytes.Count(text[counted:start], []byte("\n")), start
+		line += bytes.Count(text[counted:start], []byte("\n"))
+		counted = start
 		parts = append(parts, part{place, line, []byte(alone)})
 	}
 	if open, _ := decoder.Token(); open != json.Delim('{') {

@@ -42,7 +42,8 @@ func (r *Result) adviseOnReach(deny *policy.List) {
 			r.warn(key, registries[0].Place.Number, "%s blocks every domain that is registered there, for every sandbox; the feed has %d such line(s)", registries[0].Target, len(registries))
 		}
 	}
-	if all := policy.JoinLists(feeds...); !warned && len(feeds) > 1 {
+	if !warned && len(feeds) > 1 {
+		all := policy.JoinLists(feeds...)
 		if percent := publicPercent(&all); percent >= alarmingPercent {
 			r.warn("", 0, "together, the feeds block %d%% of all public IPv4 addresses, for every sandbox", percent)
 		}
