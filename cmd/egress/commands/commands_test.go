@@ -130,6 +130,15 @@ func TestEventsShowRequests(t *testing.T) {
 	egress(t, "events").want(0, "request allowed egress[0] GET a.test/v1 status 200; bindings api", `request denied egress[0] PUT a.test/\u009b status 403; no http entry`)
 }
 
+func TestEventsDoNotSayThatAnAuditRuleAllowed(t *testing.T) {
+	fakeDaemon(t, func(w http.ResponseWriter, _ *http.Request) {
+		fmt.Fprint(w, `{"events":[
+			{"kind":"flow","subject":"a","allowed":true,"rule":"audit.deny.always:2","wouldDeny":"audit.deny.always:2","protocol":"tcp","destination":"203.0.113.10:443"},
+			{"kind":"lookup","subject":"a","allowed":true,"rule":"default","wouldDeny":"audit.deny.always:1","name":"a.test","type":"A"}]}`)
+	})
+	egress(t, "events").want(0, "flow would-deny audit.deny.always:2 203.0.113.10:443 tcp -", "a.test A allowed by default")
+}
+
 func TestFollowOutlastsARestart(t *testing.T) {
 	ctx, stop := context.WithTimeout(t.Context(), time.Minute)
 	defer stop()

@@ -146,7 +146,7 @@ func eventRow(e events.Event) []string {
 	rule := e.Rule
 	if e.WouldDeny != "" {
 		verdict, rule = "would-deny", e.WouldDeny
-		note(e.Rule != "", "allowed by "+e.Rule)
+		note(e.Rule != "" && e.Rule != e.WouldDeny, "allowed by "+e.Rule) // an open flow's event names only the audit rule
 	} else if e.Allowed && e.Error != "" {
 		verdict = "failed"
 	}
