@@ -187,6 +187,7 @@ func TestExplainOffline(t *testing.T) {
 	egress(t, "explain", "--rules", folder(t, "deny.always", "10.0.0.0/33"), "a.test").want(2, "deny.always:1")
 	egress(t, "explain", "--rules", policy, "a.test").want(2, "not the operator's rules")
 	egress(t, "explain", "a.test").want(2, "usage")
+	egress(t, "explain", "--policy", policy).want(2, "usage", "HOST[:PORT] alone")
 
 	policy = file(t, "policy.json", `{"sandbox_config_id":"web"}`)
 	explain("web.test").want(0, "allow_out[0]")

@@ -35,7 +35,12 @@ Exit status: 0 allowed, 1 denied, 2 error.`,
   egress explain web-1 https://github.com/us/repo.git/git-receive-pack --method POST
   egress explain web-1 10.96.0.10:123 --protocol udp
   egress explain --rules ./rules --policy policy.json db.example:5432 --address 10.96.0.10`,
-		Args: arguments(1, 2),
+		Args: func(_ *cobra.Command, args []string) error {
+			if len(args) == 2 || len(args) == 1 && files.chosen() {
+				return nil
+			}
+			return errors.New("usage: egress explain UID HOST[:PORT], or HOST[:PORT] alone with --rules or --policy")
+		},
 	}
 	ds := withDaemons(cmd)
 	cmd.Flags().StringVar(&protocol, "protocol", string(inspect.TCP), "tcp, udp or icmp")
@@ -44,15 +49,15 @@ Exit status: 0 allowed, 1 denied, 2 error.`,
 	cmd.RunE = withOutput(func(out *output, args []string) error {
 		text := args[len(args)-1]
 		target, err := inspect.ParseTarget(text, protocol)
-		if err == nil {
-			target, err = target.WithMethod(method)
+		if err != nil {
+			return err
+		}
+		if target, err = target.WithMethod(method); err != nil {
+			return err
 		}
 		var e inspect.Explanation
 		d := new(daemon)
 		switch {
-		case len(args) == 1 && !files.chosen():
-			return errors.New("usage: egress explain UID HOST[:PORT], or HOST[:PORT] alone with --rules or --policy")
-		case err != nil:
 		case files.chosen() && ds.remote():
 			return errors.New("--rules and --policy work from files, and ask no pod")
 		case files.chosen():
