@@ -36,6 +36,9 @@ func prepareListener(fd int) error {
 	if err := setKeepAlive(fd); err != nil {
 		return err
 	}
+	// Nothing is congested between us and a sandbox. If the node's default is BBR, it would
+	// pace that traffic with a timer for each few packets. Reno is in every kernel, and always allowed.
+	_ = unix.SetsockoptString(fd, unix.SOL_TCP, unix.TCP_CONGESTION, "reno") // the default is only slower
 	return prepareHandshake(fd, true)
 }
 
