@@ -61,14 +61,29 @@ func (s *socket) closeWrite() {
 	if tunnel, ok := s.tunnel.(interface{ CloseWrite() error }); ok {
 		_ = tunnel.CloseWrite()
 	}
-	_ = s.CloseWrite()
+	_ = s.raw.Control(sendFIN)
 }
 
 func (s *socket) Read(p []byte) (int, error) {
 	if s.tunnel != nil {
 		return s.tunnel.Read(p)
 	}
-	return s.TCPConn.Read(p)
+	return s.receive(p)
+}
+
+// receive fails as net.Conn's Read does.
+func (s *socket) receive(into []byte) (n int, err error) {
+	if len(into) == 0 {
+		return 0, nil
+	}
+	waitErr := s.raw.Read(func(fd uintptr) (done bool) {
+		n, err = readNow(fd, into)
+		return !wouldBlock(err)
+	})
+	if waitErr == nil && err != nil && !errors.Is(err, io.EOF) {
+		err = &net.OpError{Op: "read", Net: "tcp", Err: err}
+	}
+	return n, cmp.Or(waitErr, err)
 }
 
 func (s *socket) Write(p []byte) (int, error) {
@@ -78,8 +93,7 @@ func (s *socket) Write(p []byte) (int, error) {
 	return s.send(p)
 }
 
-// send writes data a chunk at a time. MSG_EOR keeps the kernel from adding to the last queued
-// segment, which it would do up to 64 KiB however full the send buffer is.
+// send writes data a chunk at a time.
 func (s *socket) send(data []byte) (sent int, err error) {
 	step := chunkSize
 	if s.largeWrites.Load() {
@@ -88,7 +102,7 @@ func (s *socket) send(data []byte) (sent int, err error) {
 	waitErr := s.raw.Write(func(fd uintptr) (done bool) {
 		for err = nil; sent < len(data) && err == nil; {
 			var n int
-			n, err = unix.SendmsgN(int(fd), data[sent:min(sent+step, len(data))], nil, nil, unix.MSG_EOR|unix.MSG_NOSIGNAL)
+			n, err = sendNow(fd, data[sent:min(sent+step, len(data))])
 			sent += n
 		}
 		return !wouldBlock(err)
@@ -100,6 +114,12 @@ func (s *socket) send(data []byte) (sent int, err error) {
 func (s *socket) reset() {
 	_ = s.SetLinger(0)
 	s.close()
+}
+
+// idle reports whether the socket is open, and the peer has neither sent anything nor closed it.
+func (s *socket) idle() (idle bool) {
+	_ = s.raw.Control(func(fd uintptr) { idle = nothingToRead(fd) })
+	return idle
 }
 
 // dead reports whether the kernel has finished with the connection, in good order or not.
@@ -142,15 +162,6 @@ func control(raw syscall.RawConn, f func(fd int) error) error {
 	var err error
 	closed := raw.Control(func(fd uintptr) { err = f(int(fd)) })
 	return cmp.Or(closed, err)
-}
-
-// readNow reads what has arrived, without waiting.
-func readNow(fd uintptr, into []byte) (int, error) {
-	n, err := unix.Read(int(fd), into)
-	if n == 0 && err == nil {
-		return 0, io.EOF
-	}
-	return max(n, 0), err
 }
 
 func wouldBlock(err error) bool { return errors.Is(err, unix.EAGAIN) }
