@@ -117,6 +117,7 @@ type timeouts struct {
 	flush         time.Duration // to deliver what a peer sent before it reset
 	review        time.Duration // between checks of whether large buffers are still used
 	flowName      time.Duration // until bytes that pass without a name are reported as a flow
+	spare         time.Duration // for an origin connection to find another client
 }
 
 func defaultTimeouts() timeouts {
@@ -130,5 +131,6 @@ func defaultTimeouts() timeouts {
 		attempt:       2 * time.Second, // survives one lost SYN, which is resent after 1 s
 		flowName:      time.Second,
 		flush:         time.Second,
+		spare:         4 * time.Second, // Apache and Node.js close an idle connection after 5 s
 	}
 }

@@ -11,6 +11,7 @@ import (
 
 	"fastlet-egress/internal/background"
 	"fastlet-egress/internal/policy"
+	"fastlet-egress/proxy/intercept"
 )
 
 // conn is one client connection, from accept to close. It runs serve on one
@@ -36,18 +37,21 @@ type conn struct {
 	// Only serve's goroutine uses these fields.
 	destination netip.AddrPort // where the client sent the connection, or the fallback for that
 	download    *direction
-	fallback    *fallback // nil unless destination has been replaced
-	writesFirst bool      // there are bytes for an upstream that is dialled now
-	tunnelNamed bool      // the chained proxy has been asked for the name, and not for an address
-	earlyError  error     // why dialEarly failed
-	reported    bool      // an event has recorded the connection as allowed
+	fallback    *fallback     // nil unless destination has been replaced
+	writesFirst bool          // there are bytes for an upstream that is dialled now
+	tunnel      policy.Tunnel // what the chained proxy has been asked for, if there is one
+	earlyError  error         // why dialEarly failed
+	reported    bool          // an event has recorded the connection as allowed
+
+	// Only the goroutine that dials an origin connection uses these fields.
+	spareKind intercept.SpareKind // the kind of spare that will do
+	spare     *spare              // nil if the upstream was dialled
 
 	halvesClosed atomic.Int32 // directions that have passed on their FIN
 	socketsEnded atomic.Int32 // sockets that the kernel has finished with
 
-	// mu guards the fields below, and is taken before the locks of origins, tuners, the registry and the quotas.
-	// Only serve's
-	// goroutine writes upstream, relay and verdict, so it may read them without the lock.
+	// mu guards the fields below, and is taken before the locks of origins, tuners, the spares, the registry and the quotas.
+	// Only serve's goroutine writes upstream, relay and verdict, so it may read them without the lock.
 	mu       sync.Mutex
 	ended    bool
 	origins  map[*conn]struct{}

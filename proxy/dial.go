@@ -137,12 +137,14 @@ func (c *conn) dial(relay policy.Relay, deadline time.Time) error {
 	if err := c.admit(relay); err != nil {
 		return err
 	}
-	var upstream *socket
 	var err error
 	tunnel, chained := c.tunnelFor(relay)
-	if chained {
+	upstream := c.takeSpare(relay, tunnel)
+	switch {
+	case upstream != nil:
+	case chained:
 		upstream, err = c.dialChained(tunnel, deadline)
-	} else {
+	default:
 		upstream, err = c.dialWithPort(c.server.dialer, peerOf(relay), deadline)
 	}
 	if err != nil {
@@ -153,7 +155,7 @@ func (c *conn) dial(relay policy.Relay, deadline time.Time) error {
 		c.setUpstream(nil)
 		return err
 	}
-	c.tunnelNamed = tunnel.Named
+	c.tunnel = tunnel
 	if c.client != nil {
 		c.startDownload()
 	}

@@ -11,8 +11,8 @@
 //	relay          relay.go     copy bytes both ways (pump.go) and pass on how each side ended
 //
 // If an HTTP rule or a credential binding needs the connection's requests, package intercept
-// takes the place of the last two steps, and dials through gate.go. With a chained proxy,
-// dialling goes through chained.go.
+// takes the place of the last two steps, and dials through gate.go. Its origin connections may
+// outlive their client (spares.go). With a chained proxy, dialling goes through chained.go.
 //
 // A connection that is refused gets a TCP reset, or a 403 (reject.go). One that is allowed
 // is reported to the flow records (flow.go).

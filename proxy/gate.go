@@ -132,12 +132,13 @@ func (c *conn) relayTo(host policy.Name) (relay policy.Relay, carries bool) {
 }
 
 // Dial makes a conn without a client, which takes the same steps as any other from judging to dialling.
-func (g gate) Dial(target intercept.Target) (intercept.Origin, error) {
+func (g gate) Dial(target intercept.Target, kind intercept.SpareKind) (intercept.Origin, *intercept.Spare, error) {
 	g.Pace(connectionWork)
 	origin, release, err := g.newOrigin()
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
+	origin.spareKind = kind
 	route := origin.route(target.Relay)
 	err = denied(route.Verdict)
 	if route.Allowed {
@@ -145,16 +146,22 @@ func (g gate) Dial(target intercept.Target) (intercept.Origin, error) {
 	}
 	if err != nil {
 		release()
-		return nil, requestRefusal(err)
+		return nil, nil, requestRefusal(err)
 	}
 	origin.reportAllowed()
 	origin.joinFlow()
-	return &originStream{stream: origin.newStream(origin.upstream), release: release}, nil
+	if spare := origin.spare; spare != nil {
+		return &originStream{stream: spare.stream, release: release}, spare.tls, nil
+	}
+	return &originStream{stream: origin.newStream(origin.upstream), release: release}, nil, nil
 }
 
 // newOrigin returns a conn that rejudge will find, and the function that ends it.
 func (g gate) newOrigin() (origin *conn, release func(), err error) {
-	origin = &conn{server: g.server, parent: g.conn, source: g.source, uid: g.uid, activation: g.activation, destination: g.destination, writesFirst: true}
+	origin = &conn{
+		server: g.server, parent: g.conn, source: g.source, subjectAddr: g.subjectAddr, uid: g.uid, activation: g.activation,
+		destination: g.destination, writesFirst: true,
+	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if g.ended {
@@ -236,7 +243,7 @@ func (c *conn) belongsToName() bool {
 	if !active || relay.Name == "" {
 		return false
 	}
-	if relay.ByName || c.tunnelNamed {
+	if relay.ByName || c.tunnel.Named {
 		return true
 	}
 	deadline := time.Now().Add(c.server.timeouts.connect)

@@ -46,6 +46,7 @@ type Server struct {
 	relays, preambles, sessions, decrypted *budget.Quota
 	pacer                                  pacer
 	buffers                                *bufferQuota
+	spares                                 *spares
 	ports                                  *sourcePorts
 	limits                                 limits
 	rejections                             rejectionRates
@@ -72,6 +73,7 @@ func Listen(cfg Config, subjects Subjects, resolver Resolver, recorder Recorder,
 		preambles:   newPreambleQuota(cfg),
 		pacer:       cfg.Pacer,
 		buffers:     newBufferQuota(cfg),
+		spares:      newSpares(cfg),
 		ports:       newSourcePorts(cfg, countEphemeralPorts()),
 		rejections:  newRejectionRates(),
 		warnAccept:  rate.Sometimes{Interval: warnEvery},
@@ -126,19 +128,21 @@ func (s *Server) Serve(ctx context.Context) error {
 		c.reset()
 	}
 	s.workers.Wait()
+	s.spares.closeAll()
 	s.pools.pipes.close()
 	return errors.Join(failures...)
 }
 
 // Rejudge judges the connections of the subject with this Addr by its current rules.
 // When it returns, the connections that are forbidden, or whose subject has been closed,
-// have been reset and carry no more bytes. It calls Subjects but waits for no peer.
+// have been reset and carry no more bytes, and its spares are closed. It calls Subjects but waits for no peer.
 func (s *Server) Rejudge(subject netip.Addr) (ended int) {
 	for _, c := range s.conns.of(canonical(subject)) {
 		if c.rejudge() {
 			ended++
 		}
 	}
+	s.spares.closeOf(canonical(subject)) // last, as a connection may have left one until it was judged
 	return ended
 }
 

@@ -7,9 +7,8 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"golang.org/x/sys/unix"
-
 	"fastlet-egress/internal/budget"
+	"fastlet-egress/proxy/intercept"
 )
 
 // stream is a socket as the net.Conn that crypto/tls and net/http need. Its buffers grow as a relay's do.
@@ -117,12 +116,14 @@ func (s *originStream) Close() error {
 	return nil
 }
 
-func (s *originStream) Idle() bool {
-	return wouldBlock(control(s.socket.raw, func(fd int) error {
-		_, _, err := unix.Recvfrom(fd, make([]byte, 1), unix.MSG_PEEK)
-		return err
-	}))
+func (s *originStream) Leave(tls *intercept.Spare) {
+	if !s.halfClosed.Load() && s.Idle() {
+		s.conn.leaveSpare(s.stream, tls)
+	}
+	_ = s.Close() // it never fails
 }
+
+func (s *originStream) Idle() bool { return s.socket.idle() }
 
 func (s *originStream) BelongsToName() bool {
 	s.proven = s.proven || s.conn.belongsToName()

@@ -81,7 +81,7 @@ func newWorld(t testing.TB, adjust ...func(*Server)) *world {
 	must(t, err)
 	w.server.destination, w.server.dialer = w.destination, w
 	// No time limit plays a part unless the test sets it.
-	w.server.timeouts = timeouts{time.Hour, time.Hour, time.Hour, time.Hour, time.Hour, time.Hour, generous, time.Hour, time.Hour}
+	w.server.timeouts = timeouts{time.Hour, time.Hour, time.Hour, time.Hour, time.Hour, time.Hour, generous, time.Hour, time.Hour, time.Hour}
 	for _, f := range adjust {
 		f(w.server)
 	}
@@ -96,6 +96,9 @@ func newWorld(t testing.TB, adjust ...func(*Server)) *world {
 		}
 		s := w.server
 		eventually(t, "the interceptor has given its memory back", func() bool { return s.sessions.InUse() == 0 })
+		if spares := s.spares.quota.InUse(); spares != 0 {
+			t.Errorf("%d spares are still charged", spares)
+		}
 		if relays, preambles, buffers := s.relays.InUse(), s.preambles.InUse(), s.buffers.quota.InUse(); relays != 0 || preambles != 0 || buffers != 0 {
 			t.Errorf("%d relays, %d preambles and %d bytes of buffers are still charged", relays, preambles, buffers)
 		}
@@ -114,7 +117,7 @@ func configured(cfg Config) func(*Server) {
 	return func(s *Server) {
 		cfg.MaxRelays = cmp.Or(cfg.MaxRelays, DefaultMaxRelays)
 		s.cfg, s.relays, s.preambles, s.buffers = cfg, newRelayQuota(cfg), newPreambleQuota(cfg), newBufferQuota(cfg)
-		s.sessions = newSessionQuota(cfg)
+		s.sessions, s.spares = newSessionQuota(cfg), newSpares(cfg)
 		s.ports = newSourcePorts(cfg, defaultPortCount)
 	}
 }

@@ -39,7 +39,8 @@ type http1Origin struct {
 	preamble policy.Preamble
 	verified bool
 
-	reused bool
+	reused        bool
+	authenticated bool // a request has tied it to a user, so no other client may have it
 }
 
 // exchange is a request that has been sent on, and its reply.
@@ -49,8 +50,10 @@ type exchange struct {
 	asked  message // the request as it came; call has what has become of its target and body
 
 	expectsContinue bool
+	onSpare         bool // an earlier client has left the origin connection, and this request has taken it
 
 	requestRead, replyRead atomic.Bool
+	clientEnded            atomic.Bool             // its FIN has been passed on
 	clientError            atomic.Pointer[Refusal] // why the request's body broke off
 
 	sending, following sync.WaitGroup // both count the second goroutine, if there is one
@@ -67,6 +70,7 @@ func (h *http1) serve() error {
 			return err
 		}
 	}
+	h.leaveOrigin()
 	return nil // between requests, any end is an orderly one
 }
 
@@ -101,10 +105,16 @@ func (h *http1) serveRequest() (keepAlive bool, err error) {
 	c := h.newCall()
 	defer c.release()
 	x, err := h.prepare(c)
+	switch {
+	case err != nil:
+	case x.onSpare:
+		err = h.startOnSpare(x)
+	default:
+		h.startSending(x)
+	}
 	if err != nil {
 		return h.refuse(c, x, err), nil
 	}
-	h.startSending(x)
 	keepAlive, err = h.answer(x)
 	return h.finish(x, keepAlive, err), err
 }
@@ -123,6 +133,7 @@ func (h *http1) refuse(c *call, x *exchange, cause error) (keepAlive bool) {
 
 // startSending sends a request that has arrived whole, and leaves any other to a second goroutine.
 func (h *http1) startSending(x *exchange) {
+	x.origin.authenticated = x.origin.authenticated || authenticatesConnection(x.header)
 	if whole := x.length >= 0 && x.length <= int64(h.in.Buffered()); whole && !x.upgrade {
 		if x.sent = h.send(x); x.sent {
 			h.watchLater(x)
@@ -175,7 +186,7 @@ func (h *http1) prepare(c *call) (x *exchange, err error) {
 	if err := c.judge(); err != nil {
 		return x, err
 	}
-	if x.origin, err = h.originFor(c); err != nil {
+	if err := h.chooseOrigin(x); err != nil {
 		return x, originFailed(err)
 	}
 	if !h.secure && c.match != nil && !x.origin.tcp.BelongsToName() {
@@ -227,28 +238,44 @@ func clientFailed(err error) error {
 	return Malformed(errors.New("the request's body is malformed"))
 }
 
-// originFor returns the open origin connection if it suits the request, and otherwise a new one.
-func (h *http1) originFor(c *call) (*http1Origin, error) {
-	withSecret := c.match != nil
-	if o := h.origin; o != nil && o.name == c.to.Relay.Name && o.preamble == c.to.Relay.Preamble &&
-		(o.verified || !withSecret) && o.in.Buffered() == 0 && o.tcp.Idle() {
+// chooseOrigin gives the exchange the open origin connection if that suits the request, and otherwise another.
+func (h *http1) chooseOrigin(x *exchange) error {
+	if o := h.origin; o != nil && o.name == x.to.Relay.Name && o.preamble == x.to.Relay.Preamble &&
+		(o.verified || x.match == nil) && o.in.Buffered() == 0 && o.tcp.Idle() {
 		o.reused = true
-		return o, nil
+		x.origin = o
+		return nil
 	}
+	return h.replaceOrigin(x, h.secure && x.isRepeatable())
+}
+
+func (h *http1) replaceOrigin(x *exchange, takeSpare bool) error {
 	h.closeOrigin()
-	tcp, err := h.dial(c.to)
-	if err != nil {
-		return nil, err
+	withSecret := x.match != nil
+	verified := withSecret || !h.secure || !h.cfg.Insecure
+	var wanted SpareKind
+	if takeSpare {
+		wanted = SpareKind{h.serverName, verified}
 	}
-	o := &http1Origin{tcp: tcp, conn: tcp, name: c.to.Relay.Name, preamble: c.to.Relay.Preamble, verified: withSecret || !h.secure || !h.cfg.Insecure}
+	origin, spare, err := h.gate.Dial(x.to, wanted)
+	if err != nil {
+		return err
+	}
+	if x.onSpare = spare != nil; x.onSpare {
+		spare.origin.tcp.attach(h.session, origin)
+		h.origin, x.origin = spare.origin, spare.origin
+		return nil
+	}
+	tcp := &originConn{Origin: origin, session: h.session}
+	o := &http1Origin{tcp: tcp, conn: tcp, name: x.to.Relay.Name, preamble: x.to.Relay.Preamble, verified: verified}
 	if h.secure {
 		if o.conn, err = h.handshake(tcp, withSecret, "http/1.1"); err != nil {
-			return nil, err
+			return err
 		}
 	}
 	o.in = newInput(o.conn)
-	h.origin = o
-	return o, nil
+	h.origin, x.origin = o, o
+	return nil
 }
 
 func (h *http1) closeOrigin() {

@@ -241,10 +241,11 @@ func (h *http2) closeIdleOrigins() {
 }
 
 func (h *http2) dialOrigin(to Target, verify bool) (net.Conn, error) {
-	origin, err := h.dial(to)
+	dialled, _, err := h.gate.Dial(to, SpareKind{})
 	if err != nil {
 		return nil, err
 	}
+	origin := &originConn{Origin: dialled, session: h.session}
 	origin.large.Store(true)
 	h.mu.Lock()
 	h.origins = append(slices.DeleteFunc(h.origins, (*originConn).isClosed), origin)

@@ -9,6 +9,7 @@
 //	http1.go   HTTP/1, parsed by net/http and forwarded as it came (reply.go, watch.go, head.go, message.go, body.go)
 //	http2.go   HTTP/2, through net/http
 //	origin.go  TLS towards the origin
+//	spare.go   origin connections that outlive their client
 //	gather.go  fewer and larger writes towards the client
 package intercept
 
@@ -68,8 +69,9 @@ type Gate interface {
 	// Judge judges a request's host by the rules of this moment. The port in authority counts only for a proxy request.
 	Judge(authority string, proxyRequest bool) (Target, error)
 
-	// Dial connects to an address that the rules allow for the target.
-	Dial(Target) (Origin, error)
+	// Dial connects to an address that the rules allow for the target. If the subject has a spare
+	// connection of this kind to that address, Dial returns that connection and its Spare.
+	Dial(Target, SpareKind) (Origin, *Spare, error)
 
 	// NoteUpgrade remembers a request after which the connection may pass unread, so that a new HTTP rule can end it.
 	NoteUpgrade(policy.Request)
@@ -108,6 +110,9 @@ type Origin interface {
 
 	// BelongsToName reports whether the peer is the target's host as far as DNS and the policy can tell.
 	BelongsToName() bool
+
+	// Leave is Close, except that the gate may keep the connection for a later Dial.
+	Leave(*Spare)
 }
 
 // Low estimates of CPU time, for Gate.Pace. The gate itself counts the bytes that are read.

@@ -31,12 +31,16 @@ type originConn struct {
 	kept, closed bool       // kept is set while it counts in Interceptor.largeOrigins
 }
 
-func (s *session) dial(to Target) (*originConn, error) {
-	origin, err := s.gate.Dial(to)
-	if err != nil {
-		return nil, err
-	}
-	return &originConn{Origin: origin, session: s}, nil
+// detach ends the connection's tie to its session. No other goroutine may be using the connection.
+func (o *originConn) detach() Origin {
+	origin := o.Origin
+	o.stopCounting()
+	o.Origin, o.session = nil, nil
+	return origin
+}
+
+func (o *originConn) attach(s *session, origin Origin) {
+	o.Origin, o.session, o.closed = origin, s, false
 }
 
 func (o *originConn) Read(p []byte) (int, error) {
@@ -68,13 +72,17 @@ func (o *originConn) isClosed() bool {
 }
 
 func (o *originConn) Close() error {
+	o.stopCounting()
+	return o.Origin.Close()
+}
+
+func (o *originConn) stopCounting() {
 	o.mu.Lock()
+	defer o.mu.Unlock()
 	if o.kept {
 		o.session.largeOrigins.Release(o.session.uid, 1)
 	}
 	o.kept, o.closed = false, true
-	o.mu.Unlock()
-	return o.Origin.Close()
 }
 
 // handshakeError is a failure of the TLS handshake with an origin.

@@ -64,6 +64,7 @@ func (h *http1) followClient(x *exchange) {
 	switch {
 	case err == nil || x.replyRead.Load():
 	case errors.Is(err, io.EOF):
+		x.clientEnded.Store(true)
 		closeWrite(x.origin.conn)
 	default:
 		_ = x.origin.tcp.Close()
