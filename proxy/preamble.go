@@ -175,7 +175,8 @@ func (c *conn) read(first *preamble, deadline time.Time) (err error) {
 	// Setting it fails only on a closed socket, and then the read fails too.
 	var waited bool
 	waitErr := c.client.raw.Read(func(fd uintptr) (done bool) {
-		if done = tryRead(fd); !done && !waited {
+		done = tryRead(fd)
+		if !done && !waited {
 			waited = true
 			_ = c.client.SetReadDeadline(deadline)
 		}

@@ -41,7 +41,8 @@ func (p *pump) read() error {
 // readTunnel holds its buffer while it waits, because TLS may have bytes that the socket no longer has.
 func (p *pump) readTunnel() (err error) {
 	p.buf = p.pools.getBuffer()
-	if p.size, err = p.from.Read(p.buf[:]); p.size > 0 {
+	p.size, err = p.from.Read(p.buf[:])
+	if p.size > 0 {
 		return nil // TLS reports an error again at the next read
 	}
 	p.release()

@@ -40,7 +40,8 @@ func sniffTLS(data []byte) (reading, error) {
 			break
 		}
 		end := min(len(data), recordHeaderSize+int(binary.BigEndian.Uint16(data[3:])))
-		if fragment := data[recordHeaderSize:end:end]; len(message) == 0 {
+		fragment := data[recordHeaderSize:end:end]
+		if len(message) == 0 {
 			message = fragment // with no room to spare, so append copies it
 		} else {
 			message = append(message, fragment...)

@@ -36,7 +36,11 @@ func ParseEndpoint(text string) (Endpoint, error) {
 		return Endpoint{}, errors.New("the URL must have no path, query or fragment")
 	}
 	e := Endpoint{TLS: parsed.Scheme == "https"}
-	port, err := strconv.ParseUint(cmp.Or(parsed.Port(), map[bool]string{false: "80", true: "443"}[e.TLS]), 10, 16)
+	defaultPort := "80"
+	if e.TLS {
+		defaultPort = "443"
+	}
+	port, err := strconv.ParseUint(cmp.Or(parsed.Port(), defaultPort), 10, 16)
 	if err != nil || port == 0 {
 		return Endpoint{}, errors.New("the port must be from 1 to 65535")
 	}

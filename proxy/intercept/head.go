@@ -91,7 +91,8 @@ func fieldNames(text string) (names []string, whole bool) {
 		if line == "\n" || line == "\r\n" {
 			return names, true
 		}
-		if name, _, _ := strings.Cut(line, ":"); line[0] != ' ' && line[0] != '\t' {
+		if line[0] != ' ' && line[0] != '\t' {
+			name, _, _ := strings.Cut(line, ":")
 			names = append(names, name)
 		}
 	}

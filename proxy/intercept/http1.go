@@ -135,7 +135,8 @@ func (h *http1) refuse(c *call, x *exchange, cause error) (keepAlive bool) {
 func (h *http1) startSending(x *exchange) {
 	x.origin.authenticated = x.origin.authenticated || authenticatesConnection(x.header)
 	if whole := x.length >= 0 && x.length <= int64(h.in.Buffered()); whole && !x.upgrade {
-		if x.sent = h.send(x); x.sent {
+		x.sent = h.send(x)
+		if x.sent {
 			h.watchLater(x)
 		}
 		return
