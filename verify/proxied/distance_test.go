@@ -1,14 +1,9 @@
 package proxied
 
 import (
-	"encoding/binary"
 	"io"
 	"net"
-	"os"
-	"slices"
 	"strconv"
-	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -25,13 +20,11 @@ const (
 	uploadPort   = 7002 // reads until the client closes
 )
 
-// longLink puts farAddress a round trip away from the pod. Not every kernel has netem, so the
-// test itself carries the frames between two veth pairs.
-type longLink struct {
-	t testing.TB
+// longLink puts farAddress a round trip away from the pod, behind two veth pairs with a delay between them.
+type longLink struct{ out, back lab.Delay }
 
-	// mostInFlight is the most bytes that were on their way at once, in one direction.
-	mostInFlight atomic.Int64
+func (link *longLink) mostInFlight() int64 {
+	return max(link.out.MostInFlight(), link.back.MostInFlight())
 }
 
 func newLongLink(t testing.TB, l *lab.Lab) *longLink {
@@ -47,65 +40,13 @@ func newLongLink(t testing.TB, l *lab.Lab) *longLink {
 	l.Pod.MustRun("ip", "link", "set", "far0", "up")
 	l.Pod.MustRun("ip", "route", "add", farAddress, "via", "192.0.2.130")
 
-	link := &longLink{t: t}
-	near, far := link.tap(l, "wire0"), link.tap(l, "wire1")
-	var carriers sync.WaitGroup
-	link.carry(&carriers, near, far)
-	link.carry(&carriers, far, near)
-	t.Cleanup(func() {
-		near.Close()
-		far.Close()
-		carriers.Wait()
-	})
-	return link
-}
-
-// tap opens a packet socket. Its virtio header carries segmentation and checksum offload across.
-func (link *longLink) tap(l *lab.Lab, device string) (file *os.File) {
-	everyProtocol := binary.NativeEndian.Uint16(binary.BigEndian.AppendUint16(nil, unix.ETH_P_ALL))
-	must(link.t, l.World.Do(func() error {
-		wire, err := net.InterfaceByName(device)
-		if err != nil {
-			return err
-		}
-		fd, err := unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
-		if err != nil {
-			return err
-		}
-		file = os.NewFile(uintptr(fd), device)
-		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, 4<<20) // a smaller one only loses frames
-		if err := unix.SetsockoptInt(fd, unix.SOL_PACKET, unix.PACKET_VNET_HDR, 1); err != nil {
-			return err
-		}
-		return unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: everyProtocol, Ifindex: wire.Index})
-	}))
-	return file
-}
-
-func (link *longLink) carry(carriers *sync.WaitGroup, from, to *os.File) {
-	type frame struct {
-		data []byte
-		due  time.Time
+	link := &longLink{
+		out:  lab.Delay{From: "wire0", To: "wire1", Time: roundTrip / 2, Protocol: unix.ETH_P_ALL},
+		back: lab.Delay{From: "wire1", To: "wire0", Time: roundTrip / 2, Protocol: unix.ETH_P_ALL},
 	}
-	frames := make(chan frame, 1<<14)
-	var inFlight atomic.Int64
-	carriers.Go(func() {
-		defer close(frames)
-		buf := make([]byte, 128<<10)
-		for n, err := from.Read(buf); err == nil; n, err = from.Read(buf) {
-			if now := inFlight.Add(int64(n)); now > link.mostInFlight.Load() {
-				link.mostInFlight.Store(now)
-			}
-			frames <- frame{slices.Clone(buf[:n]), time.Now().Add(roundTrip / 2)}
-		}
-	})
-	carriers.Go(func() {
-		for f := range frames {
-			time.Sleep(time.Until(f.due))
-			inFlight.Add(-int64(len(f.data)))
-			_, _ = to.Write(f.data) // TCP sends a lost frame again
-		}
-	})
+	l.World.StartDelay(t, &link.out)
+	l.World.StartDelay(t, &link.back)
+	return link
 }
 
 // farTransfer opens a relay over a long link. Each call of move downloads or uploads 1 MiB.
@@ -147,9 +88,9 @@ func TestTheWindowGrowsOverALongLink(t *testing.T) {
 	for direction, port := range farPorts {
 		t.Run(direction, func(t *testing.T) {
 			link, move := farTransfer(t, port)
-			for moved := 0; link.mostInFlight.Load() < wanted; moved++ {
+			for moved := 0; link.mostInFlight() < wanted; moved++ {
 				if moved == mostMiB {
-					t.Fatalf("at most %d bytes were in flight, want %d", link.mostInFlight.Load(), wanted)
+					t.Fatalf("at most %d bytes were in flight, want %d", link.mostInFlight(), wanted)
 				}
 				move()
 			}
