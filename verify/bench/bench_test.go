@@ -13,14 +13,12 @@ func TestMain(m *testing.M) { lab.MainWithoutRace(m) }
 
 // The experiments have to work. How fast is not for a test to say.
 func TestEveryRowIsMeasured(t *testing.T) {
-	p := plan{duration: 20 * time.Millisecond, lives: 1, subjects: 2, leases: 4, ruleLines: 10, feedEntries: 10, idleConnections: 2}
+	p := plan{duration: 20 * time.Millisecond, lives: 1, subjects: 2, leases: 4, ruleLines: 10, feedEntries: 10, idleConnections: 2, requests: 2 * connectionsAtOnce}
 	unlimited := regexp.MustCompile("egress|reference")
 	// Only "make bench" installs mitmproxy. The other experiments here repeat the code of one that is run.
-	repeats := regexp.MustCompile("mitmproxy|lookups-denied|quiet-(alone|cached|tcp|download|handshakes)|relay-download")
-	// With a duration as short as this test's, h2load does not stop.
-	usesH2load := regexp.MustCompile("inject-http|quiet-requests")
+	repeats := regexp.MustCompile("mitmproxy|lookups-denied|quiet-(alone|cached|tcp|download|handshakes|requests)|relay-download")
 	for _, e := range slices.Concat(experiments(p), growth(p)[3:]) {
-		if repeats.MatchString(e.name) || usesH2load.MatchString(e.name) {
+		if repeats.MatchString(e.name) {
 			continue
 		}
 		t.Run(e.name, func(t *testing.T) {

@@ -25,6 +25,10 @@ type plan struct {
 	feedEntries      int // half addresses, half names
 	idleConnections  int
 
+	// requests, unless zero, ends a sample of h2load in place of the duration. It is for
+	// tests: h2load never stops if a short duration is over before it has connected.
+	requests int
+
 	// oneSlot puts all subjects behind one routed veth. A bridge has at most 1,023
 	// ports, and a machine's neighbour table about as many entries.
 	oneSlot bool

@@ -9,6 +9,7 @@ import (
 	"log"
 	"net"
 	"net/http"
+	"slices"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -58,9 +59,13 @@ type secureLoad struct {
 func (ld *secureLoad) keptAliveRequests(options []string) sample {
 	warmUp, before := ld.duration/4, ld.cpuTime(ld.pid)
 	inMilliseconds := func(d time.Duration) string { return fmt.Sprintf("%dms", d.Milliseconds()) }
-	report := ld.box.MustRun("h2load", append(options,
-		"--warm-up-time", inMilliseconds(warmUp), "--duration", inMilliseconds(ld.duration), "--clients", strconv.Itoa(connectionsAtOnce),
-		"--connect-to", lab.HostPort(origin, securePort), "https://"+lab.HostPort(originName, securePort))...)
+	length := []string{"--warm-up-time", inMilliseconds(warmUp), "--duration", inMilliseconds(ld.duration)}
+	if ld.requests > 0 {
+		length = []string{"--requests", strconv.Itoa(ld.requests)}
+	}
+	report := ld.box.MustRun("h2load", slices.Concat(options, length, []string{
+		"--clients", strconv.Itoa(connectionsAtOnce), "--connect-to", lab.HostPort(origin, securePort), "https://" + lab.HostPort(originName, securePort),
+	})...)
 	used := ld.cpuTime(ld.pid) - before
 	if !strings.Contains(report, " 0 failed, 0 errored") || !strings.Contains(report, " 0 3xx, 0 4xx, 0 5xx") {
 		ld.t.Fatalf("not every request got a 200:\n%s", report)
