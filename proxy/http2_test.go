@@ -168,3 +168,17 @@ func TestHTTP2RequestsThatCannotBeForwardedSafely(t *testing.T) {
 		}
 	})
 }
+
+func TestHTTP2TrailersCannotOverrideTheMethod(t *testing.T) {
+	echoTrailers := func(w http.ResponseWriter, r *http.Request) {
+		_, _ = io.Copy(io.Discard, r.Body)
+		fmt.Fprint(w, r.Trailer)
+	}
+	forBothOrigins(t, echoTrailers, func(t *testing.T, _ *web, client *http.Transport) {
+		request := newRequest(t, http.MethodPost, "/", io.MultiReader(strings.NewReader("body")))
+		request.Trailer = http.Header{"Sum": {"1"}, "X-Http-Method-Override": {"DELETE"}}
+		if _, got, err := fetch(client, request); err != nil || got != "map[Sum:[1]]" {
+			t.Errorf("the origin got the trailers %s: %v", got, err)
+		}
+	})
+}

@@ -134,6 +134,7 @@ func (h *http2) forward(c *call, w http.ResponseWriter, r *http.Request) error {
 	if err := c.judge(); err != nil {
 		return err
 	}
+	removeOverrides(r.Trailer) // net/http fills in only the trailers that are declared here
 	if err := h.inject(c, w); err != nil {
 		return err
 	}
