@@ -50,6 +50,9 @@ func (c *conn) intercept(relay policy.Relay, read reading, preamble []byte) erro
 	if handshake, ok := errors.AsType[*intercept.HandshakeError](err); ok {
 		return failed(c.verdict, handshake)
 	}
+	if busy, ok := errors.AsType[*intercept.Refusal](err); ok {
+		return &refusal{rule: ruleLimit, cause: busy}
+	}
 	if err != nil {
 		c.passReset(c.client)
 		return nil // the interceptor has recorded it

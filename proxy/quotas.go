@@ -12,6 +12,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"fastlet-egress/internal/budget"
+	"fastlet-egress/proxy/intercept"
 )
 
 // What a subject may have of the relays, unless Config says otherwise.
@@ -48,7 +49,7 @@ const streamCost = 176 * budget.KiB
 // newSessionQuota counts, in bytes, what the interceptor holds for connections and requests. The minimum
 // pays for two connections with a request each, as a client may begin one before its last has been given back.
 func newSessionQuota(cfg Config) *budget.Quota {
-	oneRequest := sessionCost + firstOriginCost + tunnelCost + streamCost + cfg.Intercept.DownloadWindow
+	oneRequest := sessionCost + intercept.HTTP2Cost + firstOriginCost + tunnelCost + streamCost + cfg.Intercept.DownloadWindow
 	minimum := 2 * oneRequest
 	return cfg.newQuota(budget.Limits{
 		Minimum: int(minimum), Guaranteed: int(max(8*budget.MiB, minimum)), Account: cfg.Memory, UnitCost: budget.Cost{Heap: 1},

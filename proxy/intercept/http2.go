@@ -34,6 +34,10 @@ const (
 	maxFrame = 16 << 10
 )
 
+// HTTP2Cost is what an HTTP/2 connection holds beyond an HTTP/1 one: net/http's goroutines, its
+// header tables, and the buffer of the largest frame that it has written.
+const HTTP2Cost = 32 * budget.KiB
+
 // quiet discards what net/http would log about a client's protocol errors.
 var quiet = log.New(io.Discard, "", 0)
 
@@ -54,7 +58,11 @@ type http2 struct {
 	idleTimer  *time.Timer
 }
 
-func (h *http2) serve(client *tls.Conn) {
+func (h *http2) serve(client *tls.Conn) error {
+	if err := h.gate.Charge(HTTP2Cost); err != nil {
+		return err
+	}
+	defer h.gate.Release(HTTP2Cost)
 	listener := &oneConnection{conn: client, local: client.LocalAddr(), closed: make(chan struct{})}
 	server := &http.Server{
 		Handler: h, ErrorLog: quiet, DisableGeneralOptionsHandler: true, MaxHeaderBytes: maxHead, IdleTimeout: h.timeouts.idle,
@@ -69,6 +77,7 @@ func (h *http2) serve(client *tls.Conn) {
 		},
 	}
 	_ = server.Serve(listener) // ends when the listener is closed
+	return nil
 }
 
 // oneConnection is a listener that accepts one connection which exists already.

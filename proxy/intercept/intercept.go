@@ -172,6 +172,7 @@ type session struct {
 // Serve serves a client's requests until the connection ends. After an error the caller must reset the
 // connection, so that the client does not take part of a reply for all of it. In any case the caller
 // then closes the client and every origin, which ends the goroutines that net/http may still run.
+// A *HandshakeError or a *Refusal is about the connection as a whole, and is for the caller to record.
 func (i *Interceptor) Serve(ctx context.Context, client Client) error {
 	s := &session{Interceptor: i, ctx: ctx, gate: client.Gate, uid: client.UID, secure: client.ServerName != "", serverName: client.ServerName}
 	s.toClient = &gatherer{Conn: client.Conn, gate: client.Gate}
@@ -183,8 +184,7 @@ func (i *Interceptor) Serve(ctx context.Context, client Client) error {
 		}
 		if secure.ConnectionState().NegotiatedProtocol == "h2" {
 			h := &http2{session: s, transports: map[bool]*http.Transport{}}
-			h.serve(secure)
-			return nil
+			return h.serve(secure)
 		}
 		conn = secure
 	}

@@ -6,6 +6,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"fastlet-egress/internal/budget"
 )
 
 // An unused origin connection holds half of an idle connection's memory, and a subject keeps only a few
@@ -15,6 +17,7 @@ const (
 	idleOriginLimit = 30 * time.Second
 
 	keptLargeOrigins     = 16
+	largeOriginCost      = 64 * budget.KiB        // charged for a kept one, on top of a small one's cost
 	idleLargeOriginLimit = 100 * time.Millisecond // long enough for a client that fetches one file after another
 
 	// enlargingRead is the size of a read that only an enlarged buffer can ask for.
@@ -57,12 +60,23 @@ func (o *originConn) idleLimit() time.Duration {
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if !o.kept && !o.closed {
-		o.kept = o.session.largeOrigins.Take(o.session.uid, 1) == nil
+		o.kept = o.session.keepLargeOrigin()
 	}
 	if o.kept || o.closed {
 		return idleOriginLimit
 	}
 	return idleLargeOriginLimit
+}
+
+func (s *session) keepLargeOrigin() (kept bool) {
+	if s.largeOrigins.Take(s.uid, 1) != nil {
+		return false
+	}
+	kept = s.gate.ChargeIfSpare(largeOriginCost)
+	if !kept {
+		s.largeOrigins.Release(s.uid, 1)
+	}
+	return kept
 }
 
 func (o *originConn) isClosed() bool {
@@ -81,6 +95,7 @@ func (o *originConn) stopCounting() {
 	defer o.mu.Unlock()
 	if o.kept {
 		o.session.largeOrigins.Release(o.session.uid, 1)
+		o.session.gate.Release(largeOriginCost)
 	}
 	o.kept, o.closed = false, true
 }
