@@ -4,7 +4,6 @@ import (
 	"cmp"
 
 	"github.com/prometheus/client_golang/prometheus"
-	"golang.org/x/sys/unix"
 )
 
 // pump copies one direction of a relay, a chunk at a time. It borrows a buffer or
@@ -117,9 +116,4 @@ func (p *pump) release() {
 		p.pools.pipes.put(p.pipe, p.written == p.size)
 	}
 	p.buf, p.pipe, p.size, p.written = nil, nil, 0, 0
-}
-
-func splice(from, to, limit int) (int, error) {
-	n, err := unix.Splice(from, nil, to, nil, limit, unix.SPLICE_F_MOVE|unix.SPLICE_F_NONBLOCK)
-	return max(int(n), 0), err
 }
