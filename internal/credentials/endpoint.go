@@ -88,15 +88,9 @@ func (x *Exchanger) checkEndpoint(text string) (*endpoint, error) {
 	return e, nil
 }
 
-var nat64 = netip.MustParsePrefix("64:ff9b::/96")
-
 // checkAddress is asked about each address that is dialled, whatever name led to it.
 func (x *Exchanger) checkAddress(to netip.AddrPort) error {
-	addr := to.Addr().Unmap().WithZone("")
-	if nat64.Contains(addr) {
-		bytes := addr.As16()
-		addr = netip.AddrFrom4([4]byte(bytes[12:]))
-	}
+	addr := policy.EmbeddedIPv4(to.Addr())
 	pod := cmp.Or(x.cfg.Pod(), new(policy.Pod))
 	loopback := addr.IsLoopback() || addr.IsUnspecified()
 	own := loopback || slices.Contains(pod.Addrs, addr)
