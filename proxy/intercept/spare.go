@@ -7,6 +7,7 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"time"
 
 	"fastlet-egress/internal/policy"
 )
@@ -51,12 +52,17 @@ func authenticatesConnection(header http.Header) bool {
 	return slices.ContainsFunc(header["Authorization"], bindsConnection) || slices.ContainsFunc(header["Proxy-Authorization"], bindsConnection)
 }
 
+// repeatWithin keeps a request from being sent again long after it was judged. A spare that was closed shows within a round trip.
+const repeatWithin = 10 * time.Second
+
 // startOnSpare is startSending for the first request on a spare. If the origin closes the spare in place
 // of a reply, it sends the request again on a new connection. It fails only if that cannot be made.
 func (h *http1) startOnSpare(x *exchange) error {
 	header := maps.Clone(x.asked.header) // sending uses it up
+	sent := time.Now()
 	h.startSending(x)
-	if _, err := x.origin.in.Peek(1); err == nil || errors.Is(err, net.ErrClosed) || x.clientEnded.Load() {
+	_, err := x.origin.in.Peek(1)
+	if err == nil || errors.Is(err, net.ErrClosed) || x.clientEnded.Load() || time.Since(sent) > repeatWithin {
 		return nil
 	}
 	h.finish(x, false, nil)
