@@ -97,13 +97,13 @@ func TestManyFloodersWithLowEstimatesStayBelowTheLimit(t *testing.T) {
 }
 
 func TestWaitAndYieldSleepOffTheProcessesDebt(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		var used time.Duration
-		p := newPacer(halfACore, time.Now, func() time.Duration { return used })
-		for name, wait := range map[string]func(context.Context) error{
-			"Yield": p.Yield,
-			"Wait":  func(ctx context.Context) error { return p.Wait(ctx, "a", time.Second) },
-		} {
+	for name, wait := range map[string]func(*Pacer, context.Context) error{
+		"Yield": (*Pacer).Yield,
+		"Wait":  func(p *Pacer, ctx context.Context) error { return p.Wait(ctx, "a", time.Second) },
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			var used time.Duration
+			p := newPacer(halfACore, time.Now, func() time.Duration { return used })
 			if err := p.Yield(t.Context()); err != nil {
 				t.Fatal(err)
 			}
@@ -111,13 +111,13 @@ func TestWaitAndYieldSleepOffTheProcessesDebt(t *testing.T) {
 			used += time.Second
 			ended, cancel := context.WithCancel(t.Context())
 			cancel()
-			if wait(ended) == nil {
+			if wait(p, ended) == nil {
 				t.Errorf("%s outlasted its context", name)
 			}
 			began := time.Now()
-			if err := wait(t.Context()); err != nil || time.Since(began) != halfACore.Period {
+			if err := wait(p, t.Context()); err != nil || time.Since(began) != halfACore.Period {
 				t.Errorf("%s took %v (%v), want one period", name, time.Since(began), err)
 			}
-		}
-	})
+		})
+	}
 }
