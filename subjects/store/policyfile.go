@@ -39,12 +39,25 @@ func ReadPolicyFile(path string) (*policy.Policy, error) {
 func writePolicyFile(path string, p *policy.Policy) error {
 	path = resolve(path) // a symlink stays one
 	data := []byte(p.String() + "\n")
+	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
+		return writeInPlace(path, data) // a device, such as /dev/null, must stay one
+	}
 	if err := os.MkdirAll(filepath.Dir(path), 0o750); err != nil {
 		return err
 	}
 	err := replaceFile(path, filepath.Dir(path), data, PowerLoss)
 	if errors.Is(err, syscall.EBUSY) || errors.Is(err, syscall.EROFS) || errors.Is(err, os.ErrPermission) {
-		return os.WriteFile(path, data, 0o600) // a file that is mounted by itself, or in another's folder, cannot be replaced
+		return writeInPlace(path, data) // a file that is mounted by itself, or in another's folder, cannot be replaced
 	}
 	return err
+}
+
+// writeInPlace is os.WriteFile, except that it does not wait for a named pipe to get a reader.
+func writeInPlace(path string, data []byte) error {
+	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_TRUNC|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0o600)
+	if err != nil {
+		return err
+	}
+	_, err = file.Write(data)
+	return errors.Join(err, file.Close())
 }
