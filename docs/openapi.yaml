@@ -101,7 +101,7 @@ paths:
         - $ref: "#/components/parameters/DryRun"
         - $ref: "#/components/parameters/DropEstablished"
       responses:
-        "200": {$ref: "#/components/responses/DeletedWithWarnings"}
+        "200": {$ref: "#/components/responses/DeletedWithRemarks"}
         "204": {description: Done. An active subject stays active.}
         "400": {$ref: "#/components/responses/Invalid"}
         "403": {description: "X-Sandbox-Uid names another subject.", content: {text/plain: {}}}
@@ -166,7 +166,7 @@ paths:
       parameters:
         - $ref: "#/components/parameters/DryRun"
       responses:
-        "200": {$ref: "#/components/responses/DeletedWithWarnings"}
+        "200": {$ref: "#/components/responses/DeletedWithRemarks"}
         "204": {description: Deleted.}
         "400": {$ref: "#/components/responses/Invalid"}
         "403": {$ref: "#/components/responses/Relayed"}
@@ -638,7 +638,7 @@ paths:
       parameters:
         - $ref: "#/components/parameters/DryRun"
       responses:
-        "200": {$ref: "#/components/responses/DeletedWithWarnings"}
+        "200": {$ref: "#/components/responses/DeletedWithRemarks"}
         "204": {description: Deleted. The policy stays.}
         "400": {$ref: "#/components/responses/Invalid"}
         "403": {description: "X-Sandbox-Uid names another subject.", content: {text/plain: {}}}
@@ -712,7 +712,7 @@ paths:
       parameters:
         - $ref: "#/components/parameters/DryRun"
       responses:
-        "200": {$ref: "#/components/responses/DeletedWithWarnings"}
+        "200": {$ref: "#/components/responses/DeletedWithRemarks"}
         "204": {description: Deleted.}
         "400": {$ref: "#/components/responses/Invalid"}
         "401": {$ref: "#/components/responses/Unauthorized"}
@@ -838,8 +838,8 @@ components:
     DropEstablished: {name: dropEstablished, in: query, description: End the open flows that the new policy forbids., schema: {type: boolean}}
 
   responses:
-    DeletedWithWarnings:
-      description: As 204, but the query has an unknown parameter.
+    DeletedWithRemarks:
+      description: As 204, but this was a dry run, or the query has an unknown parameter.
       content: {application/json: {schema: {$ref: "#/components/schemas/Remarks"}}}
     Invalid: {description: The request is malformed. The line names the field., content: {text/plain: {}}}
     Unauthorized: {description: The sidecar's token is missing or wrong., content: {text/plain: {}}}

@@ -105,8 +105,9 @@ func createdOrOK(created bool) int {
 
 func (s *fastSandbox) deletePolicy(w http.ResponseWriter, r *http.Request, options Options) error {
 	reset := subjects.Replacement{Policy: policy.DenyAll, MustExist: true, DropEstablished: options.DropEstablished}
-	if _, _, err := s.registry.Replace(r.Context(), targetOf(r, options), reset); err != nil {
+	now, _, err := s.registry.Replace(r.Context(), targetOf(r, options), reset)
+	if err != nil {
 		return err
 	}
-	return deleted(w, options)
+	return deleted(w, options, now.Warnings...)
 }

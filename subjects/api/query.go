@@ -117,10 +117,10 @@ func changing(serve change, more ...string) handler {
 	}
 }
 
-// deleted answers a deletion with 204, or with 200 if there are warnings, which need a body.
-func deleted(w http.ResponseWriter, options Options) error {
-	if remarks := options.Remarks(); len(remarks.Warnings) > 0 {
-		return reply(w, http.StatusOK, remarks)
+// deleted answers a deletion with 204. A dry run or an unknown parameter needs a body, and gets 200.
+func deleted(w http.ResponseWriter, options Options, warnings ...string) error {
+	if options.DryRun || len(options.unknown) > 0 {
+		return reply(w, http.StatusOK, options.Remarks(warnings...))
 	}
 	w.WriteHeader(http.StatusNoContent)
 	return nil

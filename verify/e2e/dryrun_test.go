@@ -49,15 +49,12 @@ func (r rehearsal) twice(want int, method, path string, body any) {
 	if after := r.state(); after != before {
 		r.t.Fatalf("the dry run of %s %s changed\n%s\ninto\n%s", method, path, before, after)
 	}
-	if want < http.StatusNoContent && !strings.Contains(dry.Body, `"dryRun":true`) {
+	if want < http.StatusMultipleChoices && !strings.Contains(dry.Body, `"dryRun":true`) {
 		r.t.Errorf("the dry run of %s %s does not say that it was one: %v", method, path, dry)
 	}
 	if want >= http.StatusMultipleChoices {
 		r.API.Call(method, path, body, r.headers...).Want(want)
 		return
-	}
-	if want == http.StatusNoContent {
-		want = http.StatusOK
 	}
 	r.API.Call(method, path+"?colour=red", body, r.headers...).Want(want, `"warnings"`, "colour")
 	if r.state() == before {
@@ -99,7 +96,7 @@ func TestADryRunChangesNothing(t *testing.T) {
 	act(200, box.BindingEnvelope(new(lab.DefaultAllow())))
 	act(200, box.HookEnvelope(lab.DataPlaneReady))
 	r.twice(412, "PUT", "/policy/a", `{"expectedRevision":7,"policy":{}}`)
-	r.twice(204, "DELETE", "/policy/a", nil)
+	r.twice(200, "DELETE", "/policy/a", nil)
 	r.twice(200, "PUT", "/policy/a", policyBody(lab.DefaultDeny(lab.Allow("a.test"))))
 	r.twice(200, "PUT", inspect.Prefix+"subjects/a/policy", policyBody(lab.DefaultDeny()))
 	r.twice(200, "PATCH", inspect.Prefix+"subjects/a/policy", `{"action":"allow","target":"a.test"}`)
@@ -112,9 +109,9 @@ func TestADryRunChangesNothing(t *testing.T) {
 		act(200, transfer(box, kind+"_IMPORT", snapshot))
 		act(404, transfer(box, kind+"_IMPORT", snapshot+"-missing"))
 	}
-	r.twice(204, "DELETE", "/vault/a", nil)
+	r.twice(200, "DELETE", "/vault/a", nil)
 	r.twice(201, "PUT", "/sandbox-configs/ci", someConfig)
-	r.twice(204, "DELETE", "/sandbox-configs/ci", nil)
+	r.twice(200, "DELETE", "/sandbox-configs/ci", nil)
 	r.twice(404, "DELETE", "/sandbox-configs/ci", nil)
 	for _, method := range []string{"PUT", "DELETE"} {
 		r.twice(200, method, quarantinePath("a"), nil)
