@@ -54,15 +54,15 @@ func (s *Stream) Departures() (list []Departure) {
 	defer s.departed.mu.Unlock()
 	for uid, when := range s.departed.left {
 		if subject := s.find(uid); subject != nil && !s.isBack(uid) {
-			list = append(list, Departure{uid, subject.identity, when})
+			list = append(list, Departure{uid, *subject.identity.Load(), when})
 		}
 	}
 	slices.SortFunc(list, func(a, b Departure) int { return cmp.Compare(a.UID, b.UID) })
 	return list
 }
 
-// noticeReturn starts a new life for a UID that has been bound again. Its events and what it has used
-// begin afresh. Its flow records stay, or a sandbox could erase them by getting itself restarted.
+// noticeReturn starts a new life for a UID that has been bound again. Its name, its events and what it
+// has used begin afresh. Its flow records stay, or a sandbox could erase them by getting itself restarted.
 func (s *Stream) noticeReturn(subject *subjectState) {
 	if !subject.hasLeft.Load() || !s.isBack(subject.uid) {
 		return
@@ -72,6 +72,7 @@ func (s *Stream) noticeReturn(subject *subjectState) {
 	if !subject.hasLeft.Swap(false) {
 		return
 	}
+	s.readIdentity(subject)
 	s.journals.release(subject)
 	for _, record := range subject.flows.records {
 		record.ofEarlierLife = true

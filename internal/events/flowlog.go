@@ -107,7 +107,7 @@ func (s *Stream) logFlowsOf(subject *subjectState, limit int) int {
 	lines, left := subject.flows.takeLines(limit)
 	subject.mu.Unlock()
 
-	who := SubjectFields(subject.uid, subject.identity)
+	who := SubjectFields(subject.uid, *subject.identity.Load())
 	if source := s.sourceOf(subject); source.IsValid() {
 		who = append(who, zap.Stringer("source", source))
 	}

@@ -113,11 +113,14 @@ func (k *logSink) offer(e *Event, subject *subjectState) {
 	state, now, v := &subject.log, e.Time.Sub(k.start), e.verdict()
 	found, howNew := k.sightings.look(e, now)
 	for n := howNew; n < novelties; n++ {
-		fullAt := &state.fullAt[v][n]
-		if *fullAt-now >= time.Duration(noveltyLimits[n].burst)*linePeriod {
+		fullAt, burst := &state.fullAt[v][n], noveltyLimits[n].burst
+		if e.foundNoAddress() {
+			burst /= 2 // anybody can invent names, so the other half is kept for those that exist
+		}
+		if *fullAt-now >= time.Duration(burst)*linePeriod {
 			continue
 		}
-		if k.queue.put(&queuedEvent{Event: *e, lane: int(v)*int(novelties) + int(n), identity: &subject.identity, leftOut: state.leftOut}) {
+		if k.queue.put(&queuedEvent{Event: *e, lane: int(v)*int(novelties) + int(n), identity: subject.identity.Load(), leftOut: state.leftOut}) {
 			*fullAt = max(*fullAt, now) + linePeriod
 			state.leftOut = leftOut{}
 			k.sightings.note(found, howNew)
@@ -174,7 +177,7 @@ func (k *logSink) reportLeftOut(ctx context.Context, pace *rate.Limiter) {
 		subject.mu.Unlock()
 		if counts.all > 0 {
 			_ = pace.Wait(ctx) // at a stop it fails at once, and the line is still written
-			fields := append([]zap.Field{zap.String("opensandbox.event", "egress.suppressed")}, SubjectFields(subject.uid, subject.identity)...)
+			fields := append([]zap.Field{zap.String("opensandbox.event", "egress.suppressed")}, SubjectFields(subject.uid, *subject.identity.Load())...)
 			k.log.Info("egress decisions were left out of the log", append(fields, counts.fields()...)...)
 		}
 	}

@@ -48,7 +48,7 @@ type sightingKey struct {
 	period                  int32
 	port                    uint16
 	verdict                 verdict
-	failed                  bool
+	failed, noAddress       bool
 }
 
 // look tells how new an event is, which came at this time since the start. The record type of a lookup and
@@ -56,13 +56,14 @@ type sightingKey struct {
 func (s *sightings) look(e *Event, at time.Duration) (sighting, novelty) {
 	key := sightingKey{
 		subject: e.Subject, rule: e.loggedRule(), protocol: e.Protocol, kind: e.Kind, name: e.Name,
-		addr: e.Destination.Addr().As16(), port: e.Destination.Port(), period: int32(at / sightingPeriod), verdict: e.verdict(), failed: e.Error != "",
+		addr: e.Destination.Addr().As16(), port: e.Destination.Port(), period: int32(at / sightingPeriod), verdict: e.verdict(),
+		failed: e.Error != "", noAddress: e.foundNoAddress(),
 	}
 	found := sighting{target: maphash.Comparable(s.seed, key)}
 	if s.has(found.target) {
 		return found, repeat
 	}
-	domain := sightingKey{subject: key.subject, kind: key.kind, name: lastTwoLabels(e.Name), period: key.period, verdict: key.verdict}
+	domain := sightingKey{subject: key.subject, kind: key.kind, name: lastTwoLabels(e.Name), period: key.period, verdict: key.verdict, noAddress: key.noAddress}
 	if e.Name == "" {
 		domain.addr = key.addr
 	}
@@ -72,6 +73,9 @@ func (s *sightings) look(e *Event, at time.Duration) (sighting, novelty) {
 	}
 	return found, newDomain
 }
+
+// foundNoAddress reports whether the event is an allowed lookup that leads nowhere.
+func (e *Event) foundNoAddress() bool { return e.Kind == Lookup && e.Allowed && len(e.Addrs) == 0 }
 
 // note is for an event that will be written. One that is left out stays new.
 func (s *sightings) note(found sighting, n novelty) {

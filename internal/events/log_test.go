@@ -71,19 +71,25 @@ func TestNoiseHidesNoNewNameAndNoDenial(t *testing.T) {
 	scan := func(i int) Event {
 		return Event{Kind: Packet, Subject: "a", Destination: netip.AddrPortFrom(web, uint16(i))}
 	}
+	unanswered := func(name policy.Name) Event {
+		e := resolved("a", name)
+		e.Addrs = nil
+		return e
+	}
 	for name, c := range map[string]struct {
 		noise func(i int) Event
 		bad   Event
 	}{
-		"repeats":                {func(int) Event { return resolved("a", "www.noise.test") }, resolved("a", "bad.noise.test")},
-		"repeats of many names":  {func(i int) Event { return resolved("a", numbered(i%150)) }, resolved("a", "bad.test")},
-		"repeated denials":       {func(int) Event { return denied("a", "www.noise.test") }, denied("a", "bad.noise.test")},
-		"invented subdomains":    {func(i int) Event { return resolved("a", subdomain(i)) }, resolved("a", "bad.test")},
-		"denied subdomains":      {func(i int) Event { return denied("a", subdomain(i)) }, denied("a", "bad.test")},
-		"invented domains":       {func(i int) Event { return resolved("a", numbered(i)) }, denied("a", "bad.test")},
-		"a port scan":            {scan, denied("a", "bad.test")},
-		"a neighbour's denials":  {func(i int) Event { return denied("b", numbered(i)) }, denied("a", "bad.test")},
-		"a neighbour's sighting": {func(int) Event { return resolved("b", "bad.test") }, resolved("a", "bad.test")},
+		"repeats":                 {func(int) Event { return resolved("a", "www.noise.test") }, resolved("a", "bad.noise.test")},
+		"repeats of many names":   {func(i int) Event { return resolved("a", numbered(i%150)) }, resolved("a", "bad.test")},
+		"repeated denials":        {func(int) Event { return denied("a", "www.noise.test") }, denied("a", "bad.noise.test")},
+		"invented subdomains":     {func(i int) Event { return resolved("a", subdomain(i)) }, resolved("a", "bad.test")},
+		"denied subdomains":       {func(i int) Event { return denied("a", subdomain(i)) }, denied("a", "bad.test")},
+		"invented domains":        {func(i int) Event { return resolved("a", numbered(i)) }, denied("a", "bad.test")},
+		"domains with no address": {func(i int) Event { return unanswered(numbered(i)) }, resolved("a", "bad.test")},
+		"a port scan":             {scan, denied("a", "bad.test")},
+		"a neighbour's denials":   {func(i int) Event { return denied("b", numbered(i)) }, denied("a", "bad.test")},
+		"a neighbour's sighting":  {func(int) Event { return resolved("b", "bad.test") }, resolved("a", "bad.test")},
 	} {
 		t.Run(name, func(t *testing.T) {
 			s, logs := newStream(t, Config{})
@@ -142,4 +148,23 @@ func TestLastTwoLabels(t *testing.T) {
 	for name, want := range map[policy.Name]policy.Name{"": "", "test": "test", "a.test": "a.test", "c.b.a.test": "a.test"} {
 		same(t, lastTwoLabels(name), want)
 	}
+}
+
+func TestAUIDThatIsBoundAgainIsLoggedUnderItsNewName(t *testing.T) {
+	subjects := &roster{}
+	s, logs := newStream(t, Config{Subjects: subjects})
+	for _, name := range []string{"first", "second"} {
+		subjects.name = name
+		subjects.gone.Delete("a")
+		s.Record(resolved("a", "a.test"))
+		subjects.gone.Store("a", true)
+		s.Depart("a")
+		same(t, s.Departures()[0].Name, name)
+	}
+	drain(s)
+	var got []any
+	for _, line := range logs.All() {
+		got = append(got, line.ContextMap()["sandbox.name"])
+	}
+	same(t, got, []any{"first", "second"})
 }

@@ -47,9 +47,9 @@ type sink interface {
 // subjectState is what the sinks keep about one subject. Subjects share no ring
 // and no rate limit, so none can crowd out another.
 type subjectState struct {
-	uid      string // empty for the state that all unknown sources share
-	identity Identity
-	hasLeft  atomic.Bool // from Depart until the UID is seen to be back
+	uid      string                   // empty for the state that all unknown sources share
+	identity atomic.Pointer[Identity] // never nil; replaced when the UID is bound again
+	hasLeft  atomic.Bool              // from Depart until the UID is seen to be back
 
 	mu        sync.Mutex // guards the fields below
 	forgotten bool
@@ -80,6 +80,7 @@ type Stream struct {
 // New returns a stream. Until Run runs, log lines and alerts only queue.
 func New(cfg Config, reg prometheus.Registerer, log *zap.Logger) (*Stream, error) {
 	s := &Stream{subjects: cfg.Subjects, journals: newJournalSink(cfg.Memory), log: newLogSink(cfg.Memory, reg, log)}
+	s.unknown.identity.Store(&Identity{})
 	s.departed.left = map[string]time.Time{}
 	s.flows = newFlowKeeper(cfg.Memory, &flowLog{log: log}, reg)
 	s.auditHits = newAuditHits(reg)
@@ -181,14 +182,20 @@ func (s *Stream) stateOf(uid string) *subjectState {
 		return &s.unknown
 	}
 	created := &subjectState{uid: uid}
-	if s.subjects != nil {
-		created.identity = s.subjects.Identity(uid)
-	}
+	s.readIdentity(created)
 	state, _ := s.states.LoadOrStore(uid, created)
 	if !s.exists(uid) { // the subject left meanwhile, and Depart may have found nothing yet
 		s.Depart(uid)
 	}
 	return state.(*subjectState)
+}
+
+func (s *Stream) readIdentity(subject *subjectState) {
+	var identity Identity
+	if s.subjects != nil {
+		identity = s.subjects.Identity(subject.uid)
+	}
+	subject.identity.Store(&identity)
 }
 
 // Open gives a subject a history, if it has none yet. Flows that are counted after it has gone need one.

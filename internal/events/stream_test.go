@@ -60,14 +60,17 @@ func same[T any](t *testing.T, got, want T) {
 }
 
 // roster is a Subjects in which nameless connections need a rule.
-type roster struct{ gone sync.Map }
+type roster struct {
+	gone sync.Map
+	name string // of every sandbox
+}
 
 func (r *roster) Exists(uid string) bool {
 	_, gone := r.gone.Load(uid)
 	return !gone
 }
 
-func (*roster) Identity(string) Identity { return Identity{} }
+func (r *roster) Identity(string) Identity { return Identity{Name: r.name} }
 
 func (*roster) NameOf(string, netip.Addr) policy.Name { return "" }
 
