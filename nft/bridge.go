@@ -116,6 +116,6 @@ func (b *bridgeFilter) fillPrerouting(w chainWriter) {
 func (b *bridgeFilter) limitNewSources(w chainWriter, only clause, seen *set) {
 	if b.Has(FeatureLimit) {
 		w.add("too many new sources", only, seen.lacks(), b.newSources.meter(newSourceRate.exceeded()), dropFor(DropSpoof))
-		w.add("", only, seen.write(unix.NFT_DYNSET_OP_ADD))
+		w.add("", only, seen.add())
 	}
 }

@@ -129,6 +129,7 @@ var (
 
 	accept = clause{&expr.Verdict{Kind: expr.VerdictAccept}}
 	drop   = clause{&expr.Verdict{Kind: expr.VerdictDrop}}
+	goBack = clause{&expr.Verdict{Kind: expr.VerdictReturn}}
 )
 
 func goTo(chain string) clause { return clause{&expr.Verdict{Kind: expr.VerdictGoto, Chain: chain}} }

@@ -5,6 +5,7 @@ import (
 
 	"github.com/google/nftables"
 	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
 )
 
 // bucket is a token bucket that counts packets.
@@ -35,3 +36,8 @@ func (l *layout) declareDynamicSet(table *nftables.Table, name, comment string, 
 func (s *set) write(operation uint32) clause {
 	return append(s.loadKey(), &expr.Dynset{SrcRegKey: scratch, SetName: s.Name, Operation: operation})
 }
+
+const dynsetDelete = 2 // NFT_DYNSET_OP_DELETE
+
+func (s *set) add() clause    { return s.write(unix.NFT_DYNSET_OP_ADD) }
+func (s *set) remove() clause { return s.write(dynsetDelete) }

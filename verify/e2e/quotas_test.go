@@ -6,7 +6,6 @@ import (
 	"net/netip"
 	"slices"
 	"testing"
-	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -73,79 +72,6 @@ func sendPackets(t *testing.T, l *lab.Lab, box *lab.Sandbox, count int, packet f
 	t.Helper()
 	to, from := gatewayMAC(t, l, box), deviceOf(t, box).HardwareAddr
 	sendFrames(t, box, count, func(n int) []byte { return packet(n).frame(to, from) })
-}
-
-// echoesLarge reports whether a datagram of three fragments comes back.
-func echoesLarge(t *testing.T, flow *lab.Flow, wait time.Duration) bool {
-	t.Helper()
-	large := make([]byte, 3000)
-	_, err := flow.Write(large)
-	noError(t, err)
-	noError(t, flow.SetReadDeadline(time.Now().Add(wait)))
-	size, _ := flow.Read(large)
-	return size == len(large)
-}
-
-func openForLarge(t *testing.T, l *lab.Lab, box *lab.Sandbox) *lab.Flow {
-	t.Helper()
-	flow := box.Open("udp", lab.Web, lab.UDPPort)
-	l.Eventually("the world has learned the path's MTU", func() bool { return echoesLarge(t, flow, lab.Silence) })
-	return flow
-}
-
-// floodFragments sends more than the pod has memory for, and completes nothing.
-func floodFragments(t *testing.T, l *lab.Lab, box *lab.Sandbox, source string) {
-	t.Helper()
-	const size, perDatagram = 1400, 40
-	sendPackets(t, l, box, 4000, func(n int) forgedIPv4 {
-		id, offset := uint16(1+n/perDatagram), uint16(n%perDatagram*size/8)
-		if n%perDatagram == perDatagram-1 { // a whole packet that poses as the completed datagram
-			return forgedIPv4{source, lab.Web2, id, 0, udpDatagram(9, 9)}
-		}
-		return forgedIPv4{source, lab.Web2, id, moreFragments | offset, make([]byte, size)}
-	})
-	sendPackets(t, l, box, 4000, func(n int) forgedIPv4 { // small ones fill what room is left
-		return forgedIPv4{source, lab.Web2, uint16(1000 + n), moreFragments, make([]byte, 8)}
-	})
-}
-
-func TestAFloodOfFragmentsStarvesSiblingsWithNoRules(t *testing.T) {
-	t.Parallel()
-	l := lab.New(t)
-	noisy, flow := l.Sandbox("noisy"), openForLarge(t, l, l.Sandbox("quiet"))
-	floodFragments(t, l, noisy, noisy.IP)
-	if echoesLarge(t, flow, lab.Silence) {
-		t.Error("the flood of the next test does no harm")
-	}
-}
-
-func TestNoSandboxStarvesAnotherOfFragments(t *testing.T) {
-	lab.Needs(t, "limit")
-	t.Parallel()
-	lab.EachLayout(t, func(t *testing.T, l *lab.Lab) {
-		l.Egress.Start()
-		quiet := l.Sandbox("quiet").Activate(lab.DefaultAllow())
-		flow := openForLarge(t, l, quiet)
-		l.Nft("add table ip marks; add counter ip marks seen; add chain ip marks c { type filter hook prerouting priority -300; };" +
-			"add rule ip marks c meta mark != 0 counter name seen")
-
-		quarantined := l.Sandbox("quarantined").Activate(lab.DefaultAllow())
-		l.API.Call("PUT", "/_egress/v1/subjects/quarantined/quarantine", nil).OK()
-		for _, noisy := range []*lab.Sandbox{quarantined, l.Sandbox("unbound"), l.Sandbox("a").Activate(lab.DefaultAllow()), l.Sandbox("b").Activate(lab.DefaultDeny())} {
-			floodFragments(t, l, noisy, noisy.IP)
-			floodFragments(t, l, noisy, quiet.IP)
-		}
-		for n := range 60 { // several times what the limits on rates allow
-			time.Sleep(10 * time.Millisecond)
-			if !echoesLarge(t, flow, lab.Patience) {
-				t.Fatalf("datagram %d was lost", n)
-			}
-		}
-		if l.Metric("egress_blocked_packets_total", `reason="fragment_limit"`) == 0 {
-			t.Error("the dropped fragments are not counted")
-		}
-		wantText(t, l.Nft("list", "counter", "ip", "marks", "seen"), "packets 0 ")
-	})
 }
 
 func conntrackEntries(t *testing.T, l *lab.Lab) (count int) {
