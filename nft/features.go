@@ -47,7 +47,7 @@ var features = map[Feature]featureInfo{
 	},
 	FeatureBridge: {
 		needs: "CONFIG_NF_TABLES_BRIDGE",
-		loss:  withSlots("bridge port flags keep sandboxes apart instead; a slot that is made while egress is down has none until egress is back"),
+		loss:  withSlots("bridge port flags keep sandboxes apart instead; without CONFIG_BRIDGE_VLAN_FILTERING too, a slot that is made while egress is down can pose as a sibling until egress is back"),
 	},
 	FeatureConnlimit: {
 		needs: "nft_connlimit, CONFIG_NFT_CONNLIMIT",

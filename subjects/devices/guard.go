@@ -30,7 +30,7 @@ type Slot struct {
 // isolates each bridge port, locks it to one MAC, and gives each bound address a permanent
 // neighbour entry, which no ARP packet can change. The ruleset then ties addresses to MACs.
 //
-// The settings stay when the process ends. The methods are safe for concurrent use.
+// The settings stay when the process ends, and a bridge port that is added then stays closed. The methods are safe for concurrent use.
 type Guard struct {
 	slotInterface string
 
@@ -129,6 +129,11 @@ func (g *Guard) apply(followPeers bool) error {
 			errs = append(errs, fmt.Errorf("guarding bridge port %s: %w", port.name, err))
 		}
 	}
+	for bridge := range bridges {
+		if err := found.closeNewPorts(bridge); err != nil {
+			errs = append(errs, fmt.Errorf("keeping new ports of bridge %s closed: %w", found.links[bridge].name, err))
+		}
+	}
 	if g.slots != nil {
 		errs = append(errs, setNeighbours(bridges, neighbours))
 	}
@@ -147,7 +152,11 @@ func stillAttached(port bridgePort) bool {
 func Unguard() (ports []string, err error) {
 	// Every start comes here, and seldom finds a guarded bridge port.
 	all, err := listBridgePorts()
-	if err != nil || !slices.ContainsFunc(all, func(port bridgePort) bool { return port.guarded }) {
+	if err != nil {
+		return nil, err
+	}
+	vlans, err := listVLANs()
+	if err != nil || !vlans.anyMarker() && !slices.ContainsFunc(all, func(port bridgePort) bool { return port.guarded }) {
 		return nil, err
 	}
 	found, err := readBridges()
@@ -159,6 +168,11 @@ func Unguard() (ports []string, err error) {
 	for _, port := range found.ports {
 		if port.guarded && len(found.pinned[port.index]) > 0 {
 			bridges[port.bridge] = true
+		}
+	}
+	for index := range found.links {
+		if bridges[index] || found.ownsVLANs(index) {
+			errs = append(errs, found.reopenNewPorts(index))
 		}
 	}
 	for _, port := range found.ports {
@@ -173,9 +187,15 @@ func Unguard() (ports []string, err error) {
 
 // bridgeState is the namespace's bridges at one moment.
 type bridgeState struct {
-	links  map[int]link
-	ports  []bridgePort
-	pinned map[int][]MAC // by bridge port: its sticky forwarding entries
+	links map[int]link
+	ports []bridgePort
+	vlans vlans
+
+	// These are by bridge port: its sticky forwarding entries outside any VLAN, and in slotVLAN.
+	pinned, pinnedInVLAN map[int][]MAC
+
+	// locked has each bridge port for which lock has succeeded, and its MAC.
+	locked map[int]MAC
 
 	// taken has the MACs that are pinned, and those of the bridges and bridge ports themselves.
 	taken map[MAC]bool
@@ -183,9 +203,11 @@ type bridgeState struct {
 
 func readBridges() (*bridgeState, error) {
 	ports, err := listBridgePorts()
-	s := &bridgeState{links: map[int]link{}, ports: ports, pinned: map[int][]MAC{}, taken: map[MAC]bool{}}
-	if err != nil || len(ports) == 0 {
-		return s, err
+	if err != nil {
+		return nil, err
+	}
+	s := &bridgeState{
+		links: map[int]link{}, ports: ports, pinned: map[int][]MAC{}, pinnedInVLAN: map[int][]MAC{}, locked: map[int]MAC{}, taken: map[MAC]bool{},
 	}
 	links, err := listLinks()
 	if err != nil {
@@ -193,6 +215,14 @@ func readBridges() (*bridgeState, error) {
 	}
 	for _, link := range links {
 		s.links[link.index] = link
+	}
+	if slices.ContainsFunc(links, func(l link) bool { return l.options.canFilterVLANs }) {
+		if s.vlans, err = listVLANs(); err != nil {
+			return nil, err
+		}
+	}
+	if len(ports) == 0 {
+		return s, nil
 	}
 	entries, err := retry(func() ([]netlink.Neigh, error) { return netlink.NeighList(0, unix.AF_BRIDGE) })
 	if err != nil {
@@ -204,8 +234,12 @@ func readBridges() (*bridgeState, error) {
 		}
 		mac := MAC(entry.HardwareAddr)
 		s.taken[mac] = true
-		if entry.Flags&netlink.NTF_STICKY != 0 && entry.Vlan == 0 {
+		switch {
+		case entry.Flags&netlink.NTF_STICKY == 0:
+		case entry.Vlan == 0:
 			s.pinned[entry.LinkIndex] = append(s.pinned[entry.LinkIndex], mac)
+		case entry.Vlan == slotVLAN:
+			s.pinnedInVLAN[entry.LinkIndex] = append(s.pinnedInVLAN[entry.LinkIndex], mac)
 		}
 	}
 	return s, nil
@@ -254,7 +288,11 @@ func (s *bridgeState) lock(port bridgePort, mac MAC) error {
 		errs = append(errs, netlink.NeighSet(port.forwardingEntry(mac)))
 	}
 	errs = append(errs, s.unpinAllBut(port, mac), s.isolate(port))
-	return errors.Join(errs...)
+	if err := errors.Join(errs...); err != nil {
+		return err
+	}
+	s.locked[port.index] = mac
+	return nil
 }
 
 func (s *bridgeState) isolate(port bridgePort) error {

@@ -18,6 +18,7 @@ type link struct {
 	index, master int
 	isEthernet    bool
 	mac           net.HardwareAddr
+	options       bridgeOptions // zero unless it is a bridge
 
 	// These two are the encoded attributes that locate a veth's other end, if that is in another namespace.
 	peerIndex, peerNamespace []byte
@@ -32,7 +33,11 @@ func parseLink(message []byte) link {
 		case unix.IFLA_IFNAME:
 			l.name = unix.ByteSliceToString(attr.Value)
 		case unix.IFLA_LINKINFO:
-			l.kind = unix.ByteSliceToString(attributesOf(attr.Value)[unix.IFLA_INFO_KIND])
+			info := attributesOf(attr.Value)
+			l.kind = unix.ByteSliceToString(info[unix.IFLA_INFO_KIND])
+			if l.kind == "bridge" {
+				l.options = parseBridgeOptions(attributesOf(info[unix.IFLA_INFO_DATA]))
+			}
 		case unix.IFLA_MASTER:
 			l.master = int(binary.NativeEndian.Uint32(attr.Value))
 		case unix.IFLA_ADDRESS:

@@ -64,7 +64,7 @@ case $(uname -r) in
 	;;
 esac
 run verify/kernels 'TestFeatures|TestEnforces'
-run verify/e2e TestBridgePortFlagsStandInForTheBridgeTable/pod/br_netfilter_off
+run verify/e2e 'TestBridgePortFlagsStandInForTheBridgeTable/pod/br_netfilter_off|TestWithoutTheBridgeFamily'
 
 stage="with all modules"
 unset LAB_DISABLE LAB_MISSING
