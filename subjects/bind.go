@@ -29,6 +29,13 @@ type Binding struct {
 
 const nullInput = "null input"
 
+// Bind and its dry run share these refusals.
+var (
+	errOtherNetwork    = refuse(ErrConflict, "attachment.network differs from the one bound under this fence")
+	errNoNetwork       = refuse(ErrInvalid, "attachment.network: required under a new fence")
+	errTooManySubjects = refuse(ErrConflict, "this pod already has its limit of %d subjects", state.MaxSubjects)
+)
+
 func (b Binding) digest() string {
 	if b.Input == nil {
 		return nullInput
@@ -93,7 +100,7 @@ func (r *Registry) Bind(ctx context.Context, b Binding) (warnings []string, err 
 // bindAgain handles a binding under the fence that the subject already has.
 func (r *Registry) bindAgain(ctx context.Context, s *state.Subject, b Binding, input *policy.Policy) (outcome, error) {
 	if b.Network.Addr.IsValid() && b.Network != s.Network {
-		return outcome{}, refuse(ErrConflict, "attachment.network differs from the one bound under this fence")
+		return outcome{}, errOtherNetwork
 	}
 	next := s.Registration
 	next.AwaitsReplay = false
@@ -134,7 +141,7 @@ func (r *Registry) takeInput(record *state.Record, b Binding, input *policy.Poli
 func (r *Registry) bindAnew(ctx context.Context, old *state.Subject, b Binding, input *policy.Policy) (outcome, error) {
 	if !b.Network.Addr.IsValid() {
 		if old != nil {
-			return outcome{}, refuse(ErrInvalid, "attachment.network: required under a new fence")
+			return outcome{}, errNoNetwork
 		}
 		return outcome{}, r.deleteRecord(b.UID)
 	}
@@ -153,7 +160,7 @@ func (r *Registry) bindAnew(ctx context.Context, old *state.Subject, b Binding, 
 	next.Fence, next.Name, next.Namespace, next.Network, next.Ready = b.Fence, b.Name, b.Namespace, b.Network, false
 
 	if r.view().Len() >= state.MaxSubjects {
-		return outcome{}, refuse(ErrConflict, "this pod already has its limit of %d subjects", state.MaxSubjects)
+		return outcome{}, errTooManySubjects
 	}
 	if input == nil {
 		if err := r.deleteRecord(b.UID); err != nil {

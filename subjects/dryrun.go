@@ -3,9 +3,6 @@ package subjects
 import (
 	"cmp"
 	"context"
-	"errors"
-	"fmt"
-	"io/fs"
 
 	"fastlet-egress/subjects/state"
 	"fastlet-egress/subjects/store"
@@ -24,11 +21,11 @@ func (r *Registry) CheckBind(ctx context.Context, b Binding) (warnings []string,
 		v := r.view()
 		switch again, hasNetwork := s != nil && s.Fence == b.Fence, b.Network.Addr.IsValid(); {
 		case again && hasNetwork && b.Network != s.Network:
-			return refuse(ErrConflict, "attachment.network differs from the one bound under this fence")
+			return errOtherNetwork
 		case s != nil && !again && !hasNetwork:
-			return refuse(ErrInvalid, "attachment.network: required under a new fence")
+			return errNoNetwork
 		case s == nil && hasNetwork && v.At(b.Network.Addr) == nil && v.Len() >= state.MaxSubjects:
-			return refuse(ErrConflict, "this pod already has its limit of %d subjects", state.MaxSubjects)
+			return errTooManySubjects
 		case input == nil:
 			return nil
 		}
@@ -46,10 +43,7 @@ func (r *Registry) CheckBind(ctx context.Context, b Binding) (warnings []string,
 // CheckActivate is the dry run of Activate.
 func (r *Registry) CheckActivate(ctx context.Context, uid string, fence state.Fence) error {
 	return r.withSubject(ctx, uid, func(s *state.Subject) error {
-		if err := checkFence(s, fence); err != nil || s.Policy != nil {
-			return err
-		}
-		return refuse(ErrConflict, "the sandbox has no policy")
+		return checkActivation(s, fence)
 	})
 }
 
@@ -61,13 +55,8 @@ func (r *Registry) CheckExport(ctx context.Context, t Transfer) error {
 // CheckImport is the dry run of Import. Unlike Import, it does not close a subject whose snapshot is bad.
 func (r *Registry) CheckImport(ctx context.Context, t Transfer) error {
 	return r.transfer(ctx, t, func(_ *state.Subject, snapshot store.Snapshot) error {
-		switch _, err := snapshot.Read(); {
-		case errors.Is(err, fs.ErrNotExist):
-			return refuse(ErrNotFound, "snapshot.path: there is no file %q", t.Path)
-		case errors.Is(err, store.ErrUnreadable):
-			return refuse(ErrInvalid, "snapshot.path: %v", err)
-		case err != nil:
-			return fmt.Errorf("reading the snapshot: %w", err)
+		if _, err := snapshot.Read(); err != nil {
+			return t.readFailure(err)
 		}
 		return nil
 	})

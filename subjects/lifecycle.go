@@ -26,14 +26,21 @@ func checkFence(s *state.Subject, fence state.Fence) error {
 	return nil
 }
 
+func checkActivation(s *state.Subject, fence state.Fence) error {
+	if err := checkFence(s, fence); err != nil {
+		return err
+	}
+	if s.Policy == nil {
+		return refuse(ErrConflict, "the sandbox has no policy")
+	}
+	return nil
+}
+
 // Activate puts a subject's recorded policy in force.
 func (r *Registry) Activate(ctx context.Context, uid string, fence state.Fence) error {
 	return r.withSubject(ctx, uid, func(s *state.Subject) error {
-		if err := checkFence(s, fence); err != nil {
+		if err := checkActivation(s, fence); err != nil {
 			return err
-		}
-		if s.Policy == nil {
-			return refuse(ErrConflict, "the sandbox has no policy")
 		}
 		start, next := time.Now(), s.Registration
 		next.Ready, next.AwaitsReplay = true, false

@@ -18,6 +18,17 @@ type Transfer struct {
 	Path  string
 }
 
+// readFailure turns the error of reading the transfer's file into what the caller is told.
+func (t Transfer) readFailure(err error) error {
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return refuse(ErrNotFound, "snapshot.path: there is no file %q", t.Path)
+	case errors.Is(err, store.ErrUnreadable):
+		return refuse(ErrInvalid, "snapshot.path: %v", err)
+	}
+	return fmt.Errorf("reading the snapshot: %w", err)
+}
+
 // transfer runs do on a checked path, with a subject that is absent or under the right fence.
 func (r *Registry) transfer(ctx context.Context, t Transfer, do func(*state.Subject, store.Snapshot) error) error {
 	snapshot, err := store.NewSnapshot(t.Path, r.cfg.StateDir, r.parts.Vaults.Dir)
@@ -74,15 +85,13 @@ func (r *Registry) Import(ctx context.Context, t Transfer) error {
 		imported, err := snapshot.Read()
 		var refused error
 		switch {
-		case errors.Is(err, fs.ErrNotExist):
-			return refuse(ErrNotFound, "snapshot.path: there is no file %q", t.Path)
 		case errors.Is(err, store.ErrUnreadable):
 			// Otherwise the sandbox would resume on its binding input, which may be wider than what was lost.
 			refused = refuse(ErrInvalid, "snapshot.path: %v; the sandbox is denied by default", err)
 			record.Revise(policy.DenyAll, false)
 			record.Degraded = true
 		case err != nil:
-			return fmt.Errorf("reading the snapshot: %w", err)
+			return t.readFailure(err)
 		case imported.Revision >= record.Revision || record.Degraded:
 			record.Portable, record.Degraded, record.DropEstablished = imported, false, false
 		}

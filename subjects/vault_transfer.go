@@ -165,13 +165,8 @@ func (v Vaults) unseal(ctx context.Context, uid string, s *state.Subject) error 
 
 func readVaultSnapshot(snapshot store.Snapshot, t Transfer) (vault.Record, error) {
 	data, err := snapshot.ReadBytes(vault.MaxRecordBytes)
-	switch {
-	case errors.Is(err, fs.ErrNotExist):
-		return vault.Record{}, refuse(ErrNotFound, "snapshot.path: there is no file %q", t.Path)
-	case errors.Is(err, store.ErrUnreadable):
-		return vault.Record{}, refuse(ErrInvalid, "snapshot.path: %v", err)
-	case err != nil:
-		return vault.Record{}, fmt.Errorf("reading the snapshot: %w", err)
+	if err != nil {
+		return vault.Record{}, t.readFailure(err)
 	}
 	record, err := vault.Decode(data)
 	if err != nil {
