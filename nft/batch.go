@@ -134,18 +134,23 @@ func (b *batch) commit(s *socket) (sent bool, err error) {
 	if len(b.messages) == 0 {
 		return false, nil
 	}
-	for _, m := range b.messages {
-		if m.kind&0xff == unix.NFT_MSG_NEWRULE {
-			finishTupleLoads(m.attributes())
-		}
-	}
 	last := len(b.messages) - 2 // the one before the end marker
-	b.messages[last].flags |= unix.NLM_F_ACK
+	b.finish(last)
 	first, err := s.send(b.messages...)
 	if err != nil {
 		return false, fmt.Errorf("sending a transaction: %w", err)
 	}
 	return true, b.outcome(s, first, last)
+}
+
+// finish corrects the rules that the library has encoded, and asks for an acknowledgement of the message at last.
+func (b *batch) finish(last int) {
+	for _, m := range b.messages {
+		if m.kind&0xff == unix.NFT_MSG_NEWRULE {
+			finishTupleLoads(m.attributes())
+		}
+	}
+	b.messages[last].flags |= unix.NLM_F_ACK
 }
 
 // outcome drains the replies. The kernel runs a transaction inside the send

@@ -122,13 +122,8 @@ func (b *batch) dryRun(s *socket) error {
 		return err
 	}
 	b.messages = b.messages[:len(b.messages)-1]
-	for _, m := range b.messages {
-		if m.kind&0xff == unix.NFT_MSG_NEWRULE {
-			finishTupleLoads(m.attributes())
-		}
-	}
 	last := len(b.messages) - 1
-	b.messages[last].flags |= unix.NLM_F_ACK
+	b.finish(last)
 	first, err := s.send(b.messages...)
 	if err != nil {
 		return err
