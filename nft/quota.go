@@ -66,7 +66,8 @@ func (l *layout) declareFlowCount(name string, owner field, flows uint32) flowQu
 		// A power of two, because "nft -f" refuses a mask that is greater than numgen's modulus.
 		lists = 1 << bits.Len32(min(flows/flowsPerList, maxLists)>>1)
 	}
-	if turns := lists * flowsPerTurn; lists > 1 {
+	if lists > 1 {
+		turns := lists * flowsPerTurn
 		key = append(key, nextTurn(turns).masked(native32(turns-flowsPerTurn)))
 	}
 	perList := (flows + lists - 1) / lists

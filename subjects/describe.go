@@ -111,7 +111,8 @@ func (r *Registry) Find(who string) (Description, error) {
 			uids = append(uids, s.UID)
 		}
 	}
-	switch slices.Sort(uids); len(uids) {
+	slices.Sort(uids)
+	switch len(uids) {
 	case 0:
 		return Description{}, refuse(ErrNotFound, "there is no subject with the UID, name or address %s", policy.Quote(who))
 	case 1:

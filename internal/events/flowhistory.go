@@ -179,7 +179,8 @@ func (k *flowKeeper) evict(subject *subjectState, count int, now time.Time) {
 	candidates := make([]candidate, 0, len(h.records))
 	for target, record := range h.records {
 		c := candidate{target: target}
-		if c.period, _ = record.since(0); now.Sub(time.Unix(c.last, 0)) < staleAfter {
+		c.period, _ = record.since(0)
+		if now.Sub(time.Unix(c.last, 0)) < staleAfter {
 			c.rank = 1 + c.weight()
 		}
 		candidates = append(candidates, c)

@@ -146,7 +146,8 @@ func (h *flowHistory) takeLines(limit int) (lines []flowLine, left flowLogState)
 			record.unlogged = Traffic{}
 		}
 	}
-	if limit = min(limit, flowLineBurst-h.log.debt); len(lines) > limit {
+	limit = min(limit, flowLineBurst-h.log.debt)
+	if len(lines) > limit {
 		slices.SortFunc(lines, func(a, b flowLine) int { return cmp.Compare(b.weight(), a.weight()) })
 		slices.SortStableFunc(lines[limit/2:], func(a, b flowLine) int { return cmp.Compare(a.record.logRank(), b.record.logRank()) })
 		for _, line := range lines[limit:] {

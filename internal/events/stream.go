@@ -88,7 +88,8 @@ func New(cfg Config, reg prometheus.Registerer, log *zap.Logger) (*Stream, error
 	s.sequence.Store(uint64(time.Now().UnixMicro()))
 	s.sinks = []sink{s.journals, s.log}
 	var err error
-	if s.webhook, err = newWebhook(cfg, reg, log); s.webhook != nil {
+	s.webhook, err = newWebhook(cfg, reg, log)
+	if s.webhook != nil {
 		s.sinks = append(s.sinks, s.webhook)
 	}
 	return s, err

@@ -40,7 +40,8 @@ func (f *Flows) CollectEnded(ctx context.Context, ended *nft.EndedFlows) {
 				f.parts.Log.Warn("egress flows missing: not every flow that ended could be read", zap.String("opensandbox.event", "egress.flows_missing"), zap.Error(err))
 			})
 		}
-		if pause = idlePause; count > 0 {
+		pause = idlePause
+		if count > 0 {
 			pause = min(max(busyPause, pausePerRead*time.Since(start)), time.Second)
 		}
 	}
