@@ -56,6 +56,12 @@ type Flow struct {
 	Over bool
 }
 
+// Tenancy tells the conntrack entries of one activation from those of the address's other tenants.
+type Tenancy struct {
+	Source netip.Addr
+	Zone   Zone
+}
+
 // FlowID tells a conntrack entry from others, earlier ones with the same ports included.
 type FlowID uint32
 

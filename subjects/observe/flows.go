@@ -54,7 +54,7 @@ type Flows struct {
 
 	mu     sync.Mutex // guards the maps, and is taken before the event stream's locks
 	open   map[nft.FlowID]openFlow
-	closed *simplelru.LRU[tenancy, owner]
+	closed *simplelru.LRU[nft.Tenancy, owner]
 }
 
 // openFlow is a flow that has been counted and may carry more. One that the quota has no room
@@ -68,12 +68,6 @@ type openFlow struct {
 
 func (o openFlow) bytes() int { return openFlowBytes + len(o.name) }
 
-// tenancy is what tells one subject's flows from those of the next subject at its address.
-type tenancy struct {
-	addr netip.Addr // the zero value in a sidecar
-	zone nft.Zone
-}
-
 // owner is the subject that opened a flow. The zero value is none.
 type owner struct {
 	uid  string
@@ -86,7 +80,7 @@ type owner struct {
 
 // NewFlows returns a collector that knows no flow yet.
 func NewFlows(parts FlowParts) *Flows {
-	closed, _ := simplelru.NewLRU[tenancy, owner](maxClosed, nil) // only a size below 1 is an error
+	closed, _ := simplelru.NewLRU[nft.Tenancy, owner](maxClosed, nil) // only a size below 1 is an error
 	return &Flows{
 		parts: parts, open: map[nft.FlowID]openFlow{}, closed: closed,
 		quota: budget.NewQuota(budget.Limits{Total: sharedOpenFlowBytes, Guaranteed: 32 << 10, Account: parts.Memory, UnitCost: budget.Cost{Heap: 1}}),
@@ -104,11 +98,12 @@ func (f *Flows) Closing(s *state.Subject) {
 	f.closed.Add(tenancyOf(f.parts.Views(), s.Network.Addr, nft.Zone(s.Zone)), owner{s.UID, s.Book, time.Now(), nft.Generation(s.Generation)})
 }
 
-func tenancyOf(v *state.View, source netip.Addr, zone nft.Zone) tenancy {
+// tenancyOf returns the zero value in a sidecar, whose one subject has several addresses.
+func tenancyOf(v *state.View, source netip.Addr, zone nft.Zone) nft.Tenancy {
 	if v.Pod.Sidecar {
-		return tenancy{}
+		return nft.Tenancy{}
 	}
-	return tenancy{source, zone}
+	return nft.Tenancy{Source: source, Zone: zone}
 }
 
 // ownerOf needs f.mu.
@@ -116,7 +111,7 @@ func (f *Flows) ownerOf(v *state.View, flow nft.Flow) owner {
 	of := tenancyOf(v, flow.Source, flow.Zone)
 	closed, _ := f.closed.Peek(of)
 	s := v.At(flow.Source)
-	if !s.Active() || nft.Zone(s.Zone) != of.zone {
+	if !s.Active() || nft.Zone(s.Zone) != of.Zone {
 		return closed
 	}
 	// The news that a flow has ended can come after the next tenant has got the same zone.

@@ -108,7 +108,7 @@ func TestHistoryOutlastsItsSandbox(t *testing.T) {
 	}
 
 	bin := t.TempDir()
-	if err := os.WriteFile(filepath.Join(bin, "kubectl"), []byte(twoPods), 0o700); err != nil {
+	if err := lab.WriteExecutable(filepath.Join(bin, "kubectl"), twoPods); err != nil {
 		t.Fatal(err)
 	}
 	result := op.Pod.Run("env", "PATH="+bin+":"+os.Getenv("PATH"), "EGRESS="+lab.Binary, "GORACE=atexit_sleep_ms=0",

@@ -82,6 +82,33 @@ func TestFlowsInTheKernelAreCountedOnce(t *testing.T) {
 	op.counted("b", lab.Other, 1, 2*mebibyte)
 }
 
+// This test is not parallel, because all labs see the mount.
+func TestBytesAreCountedWithAReadOnlyProcSys(t *testing.T) {
+	op := operator{Lab: lab.New(t), t: t}
+	box := op.Sandbox("a")
+	op.Pod.Sysctl("net/netfilter/nf_conntrack_acct", "0")
+	if err := syscall.Mount("/proc/sys", "/proc/sys", "", syscall.MS_BIND, ""); err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() {
+		if err := syscall.Unmount("/proc/sys", syscall.MNT_DETACH); err != nil {
+			t.Error(err)
+		}
+	})
+	const readOnly = syscall.MS_REMOUNT | syscall.MS_BIND | syscall.MS_RDONLY | syscall.MS_NOSUID | syscall.MS_NODEV | syscall.MS_NOEXEC
+	if err := syscall.Mount("", "/proc/sys", "", readOnly, ""); err != nil {
+		t.Fatal(err)
+	}
+	if op.Pod.Run("sh", "-c", "echo 1 >/proc/sys/net/netfilter/nf_conntrack_acct").Status == 0 {
+		t.Fatal("/proc/sys can still be written")
+	}
+
+	op.Egress.Capabilities = lab.NetAdminOnly
+	op.Egress.Start()
+	op.echoed(box.Activate(lab.DefaultAllow()).Open("tcp", lab.Web, 8080), mebibyte)
+	op.counted("a", lab.Web, 1, mebibyte)
+}
+
 func TestASandboxCannotHideAFlow(t *testing.T) {
 	op := newOperator(t)
 	op.Egress.Start()
@@ -94,13 +121,15 @@ func TestASandboxCannotHideAFlow(t *testing.T) {
 		return err
 	}}
 	for range rounds {
-		conn, err := box.DialWith(context.Background(), sameSource, "tcp", lab.HostPort(lab.Other, 8080))
-		if err != nil {
-			t.Fatal(err)
-		}
-		op.echoed(conn, mebibyte)
-		_ = conn.(*net.TCPConn).SetLinger(0) // otherwise the next dial fails
-		conn.Close()
+		lab.WithoutForks(func() {
+			conn, err := box.DialWith(context.Background(), sameSource, "tcp", lab.HostPort(lab.Other, 8080))
+			if err != nil {
+				t.Fatal(err)
+			}
+			op.echoed(conn, mebibyte)
+			_ = conn.(*net.TCPConn).SetLinger(0) // otherwise the next dial fails
+			conn.Close()
+		})
 	}
 	// A SYN that is answered with a reset leaves conntrack at once.
 	const closedPort = 9

@@ -2,8 +2,10 @@ package operate
 
 import (
 	"encoding/json"
+	"fmt"
 	"maps"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -119,4 +121,45 @@ func TestAPreviewListsExactlyWhatEnforcingDenies(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestUsesComeInPages(t *testing.T) {
+	op := newOperator(t)
+	op.Egress.Start()
+	// Large policies are the cheapest way to fill a page.
+	var rules []lab.Rule
+	for i := range 200 {
+		rules = append(rules, lab.Deny(fmt.Sprint(strings.Repeat(strings.Repeat("x", 57)+".", 4), i, ".test")))
+	}
+	var uids []string
+	for i := range 13 {
+		uids = append(uids, fmt.Sprintf("box-%02d", i))
+		box := op.Sandbox(uids[i]).Activate(lab.DefaultAllow(rules...))
+		box.Resolves("web.test", lab.Web)
+		if i == 12 {
+			box.RemoveBinding().OK()
+		}
+	}
+
+	var listed []string
+	pages := 0
+	for query := ""; pages < len(uids); {
+		var page inspect.HistoryPage
+		if err := json.Unmarshal([]byte(op.API.Get(inspect.Prefix+"uses"+query).OK().Body), &page); err != nil {
+			t.Fatal(err)
+		}
+		pages++
+		for _, history := range page.Subjects {
+			listed = append(listed, history.UID)
+		}
+		if page.Next == "" {
+			break
+		}
+		query = "?after=" + page.Next
+	}
+	if pages != 2 || !slices.Equal(listed, uids) {
+		t.Errorf("%d pages list %v, want 2 pages with %v", pages, listed, uids)
+	}
+	candidate := filepath.Dir(op.file("candidate/deny.always", "web.test\n"))
+	op.says("preview --rules "+candidate, 1, "box-00", "box-12", "in 13 subjects")
 }
