@@ -67,6 +67,7 @@ func TestChangingAPolicy(t *testing.T) {
 	flow.Ended()
 	op.says("policy set a "+saved, 2, "has changed since it was read")
 	op.says("policy allow a web.test --revision 1", 2, "expected revision 1")
+	op.says("policy set a "+op.file("quoted.json", `{"expectedRevision":"1","policy":{}}`), 2, "json: expectedRevision: want a whole number")
 	op.says("policy set a "+op.file("empty.json", ""), 2, "is empty")
 	op.says("policy set a "+op.file("bad.json", `{"egress":[{"action":"allow","target":"a:b"}]}`), 2, "egress[0].target")
 

@@ -4,10 +4,12 @@ import (
 	"bytes"
 	"cmp"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"maps"
 	"slices"
+	"strings"
 
 	"fastlet-egress/cmd/egress/commands/lint"
 	"fastlet-egress/internal/policy"
@@ -42,7 +44,12 @@ func readPolicyFile(path string, stdin io.Reader) (file policyFile, err error) {
 		Revision *uint64 `json:"revision"`
 	}
 	file.Policy = text
-	if json.Unmarshal(text, &wrapped) == nil && wrapped.Policy != nil {
+	err = json.Unmarshal(text, &wrapped) // if it is no such object, the policy's parser says what is wrong
+	if wrapped.Policy != nil {
+		if wrongType, ok := errors.AsType[*json.UnmarshalTypeError](err); ok {
+			field := strings.TrimPrefix(wrongType.Field, "policyFile.")
+			return file, fmt.Errorf("%s: %s: want a whole number, got %s", path, field, wrongType.Value)
+		}
 		file = policyFile{wrapped.Policy, cmp.Or(wrapped.Expected, wrapped.Revision)}
 	}
 	if _, err := policy.ParseLenient(file.Policy); err != nil {
