@@ -63,7 +63,7 @@ func TestChangingAPolicy(t *testing.T) {
 	saved := op.file("saved.json", op.says("policy get a --json", 0).Stdout)
 	op.says("policy deny a web.test --drop-established --dry-run", 0)
 	flow.Continues()
-	op.says("policy deny a web.test --drop-established", 0, "Ended about")
+	op.says("policy deny a web.test --drop-established", 0, "Ended ", "open TCP flow")
 	flow.Ended()
 	op.says("policy set a "+saved, 2, "has changed since it was read")
 	op.says("policy allow a web.test --revision 1", 2, "expected revision 1")

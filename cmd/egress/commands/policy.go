@@ -197,7 +197,11 @@ func printChange(out *output, d *daemon, change inspect.PolicyChange) error {
 	default:
 		out.linef("%s now has revision %d.", who, change.Revision)
 	}
-	if change.Dropped != nil {
+	switch {
+	case change.Dropped == nil:
+	case *change.Dropped == 0:
+		out.linef("Ended no open TCP flow.")
+	default:
 		out.linef("Ended about %s.", count(*change.Dropped, "open TCP flow"))
 	}
 	for _, warning := range change.Warnings {
