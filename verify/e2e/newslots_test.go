@@ -36,10 +36,12 @@ func TestWithoutTheBridgeFamilyASlotMadeWhileTheDaemonIsDownIsKeptApart(t *testi
 	if canFilterVLANs {
 		wantNoForgery(t, l, late, victim)
 	}
+	flow.Continues()
 
 	l.Egress.Start()
-	late.Activate(lab.DefaultAllow()).Passes(lab.Web, 443)
-	flow.Continues()
+	for _, box := range []*lab.Sandbox{victim, late} {
+		box.Activate(lab.DefaultAllow()).Passes(lab.Web, 443)
+	}
 
 	l.Egress.Stop()
 	l.Pod.MustRun("egress", "cleanup")
