@@ -75,11 +75,11 @@ func (e *Enforcer) Adopt(overlay *policy.Overlay, stored Stored) (err error) {
 	// A process that died between a removal and its purge has left flows that the address's
 	// next tenant must not inherit. Flows that are older than our table, as after
 	// OpenSandbox's egress, are left for their subject to judge.
-	err = e.sweeper.sweep(func(t tenancy) bool {
-		isSlot := installed[t.source] != nil || d.InSlotNets(t.source) && !slices.Contains(d.Pod.Addrs, t.source)
-		tenant := d.At(t.source)
-		isCurrent := tenant.Active() && nft.Zone(tenant.Zone) == t.zone
-		return isSlot && !isCurrent && (e.cfg.HadTable || t.zone != 0)
+	err = e.sweeper.sweep(func(t nft.Tenancy) bool {
+		isSlot := installed[t.Source] != nil || d.InSlotNets(t.Source) && !slices.Contains(d.Pod.Addrs, t.Source)
+		tenant := d.At(t.Source)
+		isCurrent := tenant.Active() && nft.Zone(tenant.Zone) == t.Zone
+		return isSlot && !isCurrent && (e.cfg.HadTable || t.Zone != 0)
 	})
 	if err == nil {
 		e.writer.health.failure.Store(nil)

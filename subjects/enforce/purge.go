@@ -12,13 +12,9 @@ import (
 // Each may have filled its quota of flows, so past this number an activation waits.
 const maxUnpurgedTenants = 64
 
-// tenancy tells the conntrack entries of one activation from those of the address's other tenants.
-type tenancy struct {
-	source netip.Addr
-	zone   nft.Zone
+func tenancyOf(s *state.Subject) nft.Tenancy {
+	return nft.Tenancy{Source: s.Network.Addr, Zone: nft.Zone(s.Zone)}
 }
-
-func tenancyOf(s *state.Subject) tenancy { return tenancy{s.Network.Addr, nft.Zone(s.Zone)} }
 
 // Purge has every flow of a subject that is no longer active ended, in the background.
 func (e *Enforcer) Purge(s *state.Subject) { e.sweeper.purge(tenancyOf(s)) }
@@ -26,7 +22,7 @@ func (e *Enforcer) Purge(s *state.Subject) { e.sweeper.purge(tenancyOf(s)) }
 // AwaitPurge returns once the flows from an address that Purge was asked to end are gone.
 func (e *Enforcer) AwaitPurge(ctx context.Context, source netip.Addr) error {
 	e.sweeper.mu.Lock()
-	swept := e.sweeper.purges[tenancy{source: source}] // each purge of the address renews this one
+	swept := e.sweeper.purges[nft.Tenancy{Source: source}] // each purge of the address renews this one
 	e.sweeper.mu.Unlock()
 	if swept == nil {
 		return nil
@@ -47,13 +43,13 @@ func (e *Enforcer) AwaitAddress(ctx context.Context, source netip.Addr) error {
 }
 
 // purge has a coming pass end all flows of the tenancies.
-func (s *sweeper) purge(tenancies ...tenancy) {
+func (s *sweeper) purge(tenancies ...nft.Tenancy) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for _, t := range tenancies {
 		s.purges[t] = s.next
 		// A slot's queries are in the default zone while the slot is not active.
-		s.purges[tenancy{source: t.source}] = s.next
+		s.purges[nft.Tenancy{Source: t.Source}] = s.next
 	}
 	s.wake.Notify()
 }
@@ -63,7 +59,7 @@ func (s *sweeper) unpurgedAt(source netip.Addr) (count int) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for t := range s.purges {
-		if t.source == source {
+		if t.Source == source {
 			count++
 		}
 	}
@@ -76,7 +72,7 @@ func (s *sweeper) cleanZone(source netip.Addr) nft.Zone {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	var zone nft.Zone
-	for s.purges[tenancy{source, zone}] != nil {
+	for s.purges[nft.Tenancy{Source: source, Zone: zone}] != nil {
 		// Zones are used in turn, so that whoever reads conntrack does not take one tenant for another.
 		s.zonesIssued++
 		zone = nft.FirstZone + s.zonesIssued%(nft.LastZone-nft.FirstZone+1)

@@ -72,16 +72,16 @@ type sweeper struct {
 	walking   sync.Mutex // guards conntrack, for a whole pass
 	conntrack Conntrack
 
-	mu          sync.Mutex                // guards the fields below
-	next        chan struct{}             // closed when the next pass has succeeded
-	purges      map[tenancy]chan struct{} // those whose every flow is to end, and the pass that will end them
+	mu          sync.Mutex                    // guards the fields below
+	next        chan struct{}                 // closed when the next pass has succeeded
+	purges      map[nft.Tenancy]chan struct{} // those whose every flow is to end, and the pass that will end them
 	zonesIssued nft.Zone
 }
 
 func newSweeper(cfg Config, parts Parts, views state.Views, generations *generations, metrics *metrics) *sweeper {
 	return &sweeper{
 		cfg: cfg, views: views, generations: generations, pacer: parts.Pacer, metrics: metrics, log: parts.Log, conntrack: parts.Conntrack,
-		wake: background.NewWakeup(), hurry: background.NewWakeup(), next: make(chan struct{}), purges: map[tenancy]chan struct{}{},
+		wake: background.NewWakeup(), hurry: background.NewWakeup(), next: make(chan struct{}), purges: map[nft.Tenancy]chan struct{}{},
 	}
 }
 
@@ -107,11 +107,11 @@ func (s *sweeper) run(ctx context.Context) {
 		s.mu.Unlock()
 
 		start := time.Now()
-		if !s.sweepUntilDone(ctx, func(t tenancy) bool { return purges[t] != nil }) {
+		if !s.sweepUntilDone(ctx, func(t nft.Tenancy) bool { return purges[t] != nil }) {
 			return
 		}
 		s.mu.Lock()
-		maps.DeleteFunc(s.purges, func(_ tenancy, pass chan struct{}) bool { return pass == this })
+		maps.DeleteFunc(s.purges, func(_ nft.Tenancy, pass chan struct{}) bool { return pass == this })
 		s.mu.Unlock()
 		close(this)
 
@@ -123,7 +123,7 @@ func (s *sweeper) run(ctx context.Context) {
 	}
 }
 
-func (s *sweeper) sweepUntilDone(ctx context.Context, purge func(tenancy) bool) (done bool) {
+func (s *sweeper) sweepUntilDone(ctx context.Context, purge func(nft.Tenancy) bool) (done bool) {
 	err := s.sweep(purge)
 	if err != nil {
 		s.log.Error("cannot sweep conntrack; trying again", zap.Error(err))
@@ -156,13 +156,13 @@ func (s *sweeper) walk(judge func(nft.Flow) nft.FlowEdit) error {
 
 // sweep ends the flows of the tenancies to purge, the flows of closed subjects,
 // and the flows with an old generation that their subject's rules now forbid.
-func (s *sweeper) sweep(purge func(tenancy) bool) error {
+func (s *sweeper) sweep(purge func(nft.Tenancy) bool) error {
 	v, now := s.views(), time.Now()
 	return s.walk(func(flow nft.Flow) nft.FlowEdit {
 		edit := s.judge(v, flow, now)
 		// Without its entry, a query that we are about to answer would lose the answer.
 		awaitsAnswer := flow.To.Port == policy.PortDNS && !flow.To.TCP && flow.RedirectPort != 0 && flow.Unanswered
-		if !edit.End && (!purge(tenancy{flow.Source, flow.Zone}) || awaitsAnswer) {
+		if !edit.End && (!purge(nft.Tenancy{Source: flow.Source, Zone: flow.Zone}) || awaitsAnswer) {
 			return edit
 		}
 		s.metrics.flowsEnded.Inc()

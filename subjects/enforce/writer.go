@@ -32,7 +32,7 @@ type writer struct {
 
 	nextRepair time.Time
 	inDoubt    map[string]bool // subjects to whom the kernel may allow more than the view does
-	unpurged   []tenancy       // of subjects that the kernel refused to close, so that they may have opened flows since
+	unpurged   []nft.Tenancy   // of subjects that the kernel refused to close, so that they may have opened flows since
 }
 
 func newWriter(cfg Config, parts Parts, sweeper *sweeper, generations *generations, metrics *metrics) *writer {
