@@ -56,7 +56,9 @@ func (c *check) run(out *output, args []string) error {
 	if err != nil {
 		return err
 	}
-	result, err := lint.Check(args[0], lint.Options{Stdin: out.cmd.InOrStdin(), As: c.as, OperatorRules: operator, MemoryLimit: memoryLimit})
+	result, err := lint.Check(args[0], lint.Options{
+		Stdin: out.cmd.InOrStdin(), As: c.as, OperatorRules: operator, MemoryLimit: memoryLimit, Room: roomToParse(),
+	})
 	if err != nil {
 		return err
 	}
@@ -104,7 +106,7 @@ func loadRules(out *output, path, other string) (*lint.Result, error) {
 	if path == lint.Stdin && other == lint.Stdin {
 		return nil, errors.New("standard input can be read only once")
 	}
-	rules, err := lint.Check(path, lint.Options{Stdin: out.cmd.InOrStdin(), LikeDaemon: true})
+	rules, err := lint.Check(path, lint.Options{Stdin: out.cmd.InOrStdin(), LikeDaemon: true, Room: roomToParse()})
 	switch {
 	case err != nil:
 		return nil, fmt.Errorf("--rules: %w", err)

@@ -83,7 +83,7 @@ func (o *offline) evaluator(out *output) (policy.Evaluator, error) {
 		return rules, err
 	}
 
-	file, err := lint.Check(o.policy, lint.Options{Stdin: out.cmd.InOrStdin(), OperatorRules: operator})
+	file, err := lint.Check(o.policy, lint.Options{Stdin: out.cmd.InOrStdin(), OperatorRules: operator, Room: roomToParse()})
 	switch {
 	case err != nil:
 		return rules, fmt.Errorf("--policy: %w", err)

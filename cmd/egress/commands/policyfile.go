@@ -24,7 +24,7 @@ type policyFile struct {
 
 // readPolicyFile reads a policy, alone or as the field "policy" of what a command or the API has printed.
 func readPolicyFile(path string, stdin io.Reader) (file policyFile, err error) {
-	data, err := lint.Read(path, stdin)
+	data, err := lint.Read(path, lint.Options{Stdin: stdin, Room: roomToParse()})
 	if err != nil {
 		return file, err
 	}

@@ -8,7 +8,6 @@ import (
 	"net"
 	"net/http"
 	"net/url"
-	"os"
 	"strconv"
 
 	"github.com/spf13/cobra"
@@ -82,11 +81,6 @@ func (p *preview) run(out *output, args []string) error {
 func (p *preview) readCandidates(out *output) (err error) {
 	if p.policyPath == "" && p.rulesPath == "" {
 		return errors.New("give --policy FILE, --rules PATH or both")
-	}
-	if p.rulesPath != "" && !p.remote() {
-		if err := checkRoomFor(p.rulesPath, os.DirFS("/")); err != nil {
-			return fmt.Errorf("--rules: %w", err)
-		}
 	}
 	if p.rules, err = loadRules(out, p.rulesPath, p.policyPath); err != nil {
 		return err

@@ -3,9 +3,11 @@ package commands
 import (
 	"bytes"
 	"compress/gzip"
+	"encoding/base64"
 	"strings"
 	"testing"
 
+	"fastlet-egress/cmd/egress/commands/lint"
 	"fastlet-egress/internal/budget"
 )
 
@@ -43,18 +45,28 @@ func TestCheckKnowsTheAuditKeys(t *testing.T) {
 	egress(t, "check", folder(t, "audit.deny.always", "10.0.0.0/33\n")).want(1, "audit.deny.always:1")
 }
 
-func TestPreviewRefusesRulesThatItsContainerCannotHold(t *testing.T) {
+func TestRulesThatTheContainerCannotHoldAreRefused(t *testing.T) {
 	var packed bytes.Buffer
 	packer := gzip.NewWriter(&packed)
-	_, _ = packer.Write(bytes.Repeat([]byte("a.test\n"), 100_000))
+	feed := strings.Repeat("a.test\n", 100_000)
+	_, _ = packer.Write([]byte(feed))
 	if err := packer.Close(); err != nil {
 		t.Fatal(err)
 	}
-	dir := folder(t, "deny.always.feed", packed.String())
-	if err := checkFits(dir, budget.MiB); err == nil || !strings.Contains(err.Error(), "--pool") {
-		t.Errorf("with 1 MiB to spare: %v", err)
-	}
-	if err := checkFits(dir, 16*budget.MiB); err != nil {
-		t.Error(err)
+	manifest := "apiVersion: v1\nkind: ConfigMap\nbinaryData:\n  deny.always.feed: " + base64.StdEncoding.EncodeToString(packed.Bytes()) + "\n"
+	for name, input := range map[string]struct{ path, stdin string }{
+		"a folder":                 {path: folder(t, "deny.always.feed", feed)},
+		"gzip in a folder":         {path: folder(t, "deny.always.feed", packed.String())},
+		"standard input":           {lint.Stdin, feed},
+		"gzip in a piped manifest": {lint.Stdin, manifest},
+	} {
+		_, err := lint.Check(input.path, lint.Options{Stdin: strings.NewReader(input.stdin), Room: budget.MiB})
+		if err == nil || !strings.Contains(err.Error(), "--pool") {
+			t.Errorf("%s, with 1 MiB to spare: %v", name, err)
+		}
+		result, err := lint.Check(input.path, lint.Options{Stdin: strings.NewReader(input.stdin), Room: 16 * budget.MiB})
+		if err != nil || len(result.Errors) > 0 {
+			t.Errorf("%s, with 16 MiB to spare: %v, %v", name, result, err)
+		}
 	}
 }

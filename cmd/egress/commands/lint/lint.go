@@ -55,6 +55,9 @@ type Options struct {
 
 	// MemoryLimit is that of the container which is to load the rules. Zero skips the estimate.
 	MemoryLimit budget.Bytes
+
+	// Room is the memory that the check itself may use. Zero means no limit.
+	Room budget.Bytes
 }
 
 // Result is what a check found.
@@ -115,7 +118,7 @@ type PolicyCount struct {
 	Rules   int           `json:"rules"`
 }
 
-// Check reads a path. It returns an error only if the path cannot be read.
+// Check reads a path. It returns an error only if the path cannot be read, or is too large for Options.Room.
 // Problems with the content are in the Result.
 func Check(path string, opts Options) (*Result, error) {
 	r := &Result{Path: path, Errors: []Problem{}, Warnings: []Problem{}, shownAs: map[string]string{}, blocks: map[string]block{}}
@@ -123,15 +126,17 @@ func Check(path string, opts Options) (*Result, error) {
 		if opts.As != "" {
 			return nil, fmt.Errorf("%s is a folder, and --as is for a file", path)
 		}
+		if err := opts.checkFits(folderSize(path)); err != nil {
+			return nil, err
+		}
 		files, err := overlay.ReadDir(path)
 		if err != nil {
 			return nil, err
 		}
 		r.Kind = Folder
-		r.checkRules(files, opts)
-		return r, nil
+		return r, r.checkRules(files, opts)
 	}
-	data, err := Read(path, opts.Stdin)
+	data, err := Read(path, opts)
 	if err != nil {
 		return nil, err
 	}
@@ -139,7 +144,8 @@ func Check(path string, opts Options) (*Result, error) {
 }
 
 // Read reads a file or standard input. It also takes a pipe, which is what a shell's <(...) is.
-func Read(path string, from io.Reader) ([]byte, error) {
+func Read(path string, opts Options) ([]byte, error) {
+	from := opts.Stdin
 	if path != Stdin {
 		file, err := os.Open(path)
 		if err != nil {
@@ -148,11 +154,14 @@ func Read(path string, from io.Reader) ([]byte, error) {
 		defer file.Close()
 		from = file
 	}
-	data, err := io.ReadAll(io.LimitReader(from, overlay.MaxFileSize+1))
-	if err == nil && len(data) > overlay.MaxFileSize {
-		err = fmt.Errorf("%s: the file is larger than %d MiB", path, overlay.MaxFileSize>>20)
+	data, err := io.ReadAll(io.LimitReader(from, opts.readLimit()+1))
+	switch {
+	case err != nil:
+		return nil, err
+	case len(data) > overlay.MaxFileSize:
+		return nil, fmt.Errorf("%s: the file is larger than %d MiB", path, overlay.MaxFileSize>>20)
 	}
-	return data, err
+	return data, opts.checkFits(budget.Bytes(len(data)))
 }
 
 func (r *Result) name() string {
@@ -168,7 +177,7 @@ func (r *Result) checkFile(data []byte, opts Options) error {
 	case as == string(Manifest):
 		r.Kind = Manifest
 		if files := r.readManifest(data); len(files) > 0 {
-			r.checkRules(files, opts)
+			return r.checkRules(files, opts)
 		}
 	case as == string(Policy):
 		r.Kind = Policy
@@ -184,7 +193,7 @@ func (r *Result) checkFile(data []byte, opts Options) error {
 		if opts.As == "" && as == anyFeed && r.name() != anyFeed {
 			r.warn(as, 0, "checked as a feed, which egress reads under a name such as %s; --as names another key", anyFeed)
 		}
-		r.checkRules(overlay.Files{as: data}, opts)
+		return r.checkRules(overlay.Files{as: data}, opts)
 	default:
 		return fmt.Errorf("--as: %s: want policy, config, manifest, or a key such as deny.always or deny.always.feed", policy.Quote(as))
 	}
@@ -226,7 +235,15 @@ func configID(key string) (id string, ok bool) {
 	return strings.TrimSuffix(id, ".json"), true
 }
 
-func (r *Result) checkRules(files overlay.Files, opts Options) {
+func (r *Result) checkRules(files overlay.Files, opts Options) error {
+	if err := opts.checkFits(textSize(files)); err != nil {
+		return err
+	}
+	r.parseRules(files, opts)
+	return nil
+}
+
+func (r *Result) parseRules(files overlay.Files, opts Options) {
 	revision, report := overlay.Parse(files)
 	for _, p := range report.Errors {
 		r.fail(p.File, p.Line, "%s", p.Cause)
