@@ -15,6 +15,9 @@ import (
 // maxAttempts bounds the addresses that one connection tries, since whoever owns a name chooses their number.
 const maxAttempts = 32
 
+// maxReroutes bounds how often one connection follows a change of the rules.
+const maxReroutes = 4
+
 var errNoAddress = errors.New("the name has no address")
 
 // dialEarly connects to the client's address before the client has spoken, if that
@@ -25,8 +28,12 @@ func (c *conn) dialEarly() {
 		return
 	}
 	relay := policy.Relay{Destination: c.destination, Unread: true}
-	if route := c.route(relay); route.Allowed {
-		c.earlyError = c.connect(relay, route)
+	route := c.route(relay)
+	if !route.Allowed {
+		return
+	}
+	if err := c.connect(relay, route); !isDenial(err) { // rules that have changed meanwhile may still allow the name
+		c.earlyError = err
 	}
 }
 
@@ -37,7 +44,26 @@ func (c *conn) onPortForHTTP() bool {
 }
 
 // connect makes sure that the connection has an upstream that the current rules allow for the relay.
+//
+// The rules can change between route and admit. New rules may allow the connection only by its name where
+// the old ones allowed it by its address, or the other way round. Their route is then taken instead.
 func (c *conn) connect(relay policy.Relay, route policy.Route) error {
+	err := c.followRoute(relay, route)
+	for range maxReroutes {
+		if !isDenial(err) {
+			break
+		}
+		next := c.route(relay)
+		if !next.Allowed || next.ByName && route.ByName {
+			break
+		}
+		route = next
+		err = c.followRoute(relay, route)
+	}
+	return err
+}
+
+func (c *conn) followRoute(relay policy.Relay, route policy.Route) error {
 	relay.Peer, relay.ByAddress = c.destination.Addr(), true
 	switch {
 	case route.ByName:

@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -350,6 +351,34 @@ func TestSilenceTowardsALeasedAddressIsWaitedFor(t *testing.T) {
 	nameless.expectReset()
 	allowed.send(request("a.test"))
 	w.accept().expect(request("a.test"))
+}
+
+func TestAConnectionThatBothPoliciesAllowOutlivesTheChange(t *testing.T) {
+	for _, to := range []string{"192.0.2.1:80", "192.0.2.1:9000"} { // only the second is dialled before the client speaks
+		t.Run(to, func(t *testing.T) {
+			w := newWorld(t)
+			w.publish("a.test", "192.0.2.1")
+			w.bind(boxA, "deny", "allow 192.0.2.1")
+			change := sync.OnceFunc(func() { w.bind(boxA, "deny", "allow a.test") })
+			w.with(func() {
+				w.beforeDial = func(context.Context, netip.AddrPort) error {
+					change()
+					return nil
+				}
+			})
+			client := w.connect(boxA, to)
+			client.send(request("a.test"))
+			// The first upstream is reset, perhaps before the origin has seen it.
+			origin := w.accept()
+			must(t, origin.SetReadDeadline(time.Now().Add(generous)))
+			if _, err := origin.Read(make([]byte, len(request("a.test")))); err != nil {
+				origin = w.accept()
+				origin.expect(request("a.test"))
+			}
+			w.wantDialled(to, to)
+			talk(client, origin)
+		})
+	}
 }
 
 func TestSilenceIsNamelessForNow(t *testing.T) {

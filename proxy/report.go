@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"errors"
 	"net/netip"
 	"time"
 
@@ -20,6 +21,11 @@ type refusal struct {
 func (r *refusal) Error() string { return "refused by " + r.rule }
 
 func denied(verdict policy.Verdict) error { return &refusal{rule: verdict.Rule(), denial: &verdict} }
+
+func isDenial(err error) bool {
+	r, refused := errors.AsType[*refusal](err)
+	return refused && r.denial != nil
+}
 
 func failed(verdict policy.Verdict, cause error) error {
 	return &refusal{allowed: true, rule: verdict.Rule(), cause: cause}

@@ -58,6 +58,8 @@ func TestProxyNoLeakAndNoLoss(t *testing.T) {
 		l.Eventually("the origin sees the name while it is allowed", func() bool { return leaks() == before+1 })
 	}
 
+	// Without a lookup, nothing ties a relay that was allowed by its address to the name, and dropEstablished would end it.
+	box.Resolves(allowedName, lab.Web)
 	c := &changer{t: t, lab: l, box: box, random: seeded(t), input: input, policies: namePolicies, overlays: nameOverlays}
 	c.swap()
 	before, asked := leaks(), l.World.Resolver.Asked(deniedName)
