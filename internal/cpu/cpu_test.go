@@ -96,6 +96,19 @@ func TestManyFloodersWithLowEstimatesStayBelowTheLimit(t *testing.T) {
 	}
 }
 
+func TestAReloadPaysItsWholeDebtBesideABusySubject(t *testing.T) {
+	var now, used time.Duration
+	p := newPacer(halfACore, func() time.Time { return time.Unix(0, int64(now)) }, func() time.Duration { return used })
+	p.backgroundWait()
+	now, used = 30*time.Millisecond, 60*time.Millisecond // one long step, and the garbage collector
+	if wait := p.Charge("busy", 2*time.Millisecond); wait != 0 {
+		t.Errorf("a subject within its guarantee waits %v", wait)
+	}
+	if wait := p.backgroundWait(); wait < halfACore.Period/2 {
+		t.Errorf("the next step waits %v", wait)
+	}
+}
+
 func TestWaitAndYieldSleepOffTheProcessesDebt(t *testing.T) {
 	for name, wait := range map[string]func(*Pacer, context.Context) error{
 		"Yield": (*Pacer).Yield,

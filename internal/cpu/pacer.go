@@ -65,10 +65,11 @@ type Pacer struct {
 	now   func() time.Time
 	used  func() time.Duration
 
-	mu        sync.Mutex // guards the fields below, and those of the accounts
-	accounts  map[string]*account
-	noisy     int
-	nextSweep time.Time
+	mu         sync.Mutex // guards the fields below, and those of the accounts
+	accounts   map[string]*account
+	noisy      int
+	nextSweep  time.Time
+	lastExcess time.Time // when a subject was last past its guarantee
 
 	sampled  time.Time
 	lastUsed time.Duration
@@ -134,6 +135,7 @@ func (p *Pacer) Charge(uid string, cost time.Duration) (wait time.Duration) {
 	if !pastGuarantee {
 		return 0
 	}
+	p.lastExcess = now
 	// The estimates count for half, so that on a fast machine they are not what sets the pace.
 	p.promisedUntil = p.bounded(later(p.promisedUntil, p.burstStart(now)).Add(timeToEarn(cost/2, p.target())), now)
 	return min(a.paidUntil.Sub(now), max(processWait, p.promisedUntil.Sub(now)))
@@ -185,8 +187,9 @@ func (p *Pacer) Yield(ctx context.Context) error {
 func (p *Pacer) backgroundWait() time.Duration {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	wait := p.processWait(p.now())
-	if p.noisy > 0 {
+	now := p.now()
+	wait := p.processWait(now)
+	if now.Sub(p.lastExcess) < sweepInterval {
 		// Noisy subjects keep the process ahead of its target, so each step would wait as long as they do.
 		return min(wait, timeToEarn(yieldStep, p.target()/yieldDivisor))
 	}
