@@ -75,6 +75,8 @@ func (e *Enforcer) Adopt(overlay *policy.Overlay, stored Stored) (err error) {
 	// A process that died between a removal and its purge has left flows that the address's
 	// next tenant must not inherit. Flows that are older than our table, as after
 	// OpenSandbox's egress, are left for their subject to judge.
+	e.sweeper.purgeWaiters.Add(1) // nothing is served until this pass is over
+	defer e.sweeper.purgeWaiters.Add(-1)
 	err = e.sweeper.sweep(func(t nft.Tenancy) bool {
 		isSlot := installed[t.Source] != nil || d.InSlotNets(t.Source) && !slices.Contains(d.Pod.Addrs, t.Source)
 		tenant := d.At(t.Source)

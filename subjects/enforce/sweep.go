@@ -66,7 +66,7 @@ type sweeper struct {
 	log          *zap.Logger
 	wake         background.Wakeup
 	hurry        background.Wakeup // somebody waits for the next pass
-	purgeWaiters atomic.Int32      // while a bind or a removal waits for a purge, no pass is paced
+	purgeWaiters atomic.Int32      // while a start, a bind or a quarantine waits for a purge, no pass is paced
 	endedTCP     atomic.Int64
 
 	walking   sync.Mutex // guards conntrack, for a whole pass
