@@ -97,9 +97,10 @@ test-clients: ## Run pip, npm, go, apt, git, psql, gRPC and Chromium under polic
 	@verify/need-tools.sh $(CLIENT_TOOLS)
 	CI=true CGO_ENABLED=0 $(GO_TEST) -parallel 4 -tags clients $(TESTFLAGS) ./verify/clients
 
+# One package at a time, as an overloaded kernel drops packets, and the endurance tests allow for no loss.
 soak: ## Run the model, endurance and noisy-neighbour tests at full length
 	@verify/need-tools.sh $(TEST_TOOLS)
-	SOAK=1 CGO_ENABLED=0 $(GO_TEST) -timeout 60m $(TESTFLAGS) ./verify/model/... ./verify/vault/... ./verify/endurance/...
+	SOAK=1 CGO_ENABLED=0 $(GO_TEST) -p 1 -timeout 60m $(TESTFLAGS) ./verify/model/... ./verify/vault/... ./verify/endurance/...
 	SOAK=1 CGO_ENABLED=0 $(GO_TEST) -timeout 60m -tags memory -run TestNoisyNeighbours $(TESTFLAGS) ./verify/memory
 
 bench: ## Measure the daemon beside references (BENCHFLAGS=-h lists options)

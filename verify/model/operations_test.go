@@ -153,9 +153,11 @@ func (s *subject) bindAnew(uid string) {
 		text = strings.Replace(text, `"egress":[`, `"egress":[{"action":"allow","target":"https://a.test/"},`, 1)
 	}
 	s.run.note("%s: bind under a new fence, in place of %s: %s", uid, s.uid, text)
-	if box := s.box.Reset(uid); taken(box.SetBinding(text), valid, http.StatusOK) {
-		s.close()
-		s.box, s.uid, s.bound, s.ready, s.input, s.policy = box, uid, true, false, &text, p
+	s.box, s.uid = s.box.Reset(uid), uid
+	s.close() // even if the input is refused
+	s.bound, s.ready, s.input, s.policy = false, false, nil, nil
+	if taken(s.box.SetBinding(text), valid, http.StatusOK) {
+		s.bound, s.input, s.policy = true, &text, p
 	}
 }
 

@@ -164,6 +164,15 @@ func (t *trial) start() {
 	}
 }
 
+// heard tells the proxy's own refusal of a request on an open connection from an origin's reply.
+func (t *trial) heard() lab.Outcome {
+	got := t.Heard()
+	if got == lab.Passes && t.open != nil && t.name != "" && errors.Is(t.receive(), errAnswered) {
+		return answered
+	}
+	return got
+}
+
 func (t *trial) agrees() bool {
 	if t.open != nil && t.tcp && !t.want.passes() {
 		return t.got == lab.Reset || t.got == lab.Stalled || t.got == answered
@@ -206,7 +215,7 @@ func (r *run) runTrials(trials []*trial) {
 	sentinels()
 	for _, t := range trials {
 		if t.got == "" {
-			t.got = t.Heard()
+			t.got = t.heard()
 		}
 	}
 }
