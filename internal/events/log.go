@@ -3,6 +3,7 @@ package events
 import (
 	"context"
 	"hash/maphash"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -164,21 +165,33 @@ func (k *logSink) write(e *queuedEvent) {
 }
 
 // reportLeftOut writes a line for each subject with left-out events that no line has counted, even if the subject has gone.
+// Subjects can come and go faster than the pace allows lines. Those whose history has been dropped then share one line, or the list would grow for ever.
 func (k *logSink) reportLeftOut(ctx context.Context, pace *rate.Limiter) {
 	k.mu.Lock()
 	subjects := k.unreported
 	k.unreported = nil
 	k.mu.Unlock()
 
+	var ofForgotten leftOut
 	for _, subject := range subjects {
 		subject.mu.Lock()
-		counts := subject.log.leftOut
+		counts, forgotten := subject.log.leftOut, subject.forgotten
 		subject.log.leftOut, subject.log.listed = leftOut{}, false
 		subject.mu.Unlock()
-		if counts.all > 0 {
-			_ = pace.Wait(ctx) // at a stop it fails at once, and the line is still written
-			fields := append([]zap.Field{zap.String("opensandbox.event", "egress.suppressed")}, SubjectFields(subject.uid, *subject.identity.Load())...)
-			k.log.Info("egress decisions were left out of the log", append(fields, counts.fields()...)...)
+		if forgotten && pace.Tokens() < 1 {
+			ofForgotten.add(counts)
+		} else {
+			k.report(ctx, pace, counts, SubjectFields(subject.uid, *subject.identity.Load()))
 		}
 	}
+	k.report(ctx, pace, ofForgotten, nil)
+}
+
+func (k *logSink) report(ctx context.Context, pace *rate.Limiter, counts leftOut, who []zap.Field) {
+	if counts.all == 0 {
+		return
+	}
+	_ = pace.Wait(ctx) // at a stop it fails at once, and the line is still written
+	fields := slices.Concat([]zap.Field{zap.String("opensandbox.event", "egress.suppressed")}, who, counts.fields())
+	k.log.Info("egress decisions were left out of the log", fields...)
 }

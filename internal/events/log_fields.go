@@ -90,6 +90,12 @@ func (l *leftOut) count(v verdict, n novelty) {
 	}
 }
 
+func (l *leftOut) add(more leftOut) {
+	l.all += more.all
+	l.firstSightings += more.firstSightings
+	l.denials += more.denials
+}
+
 func (l leftOut) fields() []zap.Field {
 	if l.all == 0 {
 		return nil

@@ -10,6 +10,7 @@ import (
 
 	"go.uber.org/zap"
 	"go.uber.org/zap/zaptest/observer"
+	"golang.org/x/time/rate"
 
 	"fastlet-egress/internal/policy"
 )
@@ -107,6 +108,21 @@ func TestNoiseHidesNoNewNameAndNoDenial(t *testing.T) {
 			same(t, written <= 451, true)
 		})
 	}
+}
+
+func TestForgottenSubjectsShareALineWhenTheLogIsBusy(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		s, logs := newStream(t, Config{})
+		const subjects, burst = 1000, 10
+		for i := range subjects {
+			subject := s.stateOf(fmt.Sprint("s", i))
+			subject.forgotten = true
+			subject.log.leftOut.count(verdictDenied, repeat)
+			s.log.unreported = append(s.log.unreported, subject)
+		}
+		s.log.reportLeftOut(t.Context(), rate.NewLimiter(1, burst))
+		same(t, []int{logs.Len(), sum(logs, "suppressed_denied")}, []int{burst + 1, subjects})
+	})
 }
 
 func TestWhatIsLeftOutIsReportedAndStaysNew(t *testing.T) {
