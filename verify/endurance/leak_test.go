@@ -5,6 +5,8 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/miekg/dns"
+
 	"fastlet-egress/verify/lab"
 )
 
@@ -59,6 +61,21 @@ func manyRanges(count int) string {
 	return lines.String()
 }
 
+// lookupsOnOneSocket keeps the lookups to one conntrack entry. The lab makes UDP entries last for minutes, and
+// each start counts the first new ones in the same list of the quota, so dozens of kills would fill that list.
+func lookupsOnOneSocket(t *testing.T, box *lab.Sandbox) (lookUp func(name string)) {
+	t.Helper()
+	socket, err := box.DialContext(t.Context(), "udp", lab.HostPort(lab.Gateway, 53))
+	must(t, err)
+	t.Cleanup(func() { socket.Close() })
+	client, conn := &dns.Client{Timeout: lab.Patience}, &dns.Conn{Conn: socket}
+	return func(name string) {
+		t.Helper()
+		_, _, err := client.ExchangeWithConn(lab.Query(name, dns.TypeA), conn)
+		must(t, err)
+	}
+}
+
 func TestNoLeakAndNoLoss(t *testing.T) {
 	for _, run := range []struct {
 		name            string
@@ -102,9 +119,10 @@ func TestNoLeakAndNoLoss(t *testing.T) {
 			for _, address := range addresses {
 				verifiers = append(verifiers, stream(t, box.Open("udp", address, lab.UDPPort), 64), stream(t, box.Open("tcp", address, 443), 4096))
 			}
+			lookUp := lookupsOnOneSocket(t, box)
 			c.run(run.changes, true, func() {
 				if run.names && c.random.IntN(4) == 0 {
-					box.Lookup([]string{"allowed.test", "lure.test", "lure.test"}[c.random.IntN(3)])
+					lookUp([]string{"allowed.test", "lure.test", "lure.test"}[c.random.IntN(3)])
 				}
 			})
 			for _, verify := range verifiers {
