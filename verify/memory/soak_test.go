@@ -44,11 +44,11 @@ func TestNoisyNeighbours(t *testing.T) {
 	s := newSoak(p)
 	defer s.stop()
 	p.quiet.Resolves(quietName, lab.Web)
-	s.watch(p.quiet, "an open TCP connection", echoOver(p.quiet.Open("tcp", lab.Web, 443), 1000))
+	s.watch("an open TCP connection", echoOver(p.quiet.Open("tcp", lab.Web, 443), 1000))
 	datagrams, err := p.quiet.DialContext(t.Context(), "udp", lab.HostPort(lab.Web, lab.UDPPort)) // Open would lengthen conntrack's timeouts
 	must(t, err)
 	t.Cleanup(func() { datagrams.Close() })
-	s.watch(p.quiet, "fragmented datagrams", echoOver(datagrams, 3000))
+	s.watch("fragmented datagrams", echoOver(datagrams, 3000))
 	s.watchWhileUp(p.quiet, "a lookup and a connection", func(n int) error { return resolveAndConnect(p.quiet, n) })
 	s.watchWhileUp(relayed, "a request through the proxy", func(n int) error {
 		session, err := relayed.Visit(fmt.Sprintf("r%d.test", n), lab.Web, 443)
@@ -120,12 +120,12 @@ func (s *soak) whileDown(restart func()) {
 }
 
 // watch repeats what a quiet sandbox does, and fails the test at the first error.
-func (s *soak) watch(box *lab.Sandbox, what string, do func(n int) error) {
+func (s *soak) watch(what string, do func(n int) error) {
 	s.running.Go(func() {
 		n := 0
 		for ; pause(s.ctx, 50*time.Millisecond); n++ {
 			if err := do(n); err != nil {
-				s.t.Errorf("%s, number %d: %v\n%s", what, n, err, s.latestEvents(box))
+				s.t.Errorf("%s, number %d: %v", what, n, err)
 				return
 			}
 		}
@@ -142,13 +142,16 @@ func (s *soak) latestEvents(box *lab.Sandbox) string {
 func (s *soak) watchWhileUp(box *lab.Sandbox, what string, do func(n int) error) {
 	var longest time.Duration
 	s.t.Cleanup(func() { s.t.Logf("%s: at most %v", what, longest.Round(time.Millisecond)) })
-	s.watch(box, what, func(n int) error {
+	s.watch(what, func(n int) error {
 		s.up.RLock()
 		defer s.up.RUnlock()
 		began := time.Now()
 		err := do(n)
 		longest = max(longest, time.Since(began))
-		return err
+		if err != nil { // a restart may follow at once, and would lose the events
+			return fmt.Errorf("%w\n%s", err, s.latestEvents(box))
+		}
+		return nil
 	})
 }
 
