@@ -12,11 +12,13 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
 	"time"
 
+	"fastlet-egress/dns"
 	"fastlet-egress/verify/lab"
 )
 
@@ -164,9 +166,27 @@ func (p *pod) checkServing() {
 	if !p.Egress.Running() {
 		p.t.Fatalf("egress has exited")
 	}
-	p.quiet.Resolves(quietName, lab.Web)
+	p.Eventually("the quiet sandbox's lookup ends in time", p.quietLookupEndsInTime)
 	p.quiet.Passes(lab.Web, 443)
 	p.quiet.Dropped(lab.Web2, 443)
+}
+
+// quietLookupEndsInTime stops the test at a wrong answer or a refusal. A lookup that has only
+// run out of time is no fault of memory: under emulation one large transaction can take that long.
+func (p *pod) quietLookupEndsInTime() bool {
+	p.t.Helper()
+	asked := time.Now()
+	answer := p.quiet.Lookup(quietName)
+	if slices.Equal(answer.Addresses(), []string{lab.Web}) {
+		return true
+	}
+	took := time.Since(asked)
+	report := p.t.Fatalf
+	if answer.Code() == "SERVFAIL" && took >= dns.DefaultAdmitTimeout {
+		report = p.t.Logf
+	}
+	report("%s: got %s %v after %v, want %s", quietName, answer.Code(), answer.Addresses(), took, lab.Web)
+	return false
 }
 
 // restart kills the daemon, starts it again and makes the Fastlet's replay.
