@@ -47,6 +47,7 @@ type installation struct {
 
 	found        map[*nftables.Table]listing // what is in the kernel, and has been neither deleted nor taken over
 	kept         map[string]bool             // the subjects' chains that serve until their turn
+	keptMaps     map[string]bool             // the verdict maps that stay
 	subjects     []writeSubject
 	fingerprints []nftables.SetElement
 	flushed      []*overlaySet // small sets that kept chains use, and that the first batch empties
@@ -57,7 +58,10 @@ type installation struct {
 func (t *Table) install(method rebuildMethod, state Change, damage damage) error {
 	previous := t.model
 	t.model, t.staged = newModel(), nil
-	in := &installation{transaction: t.begin(), method: method, damage: damage, found: map[*nftables.Table]listing{}, kept: map[string]bool{}}
+	in := &installation{
+		transaction: t.begin(), method: method, damage: damage,
+		found: map[*nftables.Table]listing{}, kept: map[string]bool{}, keptMaps: map[string]bool{},
+	}
 	in.chains = append(t.fixedChains(), regularChain(t.inet, chainDispatch, func(chainWriter) {}))
 	in.plan(state)
 
@@ -70,9 +74,6 @@ func (t *Table) install(method rebuildMethod, state Change, damage damage) error
 
 func (in *installation) run(state Change) error {
 	if err := in.inspect(state.Put); err != nil {
-		return err
-	}
-	if err := in.pruneZones(); err != nil {
 		return err
 	}
 	in.clear()
@@ -116,7 +117,7 @@ func (in *installation) plan(state Change) {
 	}
 }
 
-// inspect lists the tables, and decides which subjects' chains to keep until their turn.
+// inspect lists the tables, and decides which verdict maps and subjects' chains to keep.
 func (in *installation) inspect(subjects []Subject) (err error) {
 	if in.method == replaceTables {
 		return nil
@@ -129,7 +130,12 @@ func (in *installation) inspect(subjects []Subject) (err error) {
 	if in.method != keepSubjects {
 		return nil
 	}
-	jumps, err := in.listJumps(in.Table.subjects)
+	if in.zones != nil {
+		if _, err := in.keepMap(in.zones); err != nil {
+			return err
+		}
+	}
+	jumps, err := in.keepMap(in.Table.subjects)
 	touched := slices.Sorted(maps.Keys(in.damage.touched))
 	for _, s := range subjects {
 		r := in.installed[s.UID]
@@ -152,6 +158,34 @@ func (in *installation) inspect(subjects []Subject) (err error) {
 	}
 	in.subjects = slices.Concat(closed, kept)
 	return err
+}
+
+// keepMap deletes the elements of a verdict map that no subject wants, and returns all that it found.
+// The map itself stays if it can, because a deleted one is empty at once, even for a packet that is still
+// running the old rules. That packet would be dropped, or meet conntrack in the wrong zone and be reset as a stray.
+func (in *installation) keepMap(verdicts *set) (jumps map[string]string, err error) {
+	jumps, err = in.listJumps(verdicts)
+	var wanted []element
+	var unwanted []nftables.SetElement
+	for key, chain := range jumps {
+		found := element{set: verdicts.Set, key: key, jump: chain}
+		switch {
+		case in.members[found] > 0:
+			wanted = append(wanted, found)
+		case len(key) != int(verdicts.KeyType.Bytes): // a catch-all element, or a map of another type
+			return jumps, err
+		case in.chainTaken[chain]: // a packet could follow a new element into another subject's old rules
+			return jumps, err
+		default:
+			unwanted = append(unwanted, found.encode())
+		}
+	}
+	for _, e := range wanted {
+		delete(in.before.members, e) // so that it is not added again
+	}
+	in.batch.deleteElements(verdicts.Set, unwanted)
+	in.keptMaps[verdicts.Name] = true
+	return jumps, err
 }
 
 // clear empties every chain that is not kept. Our fixed chains themselves stay, because
@@ -192,7 +226,7 @@ func (in *installation) clear() {
 }
 
 // keepsSet reports whether a set outlasts clear. Those are the conntrack counts, the large sets of
-// the overlay, the fingerprints, the zones, and whatever a kept chain may use. The other shared sets are created again.
+// the overlay, the fingerprints, the kept maps, and whatever a kept chain may use. The other shared sets are created again.
 func (in *installation) keepsSet(table *nftables.Table, name string, found listedSet) bool {
 	if in.method == keepSubjects && in.keepsCounts(table, name, found.comment) && !in.damage.touched[name] {
 		return true
@@ -203,8 +237,8 @@ func (in *installation) keepsSet(table *nftables.Table, name string, found liste
 	if s := in.overlay.named(name); s != nil {
 		return in.isIntact(s) || !s.denies && len(in.kept) > 0
 	}
-	if in.zones != nil && name == in.zones.Name {
-		return in.method == keepSubjects
+	if in.keptMaps[name] {
+		return true
 	}
 	if name == in.revisions.Name {
 		return in.method == keepSubjects

@@ -91,21 +91,33 @@ func (t *Table) list(table *nftables.Table) (found listing, err error) {
 	return found, err
 }
 
+// eachElement visits a set's elements. A catch-all element has an empty key.
 func (t *Table) eachElement(s *set, visit func(key []byte, element attributes)) error {
 	return t.each(unix.NFT_MSG_GETSETELEM, s.Table, func(a attributes) {
 		for _, element := range a.get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).each {
-			if key := element.get(unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE); len(key) == int(s.KeyType.Bytes) {
-				visit(key, element)
-			}
+			visit(element.get(unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE), element)
 		}
 	}, textAttribute(unix.NFTA_SET_ELEM_LIST_SET, s.Name))
 }
 
-// listJumps returns the chain that each key of a verdict map leads to.
+// eachKey is eachElement for the elements whose key can be parsed as the set's type.
+func (t *Table) eachKey(s *set, visit func(key []byte, element attributes)) error {
+	return t.eachElement(s, func(key []byte, element attributes) {
+		if len(key) == int(s.KeyType.Bytes) {
+			visit(key, element)
+		}
+	})
+}
+
+// listJumps returns the chain that each key of a verdict map jumps to, or "" for any other verdict.
 func (t *Table) listJumps(verdicts *set) (map[string]string, error) {
 	jumps := map[string]string{}
 	err := t.eachElement(verdicts, func(key []byte, element attributes) {
-		jumps[string(key)] = element.get(unix.NFTA_SET_ELEM_DATA, unix.NFTA_DATA_VERDICT, unix.NFTA_VERDICT_CHAIN).text()
+		verdict := element.get(unix.NFTA_SET_ELEM_DATA, unix.NFTA_DATA_VERDICT)
+		jumps[string(key)] = ""
+		if int32(verdict.get(unix.NFTA_VERDICT_CODE).number()) == unix.NFT_JUMP {
+			jumps[string(key)] = verdict.get(unix.NFTA_VERDICT_CHAIN).text()
+		}
 	})
 	return jumps, err
 }
@@ -125,11 +137,11 @@ type Installed struct {
 func (t *Table) Read() (map[netip.Addr]*Installed, error) {
 	found := map[netip.Addr]*Installed{}
 	errs := []error{
-		t.eachElement(t.revisions, func(key []byte, element attributes) {
+		t.eachKey(t.revisions, func(key []byte, element attributes) {
 			fingerprint, _ := userdata.GetString(element.get(unix.NFTA_SET_ELEM_USERDATA), userdata.NFTNL_UDATA_SET_ELEM_COMMENT)
 			found[netip.AddrFrom4([4]byte(key))] = &Installed{Fingerprint: fingerprint}
 		}),
-		t.eachElement(t.admitted, func(key []byte, _ attributes) {
+		t.eachKey(t.admitted, func(key []byte, _ attributes) {
 			if source, generation := t.cutSource(key); found[source] != nil {
 				found[source].HalfChanged = found[source].Generation != 0
 				found[source].Generation = Generation(binary.NativeEndian.Uint32(generation) >> generationShift)
@@ -138,7 +150,7 @@ func (t *Table) Read() (map[netip.Addr]*Installed, error) {
 	}
 	for in, s := range t.leases {
 		now := time.Now()
-		errs = append(errs, t.eachElement(s, func(key []byte, element attributes) {
+		errs = append(errs, t.eachKey(s, func(key []byte, element attributes) {
 			lease := t.parseLease(in, key)
 			left := time.Duration(element.get(unix.NFTA_SET_ELEM_EXPIRATION).number()) * time.Millisecond
 			if subject := found[lease.Source]; subject != nil && left > 0 {

@@ -216,14 +216,10 @@ func (t *Table) holdsExactly(s filledSet) bool {
 	for _, e := range s.elements {
 		want[boundary{string(e.Key), e.IntervalEnd}] = true
 	}
-	// eachElement would skip a catch-all element, which has no key.
-	err := t.each(unix.NFT_MSG_GETSETELEM, s.Table, func(a attributes) {
-		for _, element := range a.get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).each {
-			key := element.get(unix.NFTA_SET_ELEM_KEY, unix.NFTA_DATA_VALUE)
-			isEnd := element.get(unix.NFTA_SET_ELEM_FLAGS).number()&unix.NFT_SET_ELEM_INTERVAL_END != 0
-			found[boundary{string(key), isEnd}] = true
-		}
-	}, textAttribute(unix.NFTA_SET_ELEM_LIST_SET, s.Name))
+	err := t.eachElement(s.set, func(key []byte, element attributes) {
+		isEnd := element.get(unix.NFTA_SET_ELEM_FLAGS).number()&unix.NFT_SET_ELEM_INTERVAL_END != 0
+		found[boundary{string(key), isEnd}] = true
+	})
 	return err == nil && maps.Equal(want, found)
 }
 

@@ -83,7 +83,7 @@ func (r *Redirects) refresh() {
 	defer s.close()
 	reader := &Table{layout: r.table.layout, socket: s} // the table's own socket belongs to the writer's goroutine
 	for f, noted := range r.table.redirects {
-		_ = reader.eachElement(noted, func(key []byte, _ attributes) {
+		_ = reader.eachKey(noted, func(key []byte, _ attributes) {
 			packet, to := parseRedirect(f, key)
 			if _, twice := r.sentTo[packet]; twice {
 				to = netip.AddrPort{}

@@ -137,6 +137,10 @@ func TestRebuildOverForeignContent(t *testing.T) {
 		"insert rule inet T forward accept; add element inet T leases_v4 { " + box.IP + " . " + lab.Other + " }",
 		"flush table inet T; flush table bridge T; add chain inet T forward { policy accept; }",
 		"add table inet T { flags dormant; }",
+		"add element inet T subjects { 10.0.0.1 : accept }",
+		"add element inet T subjects { 10.0.0.1 : jump subj_s_a }",
+		"flush map inet T subjects; add element inet T subjects { " + box.IP + " : accept }",
+		"flush map inet T subjects; add element inet T subjects { " + box.IP + " : goto subj_s_a }",
 		"delete table inet T; delete table bridge T",
 		"add chain inet T early { type filter hook forward priority -5; policy drop; }; add chain inet T extra; add counter inet T theirs; " +
 			"add map inet T jumps { type ipv4_addr : verdict; elements = { 10.0.0.1 : jump extra }; }; add rule inet T early ip saddr vmap @jumps",

@@ -87,23 +87,6 @@ func (tx *transaction) changeZone(old, next zoneChain) {
 	}
 }
 
-// pruneZones deletes the elements of the verdict map that no subject wants. A rebuild keeps the map itself: a packet
-// that missed its element would meet conntrack in the wrong zone, and its connection would be reset as a stray.
-func (in *installation) pruneZones() error {
-	if in.zones == nil || in.method != keepSubjects {
-		return nil
-	}
-	jumps, err := in.listJumps(in.zones)
-	var unwanted []nftables.SetElement
-	for key, chain := range jumps {
-		if found := (element{set: in.zones.Set, key: key, jump: chain}); in.members[found] == 0 {
-			unwanted = append(unwanted, found.encode())
-		}
-	}
-	in.batch.deleteElements(in.zones.Set, unwanted)
-	return err
-}
-
 // resetQuotas is for a subject that starts in a zone of its own. The entries of
 // earlier tenants would otherwise count against its quotas until they are purged.
 type resetQuotas struct{ owner []byte }

@@ -64,10 +64,12 @@ func TestDriftIsRepaired(t *testing.T) {
 		"flush set INET leases_v4",
 		"flush set INET subj_s_a_deny_v4",
 		"flush map INET subjects",
+		"add element INET subjects { * : accept }",
+		"add element INET zones { * : accept }",
 		"add quota INET theirs { over 1 mbytes }; add map INET quotas { type ipv4_addr : quota; elements = { BOX : theirs } }",
 		"delete table INET; add table INET; add set INET revisions { type inet_service; }; add chain INET forward",
 	} {
-		if strings.Contains(change, "BRIDGE") && lab.Lacks("bridge") {
+		if strings.Contains(change, "BRIDGE") && lab.Lacks("bridge") || strings.Contains(change, "zones") && lab.Lacks("zones") {
 			continue
 		}
 		before := l.Metric("egress_nftables_drift_total")

@@ -81,3 +81,19 @@ func TestOpenFlowsThatStraddleTheEndOfTheirLease(t *testing.T) {
 		})
 	}
 }
+
+// A start writes all shared rules again, and under allow_out each datagram goes through them.
+func TestJudgedPacketsThatStraddleARestart(t *testing.T) {
+	l := lab.New(t)
+	l.Egress.Start()
+	input := fmt.Sprintf(`{"allow_out":[%q]}`, lab.Web)
+	box := l.Sandbox("box").Activate(input)
+	flood := newFlood(t, l, box, toWeb)
+	flood.checkReachable()
+	c := &changer{t: t, lab: l, box: box, input: input}
+	verify := flood.start(toWeb)
+	for range counted(30, 600) {
+		c.kill()
+	}
+	verify()
+}
