@@ -192,7 +192,11 @@ func (c *conn) dial(relay policy.Relay, deadline time.Time) error {
 func (c *conn) dialWithPort(dialer Dialer, to netip.AddrPort, deadline time.Time) (*socket, error) {
 	ports, uid := c.server.ports, c.uid
 	if err := ports.take(uid, to); err != nil {
-		return nil, c.server.turnAway(uid, c.server.limits.sourcePorts, ports.all.Held(uid))
+		reached := c.server.limits.sourcePorts
+		if errors.Is(err, errNoMemoryForPort) {
+			reached = c.server.limits.memory
+		}
+		return nil, c.server.turnAway(uid, reached, ports.all.Held(uid))
 	}
 	ctx, cancel := context.WithDeadline(c.ctx, deadline)
 	defer cancel()

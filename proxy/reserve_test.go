@@ -20,24 +20,56 @@ func hog(t *testing.T, s *Server, uid string) {
 	}
 }
 
-// The pod's memory is used up in every way, and latecomers have taken all that they may of the reserve.
-func TestTheReserveCarriesWholeRequests(t *testing.T) {
-	const latecomers, requests = 7, 2
+// stockPod returns a pool's memory, and the settings of a proxy that draws on it.
+func stockPod(t *testing.T) (*budget.Budget, Config) {
+	t.Helper()
 	pod := budget.New(256*budget.MiB, nil)
 	cfg, err := Config{Addrs: []netip.AddrPort{{}}, Memory: pod.Account(budget.Relays)}.withDefaults()
 	must(t, err)
-	w := newWeb(t, intercept.Config{DownloadWindow: cfg.Intercept.DownloadWindow}, configured(cfg))
-	w.setVault(secret, bearer, "api.test")
+	return pod, cfg
+}
 
+// crowd uses up the pod's memory in every way, and lets latecomers take all that they may of the reserve.
+func crowd(t *testing.T, pod *budget.Budget, s *Server) {
+	t.Helper()
+	const latecomers = 7
 	for _, use := range []budget.Use{budget.Rules, budget.Policies, budget.Leases} {
 		other := pod.Account(use)
 		taken := budget.Cost{Heap: other.Left()}
 		must(t, other.Take(taken))
 	}
-	hog(t, w.server, "early")
+	hog(t, s, "early")
 	for n := range latecomers {
-		hog(t, w.server, fmt.Sprint("late", n))
+		hog(t, s, fmt.Sprint("late", n))
 	}
+}
+
+// Each of these connections leaves its source port in TIME_WAIT, which costs memory.
+func TestTheReserveCarriesManyShortConnections(t *testing.T) {
+	const to, connections = "192.0.2.1:80", 512
+	pod, cfg := stockPod(t)
+	w := newWorld(t, configured(cfg))
+	w.bind(boxA, "allow")
+	crowd(t, pod, w.server)
+
+	held := w.server.relays.InUse()
+	for range connections {
+		client, origin := w.passes(boxA, to, "\x00ping")
+		client.Close()
+		origin.expectEOF()
+		origin.Close()
+		eventually(t, "the relay is given back", func() bool { return w.server.relays.InUse() == held })
+	}
+	w.refuses(boxA, to, "\x00ping")
+	w.wantTurnedAway(w.server.limits.memory, 1, "memory")
+}
+
+func TestTheReserveCarriesWholeRequests(t *testing.T) {
+	const requests = 2
+	pod, cfg := stockPod(t)
+	w := newWeb(t, intercept.Config{DownloadWindow: cfg.Intercept.DownloadWindow}, configured(cfg))
+	w.setVault(secret, bearer, "api.test")
+	crowd(t, pod, w.server)
 
 	w.serve(func(reply http.ResponseWriter, r *http.Request) {
 		_ = http.NewResponseController(reply).Flush() // the client sees a failure

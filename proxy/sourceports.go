@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"errors"
 	"fmt"
 	"hash/maphash"
 	"net/netip"
@@ -21,6 +22,8 @@ const (
 	// share a quota, which errs on the safe side.
 	destinationGroups = 256
 
+	// minPortsPerSubject allows eight short connections a second while the neighbours hold all other memory.
+	minPortsPerSubject = 512
 	maxPortsPerSubject = 32768
 )
 
@@ -41,7 +44,7 @@ type sourcePorts struct {
 
 func newSourcePorts(cfg Config, count int) *sourcePorts {
 	p := &sourcePorts{seed: maphash.MakeSeed(), timeWait: timeWait}
-	all := budget.Limits{Minimum: guaranteedRelays, Guaranteed: borrowedRelays, Max: maxPortsPerSubject, Account: cfg.Memory, UnitCost: timeWaitCost}
+	all := budget.Limits{Minimum: minPortsPerSubject, Guaranteed: borrowedRelays, Max: maxPortsPerSubject, Account: cfg.Memory, UnitCost: timeWaitCost}
 	each := budget.Limits{Total: count, Minimum: count / 512, Guaranteed: count / 32}
 	if cfg.Sidecar {
 		all.Max, each.Total = 0, 0 // the kernel's own limit harms no neighbour here
@@ -70,8 +73,14 @@ func (p *sourcePorts) quotaFor(to netip.AddrPort) *budget.Quota {
 	return p.byDestination[maphash.Comparable(p.seed, to)%destinationGroups]
 }
 
+// errNoMemoryForPort tells a lack of memory from a lack of ports, as the remedies differ.
+var errNoMemoryForPort = errors.New("no memory for another source port")
+
 func (p *sourcePorts) take(uid string, to netip.AddrPort) error {
-	if err := p.all.Take(uid, 1); err != nil {
+	switch err := p.all.Take(uid, 1); {
+	case errors.Is(err, budget.ErrPodBusy):
+		return errNoMemoryForPort
+	case err != nil:
 		return err
 	}
 	err := p.quotaFor(to).Take(uid, 1)

@@ -53,7 +53,7 @@ var shares = map[Use]struct{ kept, reserve, most Bytes }{
 	Policies: {kept: 3, most: 35},
 	Leases:   {kept: 4, reserve: 1, most: 35},
 	Lookups:  {kept: 4, reserve: 2, most: 15},
-	Relays:   {kept: 10, reserve: 8, most: 45},
+	Relays:   {kept: 10, reserve: 9, most: 45},
 	Events:   {kept: 1, most: 8},
 	Requests: {kept: 0, most: 15},
 }

@@ -44,13 +44,13 @@ func TestNoisyNeighbours(t *testing.T) {
 	s := newSoak(p)
 	defer s.stop()
 	p.quiet.Resolves(quietName, lab.Web)
-	s.watch("an open TCP connection", echoOver(p.quiet.Open("tcp", lab.Web, 443), 1000))
+	s.watch("an open TCP connection", often, echoOver(p.quiet.Open("tcp", lab.Web, 443), 1000))
 	datagrams, err := p.quiet.DialContext(t.Context(), "udp", lab.HostPort(lab.Web, lab.UDPPort)) // Open would lengthen conntrack's timeouts
 	must(t, err)
 	t.Cleanup(func() { datagrams.Close() })
-	s.watch("fragmented datagrams", echoOver(datagrams, 3000))
-	s.watchWhileUp(p.quiet, "a lookup and a connection", func(n int) error { return resolveAndConnect(p.quiet, n) })
-	s.watchWhileUp(relayed, "a request through the proxy", func(n int) error {
+	s.watch("fragmented datagrams", often, echoOver(datagrams, 3000))
+	s.watchWhileUp(p.quiet, "a lookup and a connection", often, func(n int) error { return resolveAndConnect(p.quiet, n) })
+	s.watchWhileUp(relayed, "a request through the proxy", withinPortMinimum, func(n int) error {
 		session, err := relayed.Visit(fmt.Sprintf("r%d.test", n), lab.Web, 443)
 		if err == nil {
 			session.Close()
@@ -60,7 +60,7 @@ func TestNoisyNeighbours(t *testing.T) {
 	injected := p.activate(p.Sandbox("injected"), everyName)
 	injected.PutVault(lab.BearerVault(secret, quietName)).Want(http.StatusCreated)
 	p.World.RequireBearer(quietName, secret)
-	s.watchWhileUp(injected, "a request with a credential", func(int) error {
+	s.watchWhileUp(injected, "a request with a credential", withinPortMinimum, func(int) error {
 		if reply := injected.Get("https://" + quietName); reply.Status != http.StatusOK {
 			return errors.New(reply.String())
 		}
@@ -119,11 +119,17 @@ func (s *soak) whileDown(restart func()) {
 	restart()
 }
 
+// The pauses between a quiet sandbox's calls.
+const (
+	often             = 50 * time.Millisecond
+	withinPortMinimum = 130 * time.Millisecond // the noise can leave it 512 source ports, each held for 65 s
+)
+
 // watch repeats what a quiet sandbox does, and fails the test at the first error.
-func (s *soak) watch(what string, do func(n int) error) {
+func (s *soak) watch(what string, between time.Duration, do func(n int) error) {
 	s.running.Go(func() {
 		n := 0
-		for ; pause(s.ctx, 50*time.Millisecond); n++ {
+		for ; pause(s.ctx, between); n++ {
 			if err := do(n); err != nil {
 				s.t.Errorf("%s, number %d: %v", what, n, err)
 				return
@@ -139,10 +145,10 @@ func (s *soak) latestEvents(box *lab.Sandbox) string {
 }
 
 // watchWhileUp is watch for what needs the daemon. It also logs the longest time that one call took.
-func (s *soak) watchWhileUp(box *lab.Sandbox, what string, do func(n int) error) {
+func (s *soak) watchWhileUp(box *lab.Sandbox, what string, between time.Duration, do func(n int) error) {
 	var longest time.Duration
 	s.t.Cleanup(func() { s.t.Logf("%s: at most %v", what, longest.Round(time.Millisecond)) })
-	s.watch(what, func(n int) error {
+	s.watch(what, between, func(n int) error {
 		s.up.RLock()
 		defer s.up.RUnlock()
 		began := time.Now()
