@@ -81,6 +81,8 @@ type Subject struct {
 	// Fingerprint is stored in the table, where it tells the next process which
 	// fence, policy and overlay were in force.
 	Fingerprint string
+
+	oldPortBlocks policy.PortBlock // see keepPortRules
 }
 
 // MAC is an Ethernet address.

@@ -20,7 +20,7 @@ func inputsOf(s Subject, overlay *StagedOverlay) chainInputs {
 		return chainInputs{}
 	}
 	return chainInputs{
-		subject: Subject{Policy: s.Policy, Proxied: s.Proxied, Generation: s.Generation},
+		subject: Subject{Policy: s.Policy, Proxied: s.Proxied, Generation: s.Generation, oldPortBlocks: s.oldPortBlocks},
 		allowV4: overlay.allow[ipv4], allowV6: overlay.allow[ipv6],
 		allowsAddresses: overlay.allowsAddresses, allowsNames: overlay.rules.Allow.HasNames(),
 	}

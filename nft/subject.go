@@ -161,7 +161,7 @@ func (l *layout) renderPolicy(r *rendering, s Subject, overlay *StagedOverlay) {
 		return
 	}
 	l.renderPorts(r, plan.PortAllows, admit)
-	blocks := s.Policy.LeasePortBlocks()
+	blocks := max(s.Policy.LeasePortBlocks(), s.oldPortBlocks)
 	for _, f := range l.families {
 		admitLeased("", policy.OpenAll, f)
 		r.rule(graceComment, wasAdmitted, l.leased(policy.GraceForOpenFlows, f), accept)

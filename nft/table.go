@@ -87,11 +87,14 @@ func (t *Table) Commit(changes ...Change) error {
 	if err != nil || later.Empty() && len(tx.twoGenerations) == 0 {
 		return err
 	}
+	if !later.Empty() {
+		awaitPacketsInOldRules()
+	}
 	rest := t.begin()
-	rest.apply(later)
 	for _, uid := range tx.twoGenerations {
 		rest.dropOldGeneration(uid)
 	}
+	rest.apply(later)
 	if err := rest.commit(); err != nil {
 		return errors.Join(ErrUnknownOutcome, err) // the first transaction is in force, so the caller has to rebuild
 	}

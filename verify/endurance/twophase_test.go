@@ -2,7 +2,9 @@ package endurance
 
 import (
 	"fmt"
+	"sync"
 	"testing"
+	"time"
 
 	"fastlet-egress/verify/lab"
 )
@@ -80,6 +82,35 @@ func TestOpenFlowsThatStraddleTheEndOfTheirLease(t *testing.T) {
 			verify()
 		})
 	}
+}
+
+// The lease changes between one port and all, and the deny holds a wider one back for the second transaction.
+func TestNewConnectionsThatStraddleAChangeOfLeases(t *testing.T) {
+	l := lab.New(t)
+	l.World.Zone.AddTTL("allowed.test", 300, leased)
+	l.ConfigMap.Publish(lab.Rules{"deny.action": "reject"}) // TCP would hide a dropped SYN
+	l.Egress.Start()
+	policies := []string{
+		lab.DefaultDeny(lab.Deny(leased, 22), lab.Allow("allowed.test", 443)),
+		lab.DefaultDeny(lab.Deny(leased, 22), lab.Allow("allowed.test")),
+	}
+	box := l.Sandbox("box").Activate(policies[0])
+	box.Resolves("allowed.test", leased)
+	c := &changer{t: t, lab: l, box: box, random: seeded(t), policies: policies}
+	for range counted(20, 400) {
+		var connecting sync.WaitGroup
+		connecting.Go(func() {
+			for range 10 {
+				if outcome := box.TCP(leased, 443); outcome == lab.Reset {
+					t.Errorf("a connection that both policies allow: %s", outcome)
+				}
+				time.Sleep(time.Millisecond)
+			}
+		})
+		c.swap()
+		connecting.Wait()
+	}
+	box.Passes(leased, 443)
 }
 
 // A start writes all shared rules again, and under allow_out each datagram goes through them.
