@@ -56,7 +56,9 @@ func TestChurnLeavesNothing(t *testing.T) {
 		eventually(t, func() string { return cmp.Diff(empty, tracesIn(t, l)) })
 	}
 
-	churn(t, slots, 2200) // fills the pools, rings, caches and histories that have a fixed size
+	// This fills the pools, rings, caches and histories that have a fixed size. A long run also
+	// fills the maps that forget a subject only after a while, and Go never shrinks a map.
+	churn(t, slots, counted(2200, 40_000))
 	leavesNothing()
 	time.Sleep(closedBooksStay) // or the books would raise the first figure, and hide a leak
 	heap := liveHeap(t, l)
