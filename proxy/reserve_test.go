@@ -52,13 +52,12 @@ func TestTheReserveCarriesManyShortConnections(t *testing.T) {
 	w.bind(boxA, "allow")
 	crowd(t, pod, w.server)
 
-	held := w.server.relays.InUse()
 	for range connections {
 		client, origin := w.passes(boxA, to, "\x00ping")
 		client.Close()
 		origin.expectEOF()
 		origin.Close()
-		eventually(t, "the relay is given back", func() bool { return w.server.relays.InUse() == held })
+		w.awaitRelays(0)
 	}
 	w.refuses(boxA, to, "\x00ping")
 	w.wantTurnedAway(w.server.limits.memory, 1, "memory")
