@@ -5,6 +5,7 @@
 // Package proxy hands it only the connections that need it, and stays in charge of
 // where they may go: every origin connection comes from a Gate.
 //
+//	accept.go  TLS towards the client
 //	call.go    what is decided about one request, whatever its HTTP version
 //	http1.go   HTTP/1, parsed by net/http and forwarded as it came (reply.go, watch.go, head.go, message.go, body.go)
 //	http2.go   HTTP/2, through net/http
@@ -18,8 +19,6 @@ import (
 	"context"
 	"crypto/tls"
 	"crypto/x509"
-	"errors"
-	"fmt"
 	"net"
 	"net/http"
 	"sync/atomic"
@@ -194,33 +193,4 @@ func (i *Interceptor) Serve(ctx context.Context, client Client) error {
 	}
 	closeWrite(conn)
 	return nil
-}
-
-// HandshakeError is a failure of the TLS handshake with the client.
-type HandshakeError struct{ cause error }
-
-func (e *HandshakeError) Error() string {
-	return fmt.Sprintf("TLS with the sandbox failed; does it trust the CA? %v", e.cause)
-}
-
-var errOtherName = errors.New("the ClientHello names another host than the one that was judged")
-
-func (s *session) acceptTLS(client net.Conn) (*tls.Conn, error) {
-	conn := tls.Server(client, &tls.Config{
-		NextProtos: []string{"h2", "http/1.1"},
-		// Small first records help on a path that loses packets. Towards a sandbox, each only costs a write.
-		DynamicRecordSizingDisabled: true,
-		// A ticket would outlive the subject, and be good for the next tenant of its address.
-		SessionTicketsDisabled: true,
-		GetCertificate: func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
-			if name, _ := policy.ParseName(hello.ServerName); name != s.serverName {
-				return nil, errOtherName
-			}
-			return s.cfg.Leaves.Leaf(s.uid, s.serverName, time.Now())
-		},
-	})
-	if err := s.completeHandshake(conn); err != nil {
-		return nil, &HandshakeError{err}
-	}
-	return conn, nil
 }

@@ -137,4 +137,13 @@ func TestGitPushesToOneRepositoryOnly(t *testing.T) {
 		t.Errorf("only the first push should arrive, and the second get a 403: %v", result)
 	}
 	w.wantNoTrace(box, secret)
+
+	// Over HTTP/2 only a few of this libcurl's pushes hang, so the version is what shows a fault every time.
+	if strings.Contains(w.World.MustRun("curl", "--version"), "libcurl/7.88.") {
+		for _, request := range w.World.Requests() {
+			if request.Proto != "HTTP/1.1" {
+				t.Errorf("git with libcurl 7.88 should be given HTTP/1.1: %+v", request)
+			}
+		}
+	}
 }
